@@ -1,0 +1,186 @@
+"""Time one library on one workload, in this process, and print the result as JSON.
+
+    python benchmarks/measure.py LIBRARY WORKLOAD THREADS [SECONDS]
+
+Our own library ignores THREADS and sets them as its command line does.
+"""
+
+import json
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from workloads import REPLAY_CAPACITY, TARGET_UPDATE_STEPS, WORKLOADS, Workload
+
+STARTED = time.perf_counter()
+# Train for some steps, and count the optimizer steps that the critic or Q-network has taken.
+Trainer = tuple[Callable[[int], Any], Callable[[], int]]
+
+
+def our_settings(w: Workload) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "hidden_units": w.hidden,
+        "num_envs": w.num_envs,
+        "rollout_length": w.rollout,
+        "learning_rate": 3e-4,
+        "normalize_observations": False,
+        "normalize_rewards": False,
+    }
+    if w.warmup:
+        settings |= {
+            "batch_size": w.batch,
+            "warmup_steps": w.warmup,
+            "replay_capacity": REPLAY_CAPACITY,
+            "updates_per_rollout": w.updates_per_rollout,
+            "n_step": 1,
+        }
+    extra = {
+        "DQN": {"double": False, "dueling": False, "tau": 1, "target_update_steps": TARGET_UPDATE_STEPS},
+        "DDPG": {"normalization": "none"},
+        "A2C": {"optimizer": "rmsprop"},
+        "PPO": {"batch_size": w.batch, "passes": 10},
+    }
+    return settings | extra.get(w.algorithm, {})
+
+
+def ours(w: Workload, twin: bool) -> Trainer:
+    from tfagents_lite.cli.process import prepare_process, threads_for
+
+    settings = our_settings(w)
+    prepare_process(threads_for(settings, w.env))
+    import tfagents_lite as tfl
+
+    agent = getattr(tfl, w.algorithm)(("tf/" if twin else "") + w.env, seed=0, **settings)
+    optimizer = getattr(agent, "critic_optimizer", agent.optimizer)
+    return lambda steps: agent.fit(steps, verbose=0), lambda: int(optimizer.iterations)
+
+
+def _peer_env(w: Workload) -> Any:
+    import gymnasium
+    from stable_baselines3.common.env_util import make_vec_env
+
+    if w.hidden:
+        return make_vec_env(lambda: gymnasium.make(w.env, disable_env_checker=True), w.num_envs, seed=0)
+    import ale_py  # noqa: F401
+
+    frames = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(w.env, frameskip=1))
+    return gymnasium.wrappers.FrameStackObservation(frames, 4)
+
+
+def stable_baselines(w: Workload, jax: bool, threads: int) -> Trainer:
+    import numpy as np
+    import stable_baselines3
+    import torch
+    from stable_baselines3.common.noise import NormalActionNoise
+
+    torch.set_num_threads(threads)
+    library = __import__("sbx") if jax else stable_baselines3
+    env = _peer_env(w)
+    settings: dict[str, Any] = {"learning_rate": 3e-4, "seed": 0}
+    if w.hidden:
+        settings["policy_kwargs"] = {"net_arch": list(w.hidden)}
+    if w.algorithm != "A2C":
+        settings["batch_size"] = w.batch
+    if w.warmup:
+        settings |= {
+            "learning_starts": w.warmup,
+            "buffer_size": REPLAY_CAPACITY,
+            "train_freq": w.rollout,
+            "gradient_steps": w.updates_per_rollout,
+        }
+    else:
+        settings["n_steps"] = w.rollout
+    if w.algorithm == "DQN":
+        settings["target_update_interval"] = TARGET_UPDATE_STEPS
+    if w.algorithm == "DDPG":
+        size = env.action_space.shape
+        settings["action_noise"] = NormalActionNoise(np.zeros(size), np.full(size, 0.1))
+    model = getattr(library, w.algorithm)("MlpPolicy" if w.hidden else "CnnPolicy", env, **settings)
+
+    def updates() -> int:
+        if jax:
+            return int((getattr(model.policy, "qf_state", None) or model.policy.vf_state).step)
+        optimizer = getattr(model, "critic", model.policy).optimizer
+        return int(next(iter(optimizer.state.values()))["step"])
+
+    return lambda steps: model.learn(steps, reset_num_timesteps=False, log_interval=None), updates
+
+
+def rejax_trainer(w: Workload) -> Trainer:
+    import jax
+    import rejax
+
+    if w.algorithm == "DQN":
+        # It takes one step per env between updates, so a rollout of four is four envs.
+        algorithm = rejax.DQN.create(
+            env=w.env,
+            num_envs=w.rollout_steps,
+            batch_size=w.batch,
+            buffer_size=REPLAY_CAPACITY,
+            fill_buffer=w.warmup,
+            target_update_freq=TARGET_UPDATE_STEPS,
+            ddqn=False,
+            agent_kwargs={"activation": "relu"},
+        )
+    else:
+        # It has no A2C, which is PPO with one pass over one batch.
+        batches = w.rollout_steps // w.batch
+        algorithm = rejax.PPO.create(
+            env=w.env,
+            num_envs=w.num_envs,
+            num_steps=w.rollout,
+            num_minibatches=batches,
+            num_epochs=w.updates_per_rollout // batches,
+            agent_kwargs={"activation": "tanh", "hidden_layer_sizes": w.hidden},
+        )
+    state = algorithm.init_state(jax.random.PRNGKey(0))
+    loop = jax.jit(
+        lambda state, count: jax.lax.fori_loop(0, count, lambda _, s: algorithm.train_iteration(s), state)
+    )
+
+    def train(steps: int) -> None:
+        nonlocal state
+        state = jax.block_until_ready(loop(state, steps // w.rollout_steps))
+
+    return train, lambda: int((state.q_ts if w.algorithm == "DQN" else state.critic_ts).step)
+
+
+def measure(library: str, w: Workload, threads: int, seconds: float) -> dict[str, float]:
+    if library.startswith("tfl"):
+        train, updates = ours(w, twin=library == "tfl-tf")
+    elif library == "rejax":
+        train, updates = rejax_trainer(w)
+    else:
+        train, updates = stable_baselines(w, library == "sbx", threads)
+    train(w.warmup + 2 * w.rollout_steps)
+    startup = time.perf_counter() - STARTED
+
+    def timed(rollouts: int) -> float:
+        began = time.perf_counter()
+        train(rollouts * w.rollout_steps)
+        return time.perf_counter() - began
+
+    timed(1)  # Some libraries compile once more for their second call.
+    rollouts = 1
+    while (elapsed := timed(rollouts)) < 0.2:
+        rollouts *= 4
+    rollouts = max(2, round(rollouts * seconds / elapsed))
+    before, elapsed = updates(), timed(rollouts)
+    made, expected = updates() - before, rollouts * w.updates_per_rollout
+    if made != expected:
+        raise SystemExit(f"{library} made {made} updates on {w.name}, not {expected}")
+    return {
+        "steps_per_second": rollouts * w.rollout_steps / elapsed,
+        "startup_seconds": startup,
+        "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+    }
+
+
+if __name__ == "__main__":
+    library, name, threads = sys.argv[1], sys.argv[2], int(sys.argv[3])
+    if library in ("sbx", "rejax") and threads == 1:
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # JAX sizes its pools from this.
+    print(json.dumps(measure(library, WORKLOADS[name], threads, float([*sys.argv, 3][4]))))

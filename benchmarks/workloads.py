@@ -1,0 +1,44 @@
+"""The work that every library is given. Each env step and each update is the same size for all."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    name: str
+    algorithm: str
+    env: str
+    hidden: tuple[int, ...]
+    batch: int
+    num_envs: int
+    rollout: int
+    updates_per_rollout: int
+    warmup: int
+    # "tfl-tf" is this package on the env's TensorFlow twin.
+    libraries: tuple[str, ...]
+
+    @property
+    def rollout_steps(self) -> int:
+        return self.num_envs * self.rollout
+
+
+_ALL = ("tfl", "tfl-tf", "sb3", "sbx", "rejax")
+_GYMNASIUM_ONLY = ("tfl", "sb3", "sbx")
+REPLAY_CAPACITY = 20_000
+TARGET_UPDATE_STEPS = 1000
+WORKLOADS = {
+    workload.name: workload
+    for workload in [
+        Workload("dqn-small", "DQN", "CartPole-v1", (64, 64), 64, 1, 4, 1, 200, _ALL),
+        Workload("a2c", "A2C", "CartPole-v1", (64, 64), 40, 8, 5, 1, 0, (*_ALL[:3], "rejax")),
+        Workload("ddpg-small", "DDPG", "Pendulum-v1", (128, 128), 64, 1, 1, 1, 200, _ALL[:4]),
+        Workload(
+            "ddpg-cheetah", "DDPG", "HalfCheetah-v5", (400, 300), 256, 1, 1, 1, 200, _GYMNASIUM_ONLY
+        ),
+        Workload("ppo", "PPO", "CartPole-v1", (64, 64), 64, 1, 2048, 320, 0, _ALL),
+        Workload(
+            "sac-cheetah", "SAC", "HalfCheetah-v5", (256, 256), 256, 1, 1, 1, 200, _GYMNASIUM_ONLY
+        ),
+        Workload("dqn-pong", "DQN", "ALE/Pong-v5", (), 32, 1, 4, 1, 200, _GYMNASIUM_ONLY),
+    ]
+}

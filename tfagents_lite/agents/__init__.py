@@ -1,0 +1,1 @@
+"""`Agent`, the three kinds of learner, and one file per algorithm."""

@@ -1,0 +1,58 @@
+"""Deep deterministic policy gradients (Lillicrap et al., 2016)."""
+
+import math
+from typing import Annotated, Any, Literal
+
+import tensorflow as tf
+
+from tfagents_lite import ops
+from tfagents_lite.agents.actor_critic import ActorCritic, ActorCriticSettings, Normalization, q_of
+from tfagents_lite.agents.replay_agent import ReplayBatch
+from tfagents_lite.agents.settings import Scheduled
+from tfagents_lite.policies.kinds import SquashedPolicy
+from tfagents_lite.schedules import value_at
+from tfagents_lite.values import Fraction, Word
+
+
+class DDPG(ActorCritic):
+    """Learns a deterministic continuous policy by climbing a learnt Q-function."""
+
+    class Settings(ActorCriticSettings):
+        normalization: Normalization = "batch"
+        noise: Annotated[Literal["gaussian", "ou"], Word] = "gaussian"
+        noise_scale: Scheduled = 0.1
+        noise_theta: Fraction = 0.15
+
+    def build(self) -> None:
+        self._build(SquashedPolicy, [self._task.actions.size], twin=False, target_actor=True)
+
+    def train_step(self, batch: ReplayBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
+        next_features = self.target_encoder(batch.next_observation, training=False)
+        next_value = q_of(self.target_critic, next_features, self._target_action(next_features))
+        logs, features = self._train_critics(batch, next_value)
+        return logs | self._train_actor(features)
+
+    def _target_action(self, features: tf.Tensor) -> tf.Tensor:
+        return tf.tanh(tf.cast(self.target_actor(features, training=False), tf.float32))
+
+    def _train_actor(self, features: tf.Tensor) -> dict[str, tf.Tensor]:
+        def loss_function() -> tf.Tensor:
+            # Each network is in training mode for its own loss only.
+            action = tf.tanh(tf.cast(self.actor(features, training=True), tf.float32))
+            return -tf.reduce_mean(q_of(self.critic, features, action))
+
+        return {"loss/actor": self.minimize(loss_function, self.actor, self.optimizer)}
+
+    def _noise_size(self) -> int:
+        return self._task.actions.size if self.settings.noise == "ou" else 0
+
+    def _explore(
+        self, output: tf.Tensor, mask: Any, noise: Any, step: tf.Tensor, key: tf.Tensor
+    ) -> tuple[tf.Tensor, Any]:
+        offset = normal = ops.normal_like(output, key)
+        if self.settings.noise == "ou":
+            # Ornstein-Uhlenbeck noise, scaled so that its spread settles at 1.
+            kept = 1.0 - self.settings.noise_theta
+            offset = noise = kept * noise + math.sqrt(1.0 - kept**2) * normal
+        action = tf.tanh(output) + value_at(self.settings.noise_scale, step) * offset
+        return self._or_random(tf.clip_by_value(action, -1.0, 1.0), normal, step), noise

@@ -1,0 +1,245 @@
+"""The part of an agent that an algorithm is written with: networks, optimizers and updates."""
+
+import math
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfagents_lite.agents.settings import OPTIMIZERS
+from tfagents_lite.envs.host import Totals
+from tfagents_lite.errors import DivergedError, UsageError
+from tfagents_lite.networks import models
+from tfagents_lite.networks.models import Recipe
+from tfagents_lite.ops.keys import stream_key
+from tfagents_lite.policies.policy import Policy
+from tfagents_lite.policies.preprocessing import Preprocessor
+from tfagents_lite.schedules import Schedule
+from tfagents_lite.spaces.task import Task
+from tfagents_lite.training import gradients, placement
+from tfagents_lite.training.compiling import Traced
+from tfagents_lite.training.gradients import Trainable
+from tfagents_lite.training.metrics import Metrics
+from tfagents_lite.training.placement import Jit, Placement
+
+
+class Learner:
+    policy: Policy
+    """The Keras model that acts, from raw observations to the env's actions."""
+    optimizer: keras.Optimizer
+
+    def __init__(self, task: Task, settings: Any, seed: int) -> None:
+        self._task, self._settings, self._seed = task, settings, seed
+        self._placement = Placement(settings.device)
+        self._diverged = False
+        self._built: dict[str, keras.Layer] = {}
+        self._scheduled: list[tuple[keras.Optimizer, Schedule]] = []
+        self._jit_level: Jit | None = None
+        self._programs: dict[str, Any] = {}
+        self._steps, self._updates = self._placement.unreplicated(
+            lambda: [tf.Variable(0, dtype=tf.int64, trainable=False) for _ in range(2)]
+        )
+        with self._placement.scope():
+            self._metrics = Metrics()
+            self._preprocessor = Preprocessor(task, settings.normalize_observations)
+
+    @property
+    def settings(self) -> Any:
+        """The frozen settings, with the defaults filled in."""
+        return self._settings
+
+    @property
+    def seed(self) -> int:
+        return self._seed
+
+    @property
+    def steps(self) -> int:
+        """Transitions seen so far, summed over the envs."""
+        return int(self._steps.numpy())
+
+    @property
+    def updates(self) -> int:
+        """Calls of `train_step` so far."""
+        return int(self._updates.numpy())
+
+    @property
+    def device(self) -> str:
+        """Where the networks are, such as `"GPU:0"`."""
+        return str(self._placement)
+
+    def build(self) -> None:
+        """Create the networks, `policy` and the optimizers.
+
+        A subclass may extend this. Any model, optimizer or variable that it keeps as an
+        attribute is saved with the agent.
+        """
+        raise NotImplementedError
+
+    def train_step(self, batch: Any, key: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Make one update, and return the scalars to log. `key` is an int32 pair."""
+        raise NotImplementedError
+
+    def make_optimizer(
+        self, model: Trainable | Sequence[Trainable], learning_rate: Any = None
+    ) -> keras.Optimizer:
+        """A new optimizer of the kind in the settings, ready for a model or a list of them."""
+        rate = self.settings.learning_rate if learning_rate is None else learning_rate
+        start = float(rate(0)) if isinstance(rate, Schedule) else rate
+        choice, parts = self.settings.optimizer, gradients.as_list(model)
+        if isinstance(choice, str):
+            optimizer = OPTIMIZERS[choice](learning_rate=start)
+        else:
+            optimizer = type(choice).from_config({**choice.get_config(), "learning_rate": start})
+        layers = models.layers_in(*(part for part in parts if isinstance(part, keras.Layer)))
+        if any(layer.compute_dtype == "float16" for layer in layers):
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+        optimizer.build(gradients.trainable_weights(parts))
+        if isinstance(rate, Schedule):
+            self._scheduled.append((optimizer, rate))
+        return optimizer
+
+    def minimize(
+        self,
+        loss_function: Callable[[], Any],
+        model: Trainable | Sequence[Trainable],
+        optimizer: keras.Optimizer,
+    ) -> Any:
+        """Take one gradient step on a model or a list of them, and return what the loss did.
+
+        `loss_function` returns a mean loss, or a tuple that starts with one. This adds the
+        models' regularizers, scales the loss, sums over replicas, clips, and logs the norm.
+        A loss that is not finite leaves the weights alone and stops training.
+        """
+        limit = getattr(self.settings, "max_gradient_norm", None)
+        result, norm, finite = gradients.minimize(
+            loss_function, gradients.as_list(model), optimizer, limit
+        )
+        name = next((k for k, v in vars(self).items() if v is optimizer), "optimizer")
+        prefix = name.removesuffix("optimizer").lstrip("_")
+        self._metrics.add_update(finite, {f"train/{prefix}gradient_norm": norm})
+        return result
+
+    def every(
+        self, updates: int, function: Callable[..., Mapping[str, tf.Tensor]], *tensors: Any
+    ) -> None:
+        """In `train_step`, call `function(*tensors)` in one of every `updates` updates.
+
+        It returns scalars to log.
+        """
+
+        def logged(*tensors: Any) -> None:
+            self._metrics.add(function(*tensors))
+
+        if updates == 1:
+            logged(*tensors)
+        else:
+            self._placement.when(tf.equal((self._updates + 1) % updates, 0), logged, *tensors)
+
+    def _network(
+        self, name: str, default: Recipe, inputs: Any, sizes: Sequence[int] = ()
+    ) -> keras.Layer:
+        """Build the model that the setting `name` asks for, or else `default`."""
+        recipe = getattr(self.settings, name, None)
+        model = models.realize(name, default if recipe is None else recipe, inputs, sizes)
+        if recipe is not None:
+            self._built.setdefault(name, model)
+        return model
+
+    def _encode_example(self) -> tuple[keras.Layer, Any, tf.Tensor]:
+        """The encoder, with a preprocessed batch and the features that it makes of it."""
+        example = self._preprocessor.apply(self._task.zeros(3))
+        encoder = self._network("encoder", self._preprocessor.default_encoder, example)
+        return encoder, example, tf.cast(encoder(example, training=False), tf.float32)
+
+    def _models(self) -> list[keras.Layer]:
+        held = keras.tree.flatten(list(vars(self).values()))
+        return [value for value in held if isinstance(value, keras.Layer)]
+
+    def _update(self, batch: Any) -> dict[str, tf.Tensor]:
+        """One `train_step` with its bookkeeping. Returns its results, joined over replicas."""
+        for optimizer, schedule in self._scheduled:
+            optimizer.learning_rate.assign(schedule(self._steps))
+        step = self.train_step
+        own = str(getattr(step, "__module__", "")).startswith("tfagents_lite.")
+        if not (own or tf.executing_eagerly() or self._placement.strategy):
+            # AutoGraph, as in Keras, lets an override use `if` on tensors.
+            step = tf.function(step)
+
+        def logged(batch: Any, key: tf.Tensor) -> dict[str, tf.Tensor]:
+            results = step(batch, key)
+            if not isinstance(results, Mapping):
+                raise UsageError(f"train_step must return a dict of scalars, not {results!r:.60}.")
+            self._metrics.add({k: v for k, v in results.items() if k != "td_error"})
+            return {k: tf.cast(v, tf.float32) for k, v in results.items()}
+
+        key = stream_key(self._seed, "update", self._updates)
+        parts = self._placement.per_replica(logged, batch, key)
+        self._updates.assign_add(1)
+        if len(parts) == 1:
+            return dict(parts[0])
+        joined = {name: tf.stack([part[name] for part in parts]) for name in parts[0]}
+        return {
+            name: tf.reshape(x, [-1]) if name == "td_error" else tf.reduce_mean(x)
+            for name, x in joined.items()
+        }
+
+    @property
+    def _jit(self) -> Jit:
+        if self._jit_level is None:
+            self._jit_level = self._choose_jit()
+        return self._jit_level
+
+    def _choose_jit(self) -> Jit:
+        settings = self.settings
+        if settings.run_eagerly or not settings.jit_compile or self._placement.strategy:
+            return Jit.NOTHING
+        # On a CPU, a convolution is ten times slower inside an XLA loop than outside one.
+        if self._placement.on_cpu and placement.has_convolution(self._models()):
+            return Jit.UPDATE
+        return Jit.LOOP
+
+    def _program(self, name: str, function: Callable[..., Any], level: Jit) -> Callable[..., Any]:
+        """`function`, traced once, and compiled if XLA may take a part as large as `level`."""
+        if self.settings.run_eagerly:
+            return function
+        if name not in self._programs:
+            self._programs[name] = Traced(function, jit=self._jit >= level)
+        return self._programs[name]  # type: ignore[no-any-return]
+
+    def _run(self, work: Callable[[], Any]) -> tuple[Any, Totals]:
+        """Call `work`, without XLA if XLA refuses it. Returns its result and what it logged."""
+        with self._placement.scope():
+            try:
+                result = work()
+            except tf.errors.OpError as error:
+                optional = self.settings.jit_compile == "auto" and self._jit > Jit.NOTHING
+                if not (optional and placement.is_compile_failure(error)):
+                    raise
+                node = re.search(r"\{\{node ([^}]+)\}\}", error.message)
+                warnings.warn(
+                    f"XLA cannot compile {node[1] if node else 'a part of this agent'}, so training "
+                    "goes on without it, more slowly. Set jit_compile=False to skip the attempt.",
+                    stacklevel=4,
+                )
+                self._drop_programs()
+                self._jit_level = Jit.NOTHING
+                result = work()
+            totals, failed = self._metrics.drain()
+        self._diverged |= failed
+        self._require_health("train on")
+        return result, {tag: pair for tag, pair in totals.items() if math.isfinite(pair[0])}
+
+    def _drop_programs(self) -> None:
+        self._programs.clear()
+
+    def _require_health(self, doing: str) -> None:
+        if self._diverged:
+            raise DivergedError(
+                f"Cannot {doing}: {type(self).__name__} diverged by step {self.steps:,}, when a loss "
+                "or a gradient stopped being finite. That update was not applied. Lower "
+                "learning_rate, set max_gradient_norm, or normalise observations and rewards; "
+                "then start again, load a checkpoint, or call set_weights."
+            )

@@ -1,0 +1,102 @@
+"""Policy gradients with parameter-based exploration (Sehnke et al., 2010)."""
+
+from typing import Annotated, Literal, Self
+
+import keras
+import pydantic
+import tensorflow as tf
+
+from tfagents_lite import networks, ops
+from tfagents_lite.agents.search_agent import Generation, SearchAgent
+from tfagents_lite.agents.settings import Activation, AgentSettings, Model, OptimizerChoice, Rate
+from tfagents_lite.errors import SettingsError
+from tfagents_lite.policies.kinds import ClippedPolicy, GreedyPolicy
+from tfagents_lite.training.population import flatten, unflatten
+from tfagents_lite.values import Count, Flag, Fraction, NonNegative, Positive, Sizes, Word
+
+
+class PGPE(SearchAgent):
+    """Learns a Gaussian over the policy's weights from whole episodes' returns alone."""
+
+    class Settings(AgentSettings):
+        num_envs: Count = 33
+        hidden_units: Sizes = (16,)
+        activation: Activation = "tanh"
+        optimizer: OptimizerChoice = "clipup"
+        learning_rate: Rate = 0.15
+        normalize_observations: Flag = True
+        population_size: Annotated[Count, pydantic.Field(ge=2)] = 32
+        mirrored: Flag = True
+        fitness: Annotated[Literal["ranks", "raw"], Word] = "ranks"
+        baseline_rate: Fraction = 0.1
+        sigma: Positive = 0.3
+        sigma_learning_rate: NonNegative = 0.1
+        max_sigma_change: Fraction = 0.2
+        min_sigma: Positive = 1e-3
+        mean_episodes: Count = 1
+        max_episode_steps: Count | None = None
+        encoder: Model = None
+        actor: Model = None
+
+        @pydantic.model_validator(mode="after")
+        def _agree(self) -> Self:
+            if self.mirrored and self.population_size % 2:
+                raise ValueError(f"mirrored pairs need an even population_size, not {self.population_size}")
+            if self.min_sigma > self.sigma:
+                raise ValueError(f"sigma is {self.sigma}, below min_sigma, {self.min_sigma}")
+            if self.optimizer != "clipup" and "learning_rate" not in self.model_fields_set:
+                vars(self)["learning_rate"] = 0.02  # ClipUp's rate is a distance, and far larger.
+            return self
+
+    def build(self) -> None:
+        settings, actions = self.settings, self._task.actions
+
+        def default() -> keras.Model:
+            body, zeros = (settings.hidden_units, settings.activation), keras.initializers.Zeros()
+            return networks.mlp(actions.network_size, *body, output_initializer=zeros)
+
+        self.encoder, _, features = self._encode_example()
+        self.actor = self._network("actor", default, features, [actions.network_size])
+        kind = GreedyPolicy if actions.discrete else ClippedPolicy
+        self.policy = kind(self._preprocessor, self.encoder, self.actor)
+        if not self.policy.trainable_weights:
+            raise SettingsError("The policy has no trainable weights to search among.")
+        # The policy's weights are the mean. This flat copy gives the optimizer one vector.
+        self._mean = keras.Variable(flatten(self.policy.trainable_weights), name="mean")
+        self.sigma = keras.Variable(tf.fill(self._mean.shape, settings.sigma), trainable=False)
+        self._baseline = tf.Variable(0.0, trainable=False)
+        self.optimizer = self.make_optimizer(self._mean)
+
+    def _noise(self, key: tf.Tensor) -> tf.Tensor:
+        count = self.settings.population_size // (2 if self.settings.mirrored else 1)
+        noise = self.sigma.value * tf.random.stateless_normal([count, *self.sigma.shape], key)
+        return tf.concat([noise, -noise], axis=0) if self.settings.mirrored else noise
+
+    def _fitness(self, returns: tf.Tensor) -> tf.Tensor:
+        if self.settings.fitness == "ranks":
+            return ops.centered_ranks(returns)
+        # Measured from one member, so that equal returns give exactly their own mean.
+        mean = returns[0] + tf.reduce_mean(returns - returns[0])
+        baseline = tf.where(self._updates > 0, self._baseline, mean)
+        self._baseline.assign(ops.moving_average(baseline, mean, self.settings.baseline_rate))
+        return returns - baseline
+
+    def train_step(self, batch: Generation, key: tf.Tensor) -> dict[str, tf.Tensor]:
+        settings, sigma = self.settings, tf.convert_to_tensor(self.sigma)
+        fitness = self._fitness(batch.returns)
+        ascent, widening = ops.pgpe_gradients(batch.noise, fitness, sigma)
+        if settings.mirrored:
+            # The same sum by pairs, so that a tie cancels exactly: ClipUp would blow up a crumb.
+            plus, minus = tf.split(fitness, 2)
+            ascent = ops.pgpe_gradients(tf.split(batch.noise, 2)[0], (plus - minus) / 2, sigma)[0]
+
+        weights = self.policy.trainable_weights
+        self._mean.assign(flatten(weights))
+        self.minimize(lambda: -tf.reduce_sum(ascent * self._mean.value), self._mean, self.optimizer)
+        for weight, value in zip(weights, unflatten(self._mean.value, weights), strict=True):
+            weight.assign(value)
+
+        limit = settings.max_sigma_change * sigma
+        change = tf.clip_by_value(settings.sigma_learning_rate * widening, -limit, limit)
+        self.sigma.assign(tf.maximum(sigma + change, settings.min_sigma))
+        return {"train/sigma": tf.reduce_mean(self.sigma.value)}

@@ -1,0 +1,47 @@
+"""Proximal policy optimisation (Schulman et al., 2017)."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tfagents_lite.agents.a2c import A2C
+from tfagents_lite.agents.rollout_agent import RolloutBatch
+from tfagents_lite.agents.settings import Rate, Scheduled
+from tfagents_lite.errors import UsageError
+from tfagents_lite.schedules import value_at
+from tfagents_lite.values import Count, Flag, Positive
+
+
+class PPO(A2C):
+    """A2C that reuses each rollout for several passes, without letting the policy stray far."""
+
+    class Settings(A2C.Settings):
+        rollout_length: Count = 128
+        learning_rate: Rate = 5e-4
+        normalize_advantages: Flag = True
+        batch_size: Count = 128
+        passes: Count = 10
+        clip_range: Scheduled = 0.2
+        target_kl: Positive | None = None
+
+    def _actor_loss(self, batch: RolloutBatch, log_prob: tf.Tensor) -> dict[str, Any]:
+        limit = value_at(self.settings.clip_range, self._steps)
+        log_ratio = log_prob - batch.log_prob
+        ratio = tf.exp(log_ratio)
+        clipped = tf.clip_by_value(ratio, 1.0 - limit, 1.0 + limit)
+        gain = tf.minimum(ratio * batch.advantage, clipped * batch.advantage)
+        return {
+            "loss/actor": -tf.reduce_mean(gain),
+            "train/kl": tf.reduce_mean(ratio - 1.0 - log_ratio),
+            "train/clip_fraction": tf.reduce_mean(tf.cast(tf.abs(ratio - 1.0) > limit, tf.float32)),
+        }
+
+    def _schedule(self) -> tuple[int, int]:
+        return self.settings.passes, min(self.settings.batch_size, self._rollout_steps)
+
+    def _enough(self, results: dict[str, tf.Tensor]) -> tf.Tensor:
+        if self.settings.target_kl is None:
+            return tf.constant(False)
+        if "train/kl" not in results:
+            raise UsageError("With target_kl, train_step must return 'train/kl'.")
+        return results["train/kl"] > self.settings.target_kl

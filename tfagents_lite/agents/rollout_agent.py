@@ -1,0 +1,184 @@
+"""Agents that learn from their latest rollout and then drop it."""
+
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite import networks, ops
+from tfagents_lite.agents.gradient_agent import GradientAgent
+from tfagents_lite.agents.settings import Activation, GradientSettings, Model, Scheduled
+from tfagents_lite.networks.builders import Chain, hidden_layers
+from tfagents_lite.ops.keys import stream_key
+from tfagents_lite.policies.kinds import CategoricalPolicy, GaussianPolicy
+from tfagents_lite.policies.preprocessing import Tensors
+from tfagents_lite.replay.rollout import Rollout
+from tfagents_lite.spaces.task import Arrays
+from tfagents_lite.training.placement import Jit
+from tfagents_lite.values import Count, Flag, Fraction, NonNegative, Positive
+
+
+class RolloutBatch(NamedTuple):
+    """Steps of the latest rollout. Observations are preprocessed, ready for the encoder.
+
+    `log_prob` is that of `action` under the policy that chose it.
+    """
+
+    observation: Any
+    action: tf.Tensor
+    log_prob: tf.Tensor
+    advantage: tf.Tensor
+    value_target: tf.Tensor
+    action_mask: tf.Tensor | None
+
+
+class RolloutSettings(GradientSettings):
+    num_envs: Count = 8
+    activation: Activation = "tanh"
+    normalize_observations: Flag = True
+    normalize_rewards: Flag = True
+    max_gradient_norm: Positive | None = 0.5
+    gae_lambda: Fraction = 0.95
+    entropy_weight: Scheduled = 0.0
+    value_weight: NonNegative = 0.5
+    normalize_advantages: Flag = False
+    initial_stddev: Positive = 1.0
+    shared_trunk: Flag = False
+    actor: Model = None
+    critic: Model = None
+
+
+def _map(function: Any, *batches: Any) -> Any:
+    return tf.nest.map_structure(lambda *x: None if x[0] is None else function(*x), *batches)
+
+
+class RolloutAgent(GradientAgent):
+    Settings: type[RolloutSettings] = RolloutSettings
+    policy: CategoricalPolicy | GaussianPolicy
+
+    def build(self) -> None:
+        settings, actions = self.settings, self._task.actions
+        self.encoder, example, features = self._encode_example()
+        units = settings.hidden_units
+        if settings.shared_trunk and units:
+            trunk = keras.Sequential(hidden_layers(units, settings.activation, "none", True))
+            self.encoder, units = Chain(self.encoder, trunk), ()
+            features = self.encoder(example, training=False)
+
+        def head(name: str, size: int, gain: float) -> keras.Layer:
+            def default() -> keras.Model:
+                last = keras.initializers.Orthogonal(gain)
+                return networks.mlp(
+                    size, units, settings.activation, output_initializer=last, orthogonal=True
+                )
+
+            return self._network(name, default, features, [size])
+
+        self.actor, self.critic = head("actor", actions.network_size, 0.01), head("critic", 1, 1.0)
+        kind = CategoricalPolicy if actions.discrete else GaussianPolicy
+        self.policy = kind(self._preprocessor, self.encoder, self.actor)
+        if isinstance(self.policy, GaussianPolicy):
+            self.policy.start_stddev_at(settings.initial_stddev)
+        self.optimizer = self.make_optimizer([self.policy, self.critic])
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        self._pending: list[Rollout] = []
+        self._placement.require_even_split("The batch size", self._schedule()[1])
+
+    def _schedule(self) -> tuple[int, int]:
+        """How many passes to make over a rollout, and the size of each batch."""
+        return 1, self._rollout_steps
+
+    def _enough(self, results: dict[str, tf.Tensor]) -> tf.Tensor:
+        """Whether to skip the rest of this rollout's updates, given the last one's results."""
+        return tf.constant(False)
+
+    def _assess(self, observation: Any, mask: Any, training: bool) -> tuple[Any, tf.Tensor]:
+        """The policy's distribution and the critic's value."""
+        features = self.encoder(observation, training=training)
+        distribution = self.policy.distribution(self.actor(features, training=training), mask)
+        return distribution, tf.cast(self.critic(features, training=training), tf.float32)[:, 0]
+
+    def _value(self, fields: Tensors) -> tf.Tensor:
+        features = self.encoder(self._preprocessor.apply(fields), training=False)
+        return tf.cast(self.critic(features, training=False), tf.float32)[:, 0]
+
+    def _explore(
+        self, output: tf.Tensor, mask: Any, noise: Any, step: tf.Tensor, key: tf.Tensor
+    ) -> tuple[tf.Tensor, Any]:
+        return self.policy.draw(output, mask, key), noise
+
+    def _batch_of(self, rollout: Rollout) -> RolloutBatch:
+        settings, shape = self.settings, rollout.reward.shape
+        flat = _map(lambda x: tf.reshape(x, [-1, *x.shape[2:]]), rollout)
+        observation = self._preprocessor.apply(flat.observation)
+        mask = self.policy.mask_of(flat.observation)
+        distribution, value = self._assess(observation, mask, training=False)
+        advantage = ops.gae(
+            self._scale_reward(rollout.reward),
+            tf.reshape(value, shape),
+            tf.reshape(self._value(flat.next_observation), shape),
+            rollout.terminated,
+            tf.concat([rollout.first[1:], tf.ones((1, shape[1]))], axis=0),
+            settings.gamma,
+            settings.gae_lambda,
+        )
+        advantage = tf.reshape(advantage, [-1])
+        log_prob = distribution.log_prob(flat.action)
+        return RolloutBatch(observation, flat.action, log_prob, advantage, advantage + value, mask)
+
+    def _learn_from(self, rollout: Rollout) -> None:
+        self._scale_reward.adapt(rollout.reward, rollout.first)
+        batch = self._batch_of(rollout)
+        passes, size = self._schedule()
+        if (passes, size) == (1, self._rollout_steps):
+            self._train_on(batch)
+        else:
+            self._train_in_passes(batch, passes, size)
+        # Last, so that the updates saw the observations as the acting policy did.
+        self._preprocessor.adapt(self._preprocessor.moments(rollout.observation))
+
+    def _train_on(self, batch: RolloutBatch) -> dict[str, tf.Tensor]:
+        if self.settings.normalize_advantages and batch.advantage.shape[0] > 1:
+            mean, variance = tf.nn.moments(batch.advantage, [0])
+            batch = batch._replace(advantage=(batch.advantage - mean) / (tf.sqrt(variance) + 1e-8))
+        return self._step_once(batch)
+
+    def _train_in_passes(self, batch: RolloutBatch, passes: int, size: int) -> None:
+        total = self._rollout_steps
+        count = passes * (total // size)
+        if size < total:
+            key = stream_key(self._seed, "shuffle", self._updates)
+            order = tf.argsort(tf.random.stateless_uniform([passes, total], key), axis=1)
+            order = tf.reshape(order[:, : total - total % size], [count, size])
+
+        def body(done: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            part = batch if size == total else _map(lambda x: tf.gather(x, order[done]), batch)
+            return done + 1, self._enough(self._train_on(part))
+
+        start = (tf.constant(0), tf.constant(False))
+        tf.while_loop(lambda done, enough: (done < count) & ~enough, body, start, parallel_iterations=1)
+
+    def _take(self, step: Rollout) -> None:
+        self._pending.append(step)
+        self._steps.assign_add(1)
+
+    def _update_on_request(self) -> None:
+        length = self.settings.rollout_length
+        while len(self._pending) >= length:
+            rollout = _map(lambda *x: tf.constant(np.concatenate(x)), *self._pending[:length])
+            self._program("learn_from", self._learn_from, Jit.LEARNING)(rollout)
+            del self._pending[:length]
+
+    def _snapshot(self) -> Arrays:
+        columns = zip(*map(tf.nest.flatten, self._pending), strict=True)
+        return super()._snapshot() | {f"pending/{i}": np.stack(x) for i, x in enumerate(columns)}
+
+    def _restore(self, arrays: Arrays) -> None:
+        super()._restore(arrays)
+        fields = self._task.zeros(1)
+        shape = Rollout(fields, 0, 0, 0, fields, 0)
+        columns = [arrays[f"pending/{i}"] for i in range(sum(k.startswith("pending/") for k in arrays))]
+        self._pending = [tf.nest.pack_sequence_as(shape, row) for row in zip(*columns, strict=True)]

@@ -1,0 +1,168 @@
+"""The settings that agents share, and errors that say how to mend a wrong one."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Self
+
+import keras
+import pydantic
+from pydantic import BeforeValidator, PlainValidator
+
+from tfagents_lite import schedules
+from tfagents_lite.errors import SettingsError
+from tfagents_lite.networks.clipup import ClipUp
+from tfagents_lite.schedules import Schedule
+from tfagents_lite.values import Count, Flag, Fraction, Positive, Sizes, Whole
+
+KerasSchedule = keras.optimizers.schedules.LearningRateSchedule
+OPTIMIZERS = {"clipup": ClipUp} | {
+    name.lower(): kind
+    for name, kind in vars(keras.optimizers).items()
+    if isinstance(kind, type) and not name.endswith("Optimizer")
+}
+# What other libraries call the same thing.
+_ALIASES = {
+    "lr": "learning_rate",
+    "buffer_size": "replay_capacity",
+    "learning_starts": "warmup_steps",
+    "train_freq": "rollout_length",
+    "n_steps": "rollout_length",
+    "n_envs": "num_envs",
+    "n_epochs": "passes",
+    "epochs": "passes",
+    "gradient_steps": "updates_per_rollout",
+    "ent_coef": "entropy_weight",
+    "vf_coef": "value_weight",
+    "net_arch": "hidden_units",
+    "discount": "gamma",
+}
+
+
+def _scheduled(high: float) -> Callable[[Any], float | Schedule]:
+    def check(value: Any) -> float | Schedule:
+        parsed = schedules.parse(value)
+        ends = (parsed.start, parsed.end) if isinstance(parsed, Schedule) else (parsed,)
+        if not all(0 <= end <= high for end in ends):
+            raise ValueError("it must be " + ("from 0 to 1" if high == 1 else "at least 0"))
+        return parsed
+
+    return check
+
+
+def _rate(value: Any) -> Any:
+    return value if isinstance(value, KerasSchedule) else _scheduled(float("inf"))(value)
+
+
+def _optimizer(value: Any) -> Any:
+    if isinstance(value, keras.optimizers.LossScaleOptimizer):
+        raise ValueError("give the inner optimizer; loss scaling is added where it is needed")
+    if isinstance(value, keras.Optimizer):
+        return value
+    if isinstance(value, str) and value.strip().lower() in OPTIMIZERS:
+        return value.strip().lower()
+    raise ValueError(f"expected a Keras optimizer or one of {', '.join(sorted(OPTIMIZERS))}")
+
+
+def _activation(value: Any) -> str:
+    name = str(getattr(value, "__name__", value)).strip().lower()
+    try:
+        keras.activations.get(name)
+    except ValueError:
+        raise ValueError("expected the name of a Keras activation, such as relu or tanh") from None
+    return name
+
+
+def _model(value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise ValueError("expected a Keras model, or a function that returns one")
+    return value
+
+
+def _jit(value: Any) -> Any:
+    words = {"auto": "auto", "true": True, "false": False}
+    if str(value).strip().lower() not in words:
+        raise ValueError("expected 'auto', true or false")
+    return words[str(value).strip().lower()]
+
+
+ScheduledFraction = Annotated[float | Schedule, PlainValidator(_scheduled(1))]
+Scheduled = Annotated[float | Schedule, PlainValidator(_scheduled(float("inf")))]
+Rate = Annotated[Any, PlainValidator(_rate)]
+OptimizerChoice = Annotated[Any, PlainValidator(_optimizer)]
+Activation = Annotated[str, PlainValidator(_activation)]
+Model = Annotated[Any, PlainValidator(_model)]
+
+
+class AgentSettings(pydantic.BaseModel):
+    """What every agent can be told."""
+
+    model_config = pydantic.ConfigDict(
+        frozen=True, extra="forbid", arbitrary_types_allowed=True, defer_build=True
+    )
+
+    num_envs: Count = 1
+    env_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
+    frame_stack: Count = 1
+    subprocess: Flag = False
+    workers: Whole = 0
+    worker_timeout: Positive = 60.0
+    hidden_units: Sizes = (64, 64)
+    activation: Activation = "relu"
+    learning_rate: Rate = 1e-3
+    optimizer: OptimizerChoice = "adam"
+    normalize_observations: Flag = False
+    jit_compile: Annotated[bool | Literal["auto"], BeforeValidator(_jit)] = "auto"
+    run_eagerly: Flag = False
+    device: str | None = None
+
+    @classmethod
+    def read(cls, agent: str, given: Mapping[str, Any]) -> Self:
+        """Validate `given`, or raise an error with one line for each mistake."""
+        values = dict(given)
+        optimizer = values.get("optimizer")
+        if isinstance(optimizer, keras.Optimizer) and "learning_rate" not in values:
+            rate = optimizer.get_config()["learning_rate"]
+            values["learning_rate"] = (
+                keras.optimizers.schedules.deserialize(rate) if isinstance(rate, dict) else rate
+            )
+        try:
+            return cls(**values)
+        except pydantic.ValidationError as error:
+            found = {str(e["loc"][0]) if e["loc"] else "": e for e in reversed(error.errors())}
+            lines = {name: cls._explain(agent, name, values, e) for name, e in found.items()}
+            failure = SettingsError("\n".join(reversed(lines.values())))
+            failure.problems = lines
+            raise failure from None
+
+    @classmethod
+    def _explain(cls, agent: str, name: str, values: Mapping[str, Any], error: Any) -> str:
+        if error["type"] == "extra_forbidden":
+            plain = name.strip().lower().replace("-", "_")
+            close = difflib.get_close_matches(_ALIASES.get(plain, plain), cls.model_fields, 1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"It has: {', '.join(cls.model_fields)}."
+            return f"{agent} has no setting {name!r}. {hint}"
+        cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        if error["type"].startswith(("greater", "less")):
+            cause = _range(cls.model_fields[name]) or cause
+        subject = f"{name}={values.get(name)!r:.80}" if name else f"{agent}'s settings"
+        return f"{subject}: {cause.rstrip('.')}."
+
+
+def _range(field: Any) -> str | None:
+    words = {"gt": "above", "ge": "at least", "le": "at most"}
+    limits = {k: getattr(rule, k) for rule in field.metadata for k in words if hasattr(rule, k)}
+    if limits.keys() == {"ge", "le"}:
+        return f"it must be from {limits['ge']} to {limits['le']}"
+    if any(hasattr(rule, "lt") for rule in field.metadata):
+        return f"it must be at least {limits.get('ge', 0)} and below 2**53"
+    return "it must be " + " and ".join(f"{words[k]} {v}" for k, v in limits.items()) if limits else None
+
+
+class GradientSettings(AgentSettings):
+    gamma: Fraction = 0.99
+    rollout_length: Count = 1
+    max_gradient_norm: Positive | None = None
+    normalize_rewards: Flag = False
+    clip_rewards: Flag = False
+    exact_resume: Flag = True
+    encoder: Model = None

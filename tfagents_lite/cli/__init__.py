@@ -1,0 +1,1 @@
+"""The `tfagents-lite` command: arguments in, library calls out."""

@@ -1,0 +1,78 @@
+"""Process-wide choices, which only the command line may make."""
+
+import contextlib
+import ctypes
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tfagents_lite.backend import require_tensorflow_backend
+
+# Multiply-adds in one layer's forward pass, below which a second thread costs more than it saves.
+_WORTH_THREADS = 8_000_000
+
+
+def threads_for(settings: Mapping[str, Any], env: str) -> int:
+    """How many threads TensorFlow should use within one op. Zero means all cores."""
+    if env.lower().startswith("ale/"):
+        return 0
+    units = sorted(settings.get("hidden_units", ()))[-2:]
+    rows = settings.get("batch_size") or settings.get("num_envs", 1) * settings.get("rollout_length", 1)
+    return 0 if units and rows * units[0] * units[-1] >= _WORTH_THREADS else 1
+
+
+@contextlib.contextmanager
+def _muted_stderr() -> Iterator[None]:
+    """Hide what C++ code prints before its log level applies, unless the import fails."""
+    sys.stderr.flush()
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as sink:
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        except BaseException:
+            sink.seek(0)
+            os.write(original, sink.read())
+            raise
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)
+
+
+def _keep_freed_memory() -> None:
+    """XLA frees its scratch memory after each call, and glibc would hand it back every time."""
+    trim_threshold, mmap_threshold = -1, -3
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 * 2**20)
+        libc.mallopt(trim_threshold, 256 * 2**20)
+
+
+def prepare_process(threads: int | None = None) -> None:
+    """Import TensorFlow quietly, and let it take GPU memory only as it needs it."""
+    require_tensorflow_backend()
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    _keep_freed_memory()
+    with _muted_stderr():
+        import tensorflow as tf
+
+        tf.get_logger().setLevel("ERROR")
+        # Too late only if the caller has used TensorFlow already, and then its choices stand.
+        with contextlib.suppress(RuntimeError):
+            for gpu in tf.config.list_physical_devices("GPU"):
+                tf.config.experimental.set_memory_growth(gpu, True)
+    if threads is not None:
+        set_threads(threads)
+
+
+def set_threads(threads: int) -> None:
+    import tensorflow as tf
+
+    if "TF_NUM_INTRAOP_THREADS" not in os.environ:
+        with contextlib.suppress(RuntimeError):
+            tf.config.threading.set_intra_op_parallelism_threads(threads)

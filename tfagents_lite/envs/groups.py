@@ -1,0 +1,142 @@
+"""Several envs behind one interface, wherever they run."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import iterate
+
+from tfagents_lite.envs.making import Stepper
+from tfagents_lite.errors import EnvError
+from tfagents_lite.spaces.fields import MASK
+
+Reply = tuple[Any, ...]
+
+
+class Group:
+    """Envs that never reset by themselves. Each reply is as Gymnasium's single envs give it.
+
+    Replies come one at a time, and each must be copied before the next is asked for.
+    """
+
+    size: int
+    # A lockstep group can only step all its envs, and seeds only their first episodes.
+    lockstep = False
+    info_keys: Sequence[str] = ()
+
+    def start(self, seeds: Sequence[int]) -> Iterable[Reply]:
+        """Reset every env, whatever it was doing."""
+        return self.reset(range(self.size), seeds)
+
+    def reset(self, rows: Sequence[int], seeds: Sequence[int]) -> Iterable[Reply]:
+        """Reset the envs whose episodes have just ended."""
+        raise NotImplementedError
+
+    def step(self, rows: Sequence[int], actions: Sequence[Any]) -> Iterable[Reply]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Close the envs, unless they are the user's."""
+
+
+class SerialGroup(Group):
+    def __init__(self, envs: Sequence[Any], ask_for_mask: bool, owned: bool) -> None:
+        self.steppers = [Stepper(env, ask_for_mask) for env in envs]
+        self.size, self._owned = len(envs), owned
+
+    def reset(self, rows: Sequence[int], seeds: Sequence[int]) -> Iterator[Reply]:
+        return (self.steppers[row].reset(seed) for row, seed in zip(rows, seeds, strict=True))
+
+    def step(self, rows: Sequence[int], actions: Sequence[Any]) -> Iterator[Reply]:
+        return (self.steppers[row].step(action) for row, action in zip(rows, actions, strict=True))
+
+    def close(self) -> None:
+        if self._owned:
+            for stepper in self.steppers:
+                getattr(stepper.env, "close", lambda: None)()
+
+
+def _refusal(env: VectorEnv, mode: AutoresetMode | None, cause: str) -> EnvError:
+    return EnvError(
+        f"Cannot use {type(env).__name__} in autoreset mode {mode.value if mode else 'unknown'}: "
+        f"{cause}. Pass the env's id or a function that makes one env, with num_envs. Or use "
+        "gymnasium.make_vec(id, n, vectorization_mode='sync'), with any wrappers on the single envs."
+    )
+
+
+class VectorGroup(Group):
+    """A user's `VectorEnv`. Ended envs are reset by mask, so no autoreset step ever happens."""
+
+    lockstep = True
+
+    def __init__(self, env: VectorEnv, ask_for_mask: bool) -> None:
+        self._env, self.size, self._ask_for_mask = env, env.num_envs, ask_for_mask
+        base = env.unwrapped
+        # Some vector envs share one metadata dict, so the attribute is the one to trust.
+        mode = getattr(base, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self._mode = None if mode is None else AutoresetMode(mode)
+        self._same_step = self._mode == AutoresetMode.SAME_STEP
+        self._standard = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
+        self._restarted: list[Reply] = []
+        self._warned = False
+        if self._mode is None:
+            raise _refusal(env, None, "its metadata does not name its autoreset_mode")
+        if self._same_step and ask_for_mask:
+            raise _refusal(env, self._mode, "action_masks() cannot be read before the reset")
+        if self._mode == AutoresetMode.NEXT_STEP:
+            if not self._standard or not getattr(base, "shared_memory", True):
+                raise _refusal(env, self._mode, "it cannot reset only the envs that have ended")
+            self._require_stateless_wrappers()
+
+    def _require_stateless_wrappers(self) -> None:
+        layer: Any = self._env
+        while layer is not self._env.unwrapped:
+            if type(layer).__name__ in ("NormalizeObservation", "NormalizeReward"):
+                cause = "its statistics count autoreset steps, and would be missing from an export"
+                raise _refusal(layer, self._mode, f"{cause} (the agents have normalize_* settings)")
+            layer = layer.env
+
+    def _row_info(self, info: dict[str, Any], row: int) -> dict[str, Any]:
+        wanted = (key for key in (MASK, *self.info_keys) if key in info)
+        return {k: info[k][row] for k in wanted if f"_{k}" not in info or info[f"_{k}"][row]}
+
+    def _split(self, observation: Any, info: dict[str, Any]) -> list[Reply]:
+        if self._ask_for_mask:
+            info = {**info, MASK: self._env.unwrapped.call("action_masks")}  # type: ignore[attr-defined]
+        rows = iterate(self._env.observation_space, observation)
+        return [(one, self._row_info(info, row)) for row, one in enumerate(rows)]
+
+    def start(self, seeds: Sequence[int]) -> list[Reply]:
+        seed: Any = list(seeds) if self._standard else seeds[0]
+        return self._split(*self._env.reset(seed=seed))
+
+    def reset(self, rows: Sequence[int], seeds: Sequence[int]) -> list[Reply]:
+        if not self._same_step:
+            ended = np.isin(np.arange(self.size), rows)
+            self._restarted = self._split(*self._env.reset(options={"reset_mask": ended}))
+        return [self._restarted[row] for row in rows]
+
+    def step(self, rows: Sequence[int], actions: Sequence[Any]) -> Iterator[Reply]:
+        batch = np.asarray(actions, self._env.single_action_space.dtype)
+        observation, reward, terminated, truncated, info = self._env.step(batch)
+        self._restarted = self._split(observation, info)
+        for row, (seen, row_info) in enumerate(self._restarted):
+            if self._same_step and (terminated[row] or truncated[row]):
+                final = info["final_obs"][row]
+                if not terminated[row] and data_equivalence(final, seen, exact=True):
+                    self._warn_of_lost_observation()
+                seen, row_info = final, self._row_info(info.get("final_info", {}), row)
+            yield seen, reward[row], terminated[row], truncated[row], row_info
+
+    def _warn_of_lost_observation(self) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                "A truncated episode's last observation equals the next one's first. If the env "
+                "reuses its observation array, SameStep autoreset has overwritten it: return a "
+                "copy from the env, or use the NextStep mode.",
+                stacklevel=2,
+            )

@@ -1,0 +1,133 @@
+"""Making one Gymnasium env. Subprocesses import this, so it stays free of TensorFlow."""
+
+import dataclasses
+import difflib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from tfagents_lite.errors import EnvError, import_extra, missing_extra
+from tfagents_lite.spaces.fields import MASK
+
+Factory = Callable[[], gymnasium.Env]
+_PREPROCESSING = ("noop_max", "screen_size", "terminal_on_life_loss", "grayscale_obs")
+_OLD_GYM = (
+    "Port it to Gymnasium: subclass gymnasium.Env and use gymnasium.spaces, return "
+    "(observation, info) from reset(seed=None, options=None), and return (observation, reward, "
+    "terminated, truncated, info) from step. Or wrap it unchanged in shimmy's "
+    "GymV21CompatibilityV0(env=env)."
+)
+
+
+def old_gym_error(sign: str) -> EnvError:
+    return EnvError(f"This env follows the old gym API: {sign}. {_OLD_GYM}")
+
+
+def is_atari(spec: EnvSpec | None) -> bool:
+    return spec is not None and str(spec.entry_point).startswith("ale_py")
+
+
+def find_spec(name: str) -> EnvSpec:
+    """Look up a Gymnasium id, in any letter case. `module:Id` imports the module first."""
+    module, _, wanted = name.strip().rpartition(":")
+    if module:
+        try:
+            __import__(module)
+        except ImportError as error:
+            raise EnvError(f"Cannot import {module!r} for the env {name!r}: {error}") from error
+    if wanted.lower().startswith("ale/") or "noframeskip" in wanted.lower():
+        import_extra("ale_py", wanted, "atari")
+    known = {key.lower(): key for key in gymnasium.registry}
+    if wanted in gymnasium.registry or wanted.lower() in known:
+        return gymnasium.registry.get(wanted) or gymnasium.registry[known[wanted.lower()]]
+    close = difflib.get_close_matches(wanted.lower(), known, 3)
+    hint = f" Did you mean {' or '.join(known[key] for key in close)}?" if close else ""
+    raise EnvError(f"No Gymnasium env is registered as {wanted!r}.{hint}")
+
+
+def portable(spec: EnvSpec) -> EnvSpec:
+    """A spec that another process can make, even if the env lives in the user's script."""
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+    return spec
+
+
+def make_registered(spec: EnvSpec, **kwargs: Any) -> gymnasium.Env:
+    try:
+        if is_atari(spec) and "obs_type" not in kwargs:
+            return _make_atari(spec, kwargs)
+        # The checker only warns, and the library's own checks name the fault.
+        return gymnasium.make(spec, **{"disable_env_checker": True, **kwargs})
+    except gymnasium.error.DependencyNotInstalled as error:
+        for extra in ("box2d", "mujoco"):
+            if extra in str(spec.entry_point):
+                raise missing_extra(spec.id, extra) from error
+        raise
+    except TypeError as error:
+        if kwargs and "unexpected keyword argument" in str(error):
+            cause = str(error).split(" was raised from")[0]
+            raise EnvError(f"{spec.id} does not take env_kwargs={kwargs}: {cause}") from error
+        raise
+
+
+def _make_atari(spec: EnvSpec, kwargs: dict[str, Any]) -> gymnasium.Env:
+    ale = import_extra("ale_py", spec.id, "atari")
+    import_extra("cv2", spec.id, "atari")
+    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Warning)
+    options = {name: kwargs.pop(name) for name in _PREPROCESSING if name in kwargs}
+    skip = kwargs.pop("frameskip", 4)
+    env = gymnasium.make(spec, frameskip=1, **{"disable_env_checker": True, **kwargs})
+    return gymnasium.wrappers.AtariPreprocessing(env, frame_skip=skip, **options)
+
+
+def require_env(env: Any) -> None:
+    """Refuse anything that is not a single Gymnasium env, and say how to convert it."""
+    if any(base.__module__.split(".")[0] == "gym" for base in type(env).__mro__):
+        raise old_gym_error("it derives from gym.Env")
+    if not (callable(getattr(env, "reset", None)) and callable(getattr(env, "step", None))):
+        raise EnvError(
+            f"{env!r:.80} is not an environment. Give a Gymnasium id, an env, a function that "
+            "returns one, a VectorEnv or a tfl.envs.Environment."
+        )
+    for name in ("observation_space", "action_space"):
+        space = getattr(env, name, None)
+        if type(space).__module__.split(".")[0] == "gym":
+            raise old_gym_error(f"its {name} comes from gym.spaces")
+        if not isinstance(space, gymnasium.Space):
+            raise EnvError(f"The env's {name} is {space!r}, not a Gymnasium space.")
+    parameters = inspect.signature(getattr(env, "unwrapped", env).reset).parameters
+    if "seed" not in parameters and all(p.kind != p.VAR_KEYWORD for p in parameters.values()):
+        raise old_gym_error("its reset takes no seed")
+
+
+def mask_method(env: Any) -> Callable[[], Any] | None:
+    if isinstance(env, gymnasium.Env) and env.has_wrapper_attr("action_masks"):
+        found = env.get_wrapper_attr("action_masks")
+    else:
+        found = getattr(env, "action_masks", None)
+    return found if callable(found) else None
+
+
+class Stepper:
+    """One env, with the shape of its replies checked and its mask moved into `info`."""
+
+    def __init__(self, env: Any, ask_for_mask: bool) -> None:
+        self.env = env
+        self._mask = mask_method(env) if ask_for_mask else None
+
+    def reset(self, seed: int) -> tuple[Any, dict[str, Any]]:
+        reply = self.env.reset(seed=seed)
+        if not (isinstance(reply, tuple) and len(reply) == 2 and isinstance(reply[1], dict)):
+            raise old_gym_error("reset did not return (observation, info)")
+        return reply if self._mask is None else (reply[0], {**reply[1], MASK: self._mask()})
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        reply = self.env.step(action)
+        if not isinstance(reply, tuple | list) or len(reply) != 5:
+            raise old_gym_error("step did not return five values")
+        if self._mask is None or reply[2]:
+            return tuple(reply)
+        return (*reply[:4], {**reply[4], MASK: self._mask()})

@@ -1,0 +1,144 @@
+"""Whatever a user passes as `env`, and how to get envs from it."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+
+from tfagents_lite.envs import making
+from tfagents_lite.envs.classic import TWINS
+from tfagents_lite.envs.environment import Environment
+from tfagents_lite.envs.groups import Group, SerialGroup, VectorGroup
+from tfagents_lite.envs.processes import ProcessGroup
+from tfagents_lite.envs.tensors import TensorGroup
+from tfagents_lite.errors import EnvError
+from tfagents_lite.spaces.description import categories
+from tfagents_lite.spaces.fields import MASK
+from tfagents_lite.spaces.task import Task
+
+
+def _find_twin(name: str) -> str:
+    for known in TWINS:
+        if known.lower() == name.lower():
+            return known
+    raise EnvError(f"There is no TensorFlow env {name!r}. There are: {', '.join(TWINS)}.")
+
+
+def canonical_id(name: str) -> str:
+    name = name.strip()
+    return _find_twin(name) if name.lower().startswith("tf/") else making.find_spec(name).id
+
+
+def same_task_kwargs(env: Any, trained_on: str | None, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Training's `env_kwargs` if `env` names the same task or its twin; otherwise none."""
+    if not isinstance(env, str) or trained_on is None:
+        return {}
+    same = canonical_id(env).removeprefix("tf/") == trained_on.removeprefix("tf/")
+    return kwargs if same else {}
+
+
+class Origin:
+    """Holds exactly one of a TensorFlow env, a factory, single env objects, or a `VectorEnv`."""
+
+    def __init__(self, env: Any, kwargs: Mapping[str, Any] | None = None) -> None:
+        self.given, self.kwargs = env, dict(kwargs or {})
+        self.id: str | None = None
+        self.tensor_env: Environment | None = None
+        self.factory: making.Factory | None = None
+        self.atari = self.ask_for_mask = False
+        self._vector: VectorEnv | None = None
+        self._objects: list[Any] = []
+        self._owned = isinstance(env, str | type) or (callable(env) and not hasattr(env, "step"))
+        if isinstance(env, str):
+            env = self._by_id(canonical_id(env))
+        if self._owned:
+            self.factory = functools.partial(env, **self.kwargs)
+            env = self.factory()
+        elif self.kwargs:
+            raise EnvError("env_kwargs needs an id or a function; this env is already made.")
+        self.name = self.id or type(getattr(env, "unwrapped", env)).__name__
+        self._inspect(env)
+
+    def _by_id(self, name: str) -> Any:
+        self.id = name
+        if name in TWINS:
+            return TWINS[name]
+        spec = gymnasium.registry[name]
+        self.atari = making.is_atari(spec) and "obs_type" not in self.kwargs
+        return functools.partial(making.make_registered, making.portable(spec))
+
+    def _inspect(self, env: Any) -> None:
+        self.time_limit: int | None = getattr(getattr(env, "spec", None), "max_episode_steps", None)
+        if isinstance(env, VectorEnv):
+            self.factory = None
+            self.spaces = (env.single_observation_space, env.single_action_space)
+            if type(env) is SyncVectorEnv:
+                self._objects = list(env.envs)  # Stepped directly, they can resume exactly.
+            else:
+                self._vector = env
+        else:
+            if isinstance(env, Environment):
+                self.tensor_env, self.factory, self.time_limit = env, None, env.max_episode_steps
+            else:
+                making.require_env(env)
+                self._objects = [env]
+            for name in ("observation_space", "action_space"):
+                if not isinstance(getattr(env, name, None), gymnasium.Space):
+                    raise EnvError(f"{self.name}.{name} must be set to a Gymnasium space.")
+            self.spaces = (env.observation_space, env.action_space)
+        self.masked = self.tensor_env is None and self._finds_mask()
+
+    def _finds_mask(self) -> bool:
+        """Whether masks come from outside the observation."""
+        observations, actions = self.spaces
+        keyed = isinstance(observations, gymnasium.spaces.Dict) and MASK in observations.spaces
+        if keyed or self.atari or categories(actions) is None:
+            return False
+        if self._vector is None:
+            self.ask_for_mask = making.mask_method(self._objects[0]) is not None
+            return self.ask_for_mask or MASK in making.Stepper(self._objects[0], False).reset(0)[1]
+        base = self._vector.unwrapped
+        if isinstance(base, SyncVectorEnv | AsyncVectorEnv):
+            self.ask_for_mask = all(base.call("has_wrapper_attr", "action_masks"))
+        return self.ask_for_mask or MASK in self._vector.reset(seed=0)[1]
+
+    @property
+    def fixed_size(self) -> int | None:
+        """The number of envs, if the user made them and no more can be made."""
+        if self.factory is not None or self.tensor_env is not None:
+            return None
+        return len(self._objects) if self._vector is None else self._vector.num_envs
+
+    @property
+    def copyable(self) -> bool:
+        """Whether another `Origin` of the same argument would get envs of its own."""
+        return self._owned or self.tensor_env is not None
+
+    def task(self, frame_stack: int) -> Task:
+        return Task(*self.spaces, self.masked, frame_stack)
+
+    def group(self, size: int, subprocess: bool = False) -> Group:
+        """`size` envs, or the user's own if their number is fixed."""
+        if self.tensor_env is not None:
+            return TensorGroup(self.tensor_env.batched(size))
+        if self._vector is not None:
+            return VectorGroup(self._vector, self.ask_for_mask)
+        if self.factory is None:
+            return SerialGroup(self._objects, self.ask_for_mask, owned=False)
+        if subprocess:
+            self.close()
+            return ProcessGroup(self.factory, size, self.ask_for_mask)
+        envs, self._objects = self._objects, []
+        envs += [self.factory() for _ in range(size - len(envs))]
+        if len({id(getattr(env, "unwrapped", env)) for env in envs}) < size:
+            raise EnvError("The function given as env must return a new env each time.")
+        return SerialGroup(envs, self.ask_for_mask, owned=True)
+
+    def close(self) -> None:
+        """Close what was made here and has not been handed to a group."""
+        if self._owned:
+            for env in [*self._objects, self._vector]:
+                getattr(env, "close", lambda: None)()
+            self._objects, self._vector = [], None

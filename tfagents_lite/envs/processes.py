@@ -1,0 +1,119 @@
+"""Envs in subprocesses, one each."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from tfagents_lite.envs.groups import Group, Reply
+from tfagents_lite.envs.making import Factory
+from tfagents_lite.errors import EnvError, WorkerError
+
+_POLL_SECONDS = 0.2
+_CLOSE_SECONDS = 2.0
+
+
+def pickle_factory(factory: Any) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(factory))
+    except Exception as error:
+        raise EnvError(
+            f"The function that makes the env cannot be sent to another process: {error}. "
+            "Open files and connections inside the function, not before it."
+        ) from error
+
+
+class _Child:
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.connection, theirs = multiprocessing.Pipe()
+        paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        # Its own session keeps the terminal's Ctrl-C for the parent to handle.
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "tfagents_lite.envs.worker", str(theirs.fileno()), str(os.getpid())],
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)},
+        )
+        theirs.close()
+
+    def send(self, message: Any) -> None:
+        # If the child is gone, `receive` finds out why.
+        with contextlib.suppress(OSError):
+            self.connection.send(message)
+
+    def receive(self) -> Reply:
+        try:
+            while not self.connection.poll(_POLL_SECONDS):
+                if self.process.poll() is not None and not self.connection.poll():
+                    raise EOFError
+            status, reply = self.connection.recv()
+        except (EOFError, OSError):
+            self.stop(_CLOSE_SECONDS)
+            raise WorkerError(
+                f"The process of env {self.index} died with exit code {self.process.returncode}."
+            ) from None
+        if status == "ok":
+            return tuple(reply)
+        error, trace = reply
+        where = WorkerError(f"The process of env {self.index} failed:\n{trace}")
+        if error is None:
+            raise where
+        raise error from where
+
+    def stop(self, patience: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(patience)
+        if self.process.returncode is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+        self.connection.close()
+
+
+def _stop_all(children: list[_Child], patience: float = _CLOSE_SECONDS) -> None:
+    for child in children:
+        child.send(None)
+    while children:
+        children.pop().stop(patience)
+
+
+class ProcessGroup(Group):
+    def __init__(self, factory: Factory, size: int, ask_for_mask: bool) -> None:
+        if os.name != "posix":
+            raise EnvError("subprocess=True needs Linux, macOS or WSL. Use workers=N instead.")
+        self.size = size
+        self._greeting = (list(sys.path), pickle_factory(factory), ask_for_mask)
+        self._children: list[_Child] = []
+        weakref.finalize(self, _stop_all, self._children)
+
+    def _ask(self, method: str, rows: Sequence[int], arguments: Sequence[Any]) -> list[Reply]:
+        try:
+            if not self._children:
+                self._children.extend(_Child(index) for index in range(self.size))
+                for child in self._children:
+                    child.send(self._greeting)
+            for row, argument in zip(rows, arguments, strict=True):
+                self._children[row].send((method, argument, tuple(self.info_keys)))
+            return [self._children[row].receive() for row in rows]
+        except BaseException:
+            # Replies may still be on their way, so the next reset starts new processes.
+            _stop_all(self._children, 0.05)
+            raise
+
+    def reset(self, rows: Sequence[int], seeds: Sequence[int]) -> list[Reply]:
+        return self._ask("reset", rows, seeds)
+
+    def step(self, rows: Sequence[int], actions: Sequence[Any]) -> list[Reply]:
+        return self._ask("step", rows, actions)
+
+    def close(self) -> None:
+        _stop_all(self._children)

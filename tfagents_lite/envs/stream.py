@@ -1,0 +1,123 @@
+"""Endless training episodes from Gymnasium envs, which can be picked up again mid-episode."""
+
+import numpy as np
+
+from tfagents_lite.envs.host import Host, Totals
+from tfagents_lite.seeds import derive_seed
+from tfagents_lite.spaces.task import Arrays
+
+# An episode that never ends must not grow its record for ever.
+LONGEST_RECORD = 100_000
+
+
+class Stream:
+    """Steps every env and restarts those that end.
+
+    Each episode is reset with a seed of its own, so that this seed and the actions since
+    determine it.
+    """
+
+    def __init__(self, host: Host, seed: int, record: bool) -> None:
+        self.host, self._seed = host, seed
+        self._record = record and not host.group.lockstep
+        self._rows = list(range(host.size))
+        self.episodes = [0] * host.size
+        self._returns, self._lengths = [0.0] * host.size, [0] * host.size
+        self._actions: list[list[bytes]] = [[] for _ in self._rows]
+        self._finished: list[tuple[float, int]] = []
+
+    def _seed_of(self, row: int) -> int:
+        return derive_seed(self._seed, "episode", self.host.first_env + row, self.episodes[row])
+
+    def _open(self, rows: list[int]) -> list[int]:
+        for row in rows:
+            self.episodes[row] += 1
+            self._returns[row], self._lengths[row], self._actions[row] = 0.0, 0, []
+        return [self._seed_of(row) for row in rows]
+
+    def start(self) -> Arrays:
+        """Drop the episodes in progress and begin new ones."""
+        self.host.start(self._open(self._rows))
+        return self.host.observation
+
+    def step(self, actions: np.ndarray) -> tuple[Arrays, Arrays, np.ndarray]:
+        """Returns the observation to act on, the step's true outcome, and `[envs, 3]` signals.
+
+        The signals are the reward, whether the episode terminated, and whether it ended.
+        """
+        outcomes = self.host.step(self._rows, actions)
+        final, ended, signals = self.host.observation, [], []
+        taken = actions.tobytes()
+        for row, (reward, terminated, truncated) in enumerate(outcomes):
+            self._returns[row] += reward
+            self._lengths[row] += 1
+            signals.append((reward, terminated, terminated or truncated))
+            if terminated or truncated:
+                ended.append(row)
+                self._finished.append((self._returns[row], self._lengths[row]))
+            elif self._record and self._lengths[row] <= LONGEST_RECORD:
+                self._actions[row].append(taken)
+        if ended:
+            self.host.reset(ended, self._open(ended))
+        return self.host.observation, final, np.array(signals, np.float32)
+
+    def drain(self) -> Totals:
+        """The sum and count of everything to log since the last call."""
+        totals = self.host.drain_info()
+        if self._finished:
+            returns, lengths = zip(*self._finished, strict=True)
+            totals["train/return"] = (sum(returns), len(returns))
+            totals["train/length"] = (sum(lengths), len(lengths))
+        self._finished = []
+        return totals
+
+    def snapshot(self) -> Arrays:
+        state = {
+            "episodes": np.array(self.episodes),
+            "lengths": np.array(self._lengths),
+            "returns": np.array(self._returns),
+            "steps": np.array(self.host.steps),
+        }
+        if self._record and max(self._lengths) <= LONGEST_RECORD:
+            for row, batches in enumerate(self._actions):
+                table = np.frombuffer(b"".join(batches), np.uint8)
+                if batches:
+                    table = table.reshape(len(batches), self.host.size, -1)[:, row]
+                state[f"actions/{row}"] = table
+        return state
+
+    def restore(self, state: Arrays, observation: Arrays, dtype: np.dtype) -> str | None:
+        """Replay the episodes in `state`. If they do not lead to `observation`, say why."""
+        self.episodes = state["episodes"].tolist()
+        try:
+            if self.host.group.lockstep:
+                return "a VectorEnv's episodes cannot be replayed one by one"
+            if not self._record:
+                return "exact_resume is off"
+            if "actions/0" not in state:
+                return f"they were not recorded, or are over {LONGEST_RECORD:,} steps long"
+            return self._replay(state, observation, dtype)
+        finally:
+            self.host.steps = state["steps"].tolist()
+            self.host.drain_info()
+
+    def _replay(self, state: Arrays, observation: Arrays, dtype: np.dtype) -> str | None:
+        lengths, shape = state["lengths"].tolist(), self.host.task.actions.shape
+        self.host.start([self._seed_of(row) for row in self._rows])
+        self._returns, self._lengths = [0.0] * self.host.size, lengths
+        self._actions = [[] for _ in self._rows]
+        actions = np.zeros((self.host.size, *shape), dtype)
+        for step in range(max(lengths)):
+            rows = [row for row in self._rows if step < lengths[row]]
+            for row in rows:
+                actions[row] = np.frombuffer(state[f"actions/{row}"][step].tobytes(), dtype).reshape(shape)
+            taken = actions.tobytes()
+            for row, (reward, *flags) in zip(rows, self.host.step(rows, actions[rows]), strict=True):
+                if any(flags):
+                    return f"env {row} ended early when its actions were replayed"
+                self._returns[row] += reward
+                self._actions[row].append(taken)
+        same = all(np.array_equal(observation[k], v) for k, v in self.host.observation.items())
+        if not same or self._returns != state["returns"].tolist():
+            return "the same seed and actions led the env somewhere else"
+        return None

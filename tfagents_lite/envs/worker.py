@@ -1,0 +1,57 @@
+"""The entry point of an env's subprocess. It never imports TensorFlow or the user's script."""
+
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+from tfagents_lite.envs.making import Stepper
+from tfagents_lite.spaces.fields import MASK
+
+
+def _exit_with(parent: int) -> None:
+    # An env stuck in a step never sees the pipe close.
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _report(error: BaseException) -> tuple[str, Any]:
+    try:
+        portable: BaseException | None = pickle.loads(pickle.dumps(error))
+    except Exception:
+        portable = None
+    return "error", (portable, "".join(traceback.format_exception(error)))
+
+
+def serve(connection: Connection) -> None:
+    sys.path[:], recipe, ask_for_mask = connection.recv()
+    stepper = Stepper(pickle.loads(recipe)(), ask_for_mask)
+    try:
+        while (request := connection.recv()) is not None:
+            method, argument, keys = request
+            *values, info = getattr(stepper, method)(argument)
+            # The rest of `info` may be large, or impossible to send.
+            connection.send(("ok", (*values, {k: info[k] for k in (MASK, *keys) if k in info})))
+    finally:
+        getattr(stepper.env, "close", lambda: None)()
+
+
+def main() -> None:
+    connection = Connection(int(sys.argv[1]))
+    threading.Thread(target=_exit_with, args=(int(sys.argv[2]),), daemon=True).start()
+    try:
+        serve(connection)
+    except Exception as error:
+        try:
+            connection.send(_report(error))
+        except OSError:
+            sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,197 @@
+"""The default networks."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import keras
+import tensorflow as tf
+
+from tfagents_lite.errors import SettingsError
+
+Normalization = Literal["batch", "renorm", "layer", "none"]
+serializable = keras.saving.register_keras_serializable("tfagents_lite")
+
+
+def _fan_in() -> keras.Initializer:
+    return keras.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
+
+
+def _normalizers(kind: Normalization) -> list[keras.Layer]:
+    if kind == "none":
+        return []
+    if kind == "layer":
+        return [keras.layers.LayerNormalization()]
+    if kind not in ("batch", "renorm"):
+        raise SettingsError(f"normalization is 'batch', 'renorm', 'layer' or 'none', not {kind!r}.")
+    replicated = tf.distribute.get_strategy().num_replicas_in_sync > 1
+    return [keras.layers.BatchNormalization(renorm=kind == "renorm", synchronized=replicated)]
+
+
+def _input_normalizers(kind: Normalization) -> list[keras.Layer]:
+    # Layer-norm over raw inputs would erase their scale, and all of a one-number input.
+    return [] if kind == "layer" else _normalizers(kind)
+
+
+def hidden_layers(
+    units: Sequence[int], activation: str, normalization: Normalization, orthogonal: bool = False
+) -> list[keras.Layer]:
+    layers = []
+    for size in units:
+        start = keras.initializers.Orthogonal(math.sqrt(2)) if orthogonal else _fan_in()
+        if normalization == "none":
+            layers.append(keras.layers.Dense(size, activation, kernel_initializer=start))
+            continue
+        # Batch statistics would cancel a bias.
+        dense = keras.layers.Dense(size, use_bias=normalization == "layer", kernel_initializer=start)
+        layers += [dense, *_normalizers(normalization), keras.layers.Activation(activation)]
+    return layers
+
+
+def _output_layer(size: int, initializer: keras.Initializer | None) -> keras.Layer:
+    # float32 even under mixed precision, since values and targets need the digits.
+    return keras.layers.Dense(size, kernel_initializer=initializer or _fan_in(), dtype="float32")
+
+
+def mlp(
+    outputs: int,
+    hidden_units: Sequence[int] = (64, 64),
+    activation: str = "relu",
+    *,
+    normalization: Normalization = "none",
+    output_initializer: keras.Initializer | None = None,
+    orthogonal: bool = False,
+) -> keras.Sequential:
+    """A stack of dense layers that ends in `outputs` linear units.
+
+    Args:
+        outputs: The size of the last layer.
+        hidden_units: The size of each hidden layer.
+        activation: The name of a Keras activation.
+        normalization: What comes before each activation. `"batch"` and `"renorm"` also
+            normalise the input.
+        output_initializer: The last kernel's initializer.
+        orthogonal: Start hidden kernels orthogonal, not uniform within 1/sqrt(inputs).
+    """
+    return keras.Sequential(
+        [
+            *_input_normalizers(normalization),
+            *hidden_layers(hidden_units, activation, normalization, orthogonal),
+            _output_layer(outputs, output_initializer),
+        ]
+    )
+
+
+def cnn(image_shape: Sequence[int], features: int | None = None) -> keras.Sequential:
+    """A convolutional encoder sized to fit `(height, width, channels)` images.
+
+    From 64 pixels a side it is the network of Mnih et al. (2015), with 512 features.
+    Smaller images get smaller kernels and strides, and 128 features.
+    """
+    side = min(image_shape[:2])
+    if side >= 64:
+        plan, padding = [(32, 8, 4), (64, 4, 2), (64, 3, 1)], "valid"
+    else:
+        plan, padding = [(16, 3, 2 if side > 16 else 1), (32, 3, 2 if side > 8 else 1)], "same"
+    convolutions = [
+        keras.layers.Conv2D(
+            filters,
+            kernel,
+            stride,
+            padding,
+            data_format="channels_last",
+            activation="relu",
+            kernel_initializer="he_uniform",
+        )
+        for filters, kernel, stride in plan
+    ]
+    return keras.Sequential(
+        [
+            keras.Input(tuple(image_shape)),
+            *convolutions,
+            keras.layers.Flatten(data_format="channels_last"),
+            keras.layers.Dense(features or (512 if side >= 64 else 128), "relu"),
+        ]
+    )
+
+
+def action_critic(
+    features: int,
+    actions: int,
+    hidden_units: Sequence[int],
+    activation: str,
+    normalization: Normalization,
+) -> keras.Model:
+    """Q(features, action). The action joins the first layer without being normalised."""
+    inputs = [keras.Input((features,)), keras.Input((actions,))]
+    x = inputs[0]
+    for layer in _input_normalizers(normalization):
+        x = layer(x)
+    x = keras.layers.Concatenate()([x, inputs[1]])
+    for layer in [*hidden_layers(hidden_units, activation, normalization), _output_layer(1, None)]:
+        x = layer(x)
+    return keras.Model(inputs, x)
+
+
+@serializable
+class Dueling(keras.Layer):
+    """Read a state's value and one advantage per action as Q-values (Wang et al., 2016)."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        value, advantage = inputs[:, :1], inputs[:, 1:]
+        return value + advantage - tf.reduce_mean(advantage, axis=1, keepdims=True)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return (input_shape[0], input_shape[1] - 1)
+
+
+@serializable
+class Encoder(keras.Model):
+    """Pass each part of an observation through its branch, if any, then join them flat."""
+
+    def __init__(self, branches: Sequence[keras.Layer | None], **kwargs: Any) -> None:
+        # float32 here leaves the rounding of mixed precision to the layers that opt in.
+        super().__init__(**{"dtype": "float32", **kwargs})
+        self.branches = list(branches)
+
+    def build(self, input_shape: Any) -> None:
+        """The branches build themselves when first called."""
+
+    def call(self, observation: Any, training: bool = False) -> tf.Tensor:
+        parts = []
+        for branch, part in zip(self.branches, tf.nest.flatten(observation), strict=True):
+            if branch is not None:
+                part = tf.cast(branch(part, training=training), tf.float32)
+            flat = len(part.shape) == 2
+            parts.append(part if flat else tf.reshape(part, [-1, math.prod(part.shape[1:])]))
+        return parts[0] if len(parts) == 1 else tf.concat(parts, axis=1)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, "branches": keras.saving.serialize_keras_object(self.branches[:])}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Encoder":
+        return cls(keras.saving.deserialize_keras_object(config["branches"]), name=config["name"])
+
+
+@serializable
+class Chain(keras.Model):
+    """One model after another. Unlike `Sequential`, it passes nested inputs on as they are."""
+
+    def __init__(self, first: keras.Layer, second: keras.Layer, **kwargs: Any) -> None:
+        super().__init__(**{"dtype": "float32", **kwargs})
+        self.first, self.second = first, second
+
+    def build(self, input_shape: Any) -> None:
+        """The parts build themselves when first called."""
+
+    def call(self, inputs: Any, training: bool = False) -> tf.Tensor:
+        return self.second(self.first(inputs, training=training), training=training)
+
+    def get_config(self) -> dict[str, Any]:
+        parts = keras.saving.serialize_keras_object([self.first, self.second])
+        return {"name": self.name, "parts": parts}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Chain":
+        return cls(*keras.saving.deserialize_keras_object(config["parts"]), name=config["name"])

@@ -1,0 +1,111 @@
+"""The one object that acts: in training, in evaluation, on workers and in an export."""
+
+from typing import Any, ClassVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.policies.preprocessing import Preprocessor, Tensors
+from tfagents_lite.spaces.actions import Actions
+from tfagents_lite.spaces.fields import MASK
+
+
+def wire_dtype(actions: Actions) -> tf.DType:
+    """The dtype of the `action` output: the space's own, widened to one that JSON carries."""
+    if actions.dtype.kind != "f":
+        return tf.int64
+    return tf.float64 if actions.dtype == np.float64 else tf.float32
+
+
+class Policy(keras.Model):
+    """Everything between a batch of raw observations and the env's actions.
+
+    Calling it gives the dict of an export's `details` signature.
+    """
+
+    stochastic: ClassVar[bool] = False
+
+    def __init__(
+        self, preprocessor: Preprocessor, encoder: keras.Layer, network: keras.Layer, **kwargs: Any
+    ) -> None:
+        super().__init__(dtype="float32", **kwargs)
+        self.preprocessor, self.encoder, self.network = preprocessor, encoder, network
+        self.task = preprocessor.task
+        self.actions = self.task.actions
+        self.add_own_weights(self.network_output(self.task.zeros(1)).shape[1])
+        self.built = True
+
+    def add_own_weights(self, network_size: int) -> None:
+        """Create the weights that belong to neither the encoder nor the network."""
+
+    def network_output(self, fields: Tensors) -> tf.Tensor:
+        features = self.encoder(self.preprocessor.apply(fields), training=False)
+        return tf.cast(self.network(features, training=False), tf.float32)
+
+    def mask_of(self, fields: Tensors) -> tf.Tensor | None:
+        """The legal actions, in the layout that the other methods take."""
+        return tf.cast(fields[MASK], tf.bool) if MASK in fields else None
+
+    def best(self, output: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+        """The deterministic action, as the agent holds actions."""
+        raise NotImplementedError
+
+    def draw(self, output: tf.Tensor, mask: tf.Tensor | None, key: tf.Tensor) -> tf.Tensor:
+        """A sampled action, if the policy is stochastic."""
+        raise NotImplementedError
+
+    def explain(self, output: tf.Tensor, mask: tf.Tensor | None) -> Tensors:
+        """The outputs of `details` beside the action."""
+        return {}
+
+    def from_env(self, action: Any) -> np.ndarray:
+        """One of the env's actions, as the agent holds it."""
+        held = self.actions.encode(action)
+        return held.reshape(()) if self.actions.single else held
+
+    def to_env(self, action: tf.Tensor) -> tf.Tensor:
+        """Offset, scale, clip and shape a batch of actions for `env.step`."""
+        actions, dtype = self.actions, wire_dtype(self.actions)
+        if actions.discrete:
+            action = tf.cast(action, dtype)
+            if actions.starts.any():
+                action += actions.starts
+        else:
+            work = dtype if dtype.is_floating else tf.float32
+            center, radius, low, high = (
+                tf.constant(part, work)
+                for part in (actions.center, actions.radius, actions.low, actions.high)
+            )
+            action = tf.clip_by_value(center + radius * tf.cast(action, work), low, high)
+            action = action if dtype.is_floating else tf.cast(tf.round(action), dtype)
+        if action.shape[1:] == actions.shape:
+            return action
+        return tf.reshape(action, [-1, *actions.shape])
+
+    def act(self, fields: Tensors) -> tf.Tensor:
+        return self.to_env(self.best(self.network_output(fields), self.mask_of(fields)))
+
+    def details(self, fields: Tensors, output: tf.Tensor | None = None) -> Tensors:
+        output = self.network_output(fields) if output is None else output
+        mask = self.mask_of(fields)
+        return {"action": self.to_env(self.best(output, mask)), **self.explain(output, mask)}
+
+    def call(self, observation: Any, action_mask: Any = None) -> Tensors:
+        fields = {f.name: tf.cast(f.find(observation), f.dtype) for f in self.task.inputs}
+        if action_mask is not None:
+            fields[MASK] = action_mask
+        elif self.task.mask is not None and self.task.masked:
+            fields[MASK] = self.task.mask.find(observation)
+        return self.details(fields)
+
+    def get_config(self) -> dict[str, Any]:
+        parts = [self.preprocessor, self.encoder, self.network]
+        return {"name": self.name, "parts": keras.saving.serialize_keras_object(parts)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Policy":
+        return cls(*keras.saving.deserialize_keras_object(config["parts"]), name=config["name"])
+
+    def build_from_config(self, config: Any) -> None:
+        """The constructor has built everything."""

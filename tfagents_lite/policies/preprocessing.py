@@ -1,0 +1,131 @@
+"""Raw observations to what an encoder takes."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.networks.builders import Encoder, cnn, serializable
+from tfagents_lite.spaces.fields import Field
+from tfagents_lite.spaces.task import Task
+
+Tensors = dict[str, tf.Tensor]
+CLIP = 10.0
+_EPSILON = 1e-8
+
+
+def moments(values: tf.Tensor, weight: tf.Tensor | None = None) -> tf.Tensor:
+    """The count, sum and sum of squares of `[rows, size]` values. Such triples just add up."""
+    values = tf.cast(values, tf.float64)
+    powers = tf.stack([tf.ones_like(values), values, tf.square(values)])
+    if weight is not None:
+        powers = tf.where(weight[None, :, None] > 0, powers, tf.zeros((), tf.float64))
+    return tf.reduce_sum(powers, axis=1)
+
+
+def mean_and_scale(totals: tf.Tensor) -> tf.Tensor:
+    """The mean and the inverse standard deviation of summed `moments`, in float32."""
+    count = tf.maximum(totals[0], 1.0)
+    mean = totals[1] / count
+    variance = tf.maximum(totals[2] / count - tf.square(mean), 0.0)
+    scale = tf.where(totals[0] > 1, tf.math.rsqrt(variance + _EPSILON), tf.ones_like(mean))
+    return tf.cast(tf.stack([mean, scale]), tf.float32)
+
+
+def _one_hot(field: Field, values: tf.Tensor) -> tf.Tensor:
+    assert field.categories is not None
+    starts, counts = (np.broadcast_to(part, field.shape).ravel() for part in field.categories)
+    columns = tf.reshape(values, [-1, field.size])
+    if field.size > 1:
+        columns = tf.gather(columns, np.repeat(np.arange(field.size), counts), axis=1)
+    wanted = np.concatenate([np.arange(s, s + n) for s, n in zip(starts, counts, strict=True)])
+    return tf.cast(tf.equal(columns, wanted.astype(np.float32)), tf.float32)
+
+
+def _channels_last(field: Field, values: tf.Tensor, axes: tuple[int, int]) -> tf.Tensor:
+    """Everything but height and width becomes a channel, stacked frames too."""
+    others = [axis for axis in range(len(field.shape)) if axis not in axes]
+    order = [0, *(axis + 1 for axis in (*axes, *others))]
+    if order != sorted(order):
+        values = tf.transpose(values, order)
+    channels = math.prod(field.shape[axis] for axis in others)
+    return tf.reshape(values, [-1, field.shape[axes[0]], field.shape[axes[1]], channels])
+
+
+@serializable
+class Preprocessor(keras.Layer):
+    """One-hot categories, channels-last images in [0, 1], and optionally standardised Boxes."""
+
+    def __init__(self, task: Task, normalize: bool, **kwargs: Any) -> None:
+        super().__init__(dtype="float32", **kwargs)
+        self.task, self.normalize = task, normalize
+        self.width = sum(field.size for field in self._normalized())
+        if self.width:
+            shape = (3, self.width)
+            self.totals = self.add_weight(shape, "zeros", "float64", trainable=False, autocast=False)
+            self.statistics = self.add_weight((2, self.width), "zeros", trainable=False)
+            self.statistics.assign(mean_and_scale(self.totals.value))
+        self.built = True
+
+    def _normalized(self) -> list[Field]:
+        plain = [f for f in self.task.inputs if not (f.categories or f.pixels or f.image_axes)]
+        return plain if self.normalize else []
+
+    def moments(self, fields: Tensors, weight: tf.Tensor | None = None) -> tf.Tensor:
+        """What `adapt` takes, from observations with any leading axes."""
+        if not self.width:
+            return tf.zeros((3, 0), tf.float64)
+        columns = [
+            tf.reshape(tf.cast(fields[f.name], tf.float32), [-1, f.size]) for f in self._normalized()
+        ]
+        return moments(tf.concat(columns, axis=1), weight)
+
+    def adapt(self, seen: tf.Tensor) -> None:
+        if self.width:
+            totals = self.totals.value + seen
+            self.totals.assign(totals)
+            self.statistics.assign(mean_and_scale(totals))
+
+    def apply(self, fields: Tensors) -> Any:
+        """float32 tensors, nested as the observation space is."""
+        offsets, offset = {}, 0
+        for field in self._normalized():
+            offsets[field.name], offset = offset, offset + field.size
+
+        def prepare(field: Field) -> tf.Tensor:
+            values = fields[field.name]
+            if field.categories and not field.binary:
+                return _one_hot(field, values)
+            if field.image_axes:
+                values = _channels_last(field, values, field.image_axes)
+            values = tf.cast(values, tf.float32)
+            if field.pixels:
+                values /= 255.0
+            if field.name in offsets:
+                statistics = tf.convert_to_tensor(self.statistics)
+                if field.size != self.width:
+                    statistics = statistics[:, offsets[field.name] :][:, : field.size]
+                mean, scale = tf.unstack(tf.reshape(statistics, [2, *field.shape]))
+                values = tf.clip_by_value((values - mean) * scale, -CLIP, CLIP)
+            return values if field.shape else values[:, None]
+
+        return self.task.nest(prepare)
+
+    def default_encoder(self) -> Encoder:
+        """A CNN for each image, and nothing for the rest."""
+        shapes = tf.nest.flatten(self.apply(self.task.zeros(1)))
+        return Encoder(
+            [
+                cnn(part.shape[1:]) if field.image_axes else None
+                for field, part in zip(self.task.inputs, shapes, strict=True)
+            ]
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, "task": self.task.describe(), "normalize": self.normalize}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Preprocessor":
+        return cls(Task.rebuild(config["task"]), config["normalize"], name=config["name"])

@@ -1,0 +1,40 @@
+"""What happens to rewards on their way to a loss. Logs and replay keep the raw ones."""
+
+import tensorflow as tf
+
+from tfagents_lite.ops.returns import linear_scan
+from tfagents_lite.policies.preprocessing import CLIP, mean_and_scale, moments
+
+
+class RewardScaler:
+    """Clips to [-1, 1], divides by the spread of the discounted return, both, or neither."""
+
+    def __init__(self, num_envs: int, gamma: float, normalize: bool, clip: bool) -> None:
+        self._gamma, self._normalize, self._clip = gamma, normalize, clip
+        self.variables: dict[str, tf.Variable] = {}
+        if normalize:
+            self.variables = {
+                "returns": tf.Variable(tf.zeros(num_envs), trainable=False),
+                "totals": tf.Variable(tf.zeros((3, 1), tf.float64), trainable=False),
+            }
+
+    def _clipped(self, reward: tf.Tensor) -> tf.Tensor:
+        return tf.clip_by_value(reward, -1.0, 1.0) if self._clip else reward
+
+    def adapt(self, reward: tf.Tensor, first: tf.Tensor) -> None:
+        """Take in `[time, envs]` rewards. `first` marks each episode's first step."""
+        if self._normalize:
+            carried = self.variables["returns"]
+            returns = linear_scan(
+                tf.concat([carried[None], self._clipped(reward)], axis=0),
+                self._gamma * (1.0 - tf.concat([first[:1], first], axis=0)),
+            )[1:]
+            carried.assign(returns[-1])
+            self.variables["totals"].assign_add(moments(tf.reshape(returns, [-1, 1])))
+
+    def __call__(self, reward: tf.Tensor) -> tf.Tensor:
+        reward = self._clipped(reward)
+        if not self._normalize:
+            return reward
+        scale = mean_and_scale(tf.convert_to_tensor(self.variables["totals"]))[1, 0]
+        return tf.clip_by_value(reward * scale, -CLIP, CLIP)

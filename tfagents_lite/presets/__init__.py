@@ -1,0 +1,57 @@
+"""Settings tuned for known tasks. They live in one TOML file per agent, beside this one."""
+
+import dataclasses
+import importlib.resources
+import tomllib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tfagents_lite.errors import SettingsError
+
+AGENTS = ("DQN", "A2C", "DDPG", "PGPE", "TD3", "SAC", "PPO")
+
+
+@dataclasses.dataclass(frozen=True)
+class Preset:
+    agent: str
+    env_id: str
+    steps: int
+    settings: Mapping[str, Any]
+
+    def with_overrides(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        settings = dict(self.settings)
+        # These only make sense beside the setting that they were tuned with.
+        if not isinstance(overrides.get("optimizer", ""), str):
+            settings.pop("learning_rate", None)
+        if overrides.get("q_network") is not None:
+            settings.pop("dueling", None)
+        return settings | dict(overrides)
+
+
+def presets_of(agent: str) -> list[Preset]:
+    text = importlib.resources.files(__name__).joinpath(f"{agent.lower()}.toml").read_text("utf-8")
+    return [
+        Preset(agent, env_id, settings.pop("steps"), settings)
+        for env_id, settings in tomllib.loads(text).items()
+    ]
+
+
+def lookup(agent: str, env_id: str) -> Preset | None:
+    """A twin shares its original's preset."""
+    wanted = env_id.strip().lower().removeprefix("tf/")
+    return next((p for p in presets_of(agent) if p.env_id.lower() == wanted), None)
+
+
+def find(lineage: Sequence[str], env_id: str) -> Preset:
+    """The preset of the nearest built-in agent in `lineage`, a list of class names."""
+    agent = next((name for name in lineage if name in AGENTS), None)
+    if agent is None or not isinstance(env_id, str):
+        raise SettingsError("from_preset needs one of the built-in agents, and an env's id.")
+    preset = lookup(agent, env_id)
+    if preset is None:
+        known = ", ".join(preset.env_id for preset in presets_of(agent))
+        raise SettingsError(
+            f"{agent} has no preset for {env_id!r}, only for {known}. "
+            f"tfl.{agent}({env_id!r}) uses the defaults."
+        )
+    return preset

@@ -1,0 +1,1 @@
+"""Storage and sampling of transitions, inside the compiled loop."""

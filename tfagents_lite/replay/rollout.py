@@ -1,0 +1,20 @@
+"""The form in which experience reaches a learner."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+
+class Rollout(NamedTuple):
+    """Consecutive raw steps. Every tensor starts with `[time, envs]`, and flags are float32.
+
+    `next_observation` is the true outcome of the step, never a reset. `first` is 1 where a
+    step does not follow from the one before it: at a new episode, or after any other break.
+    """
+
+    observation: dict[str, tf.Tensor]
+    action: tf.Tensor
+    reward: tf.Tensor
+    terminated: tf.Tensor
+    next_observation: dict[str, tf.Tensor]
+    first: tf.Tensor

@@ -1,0 +1,83 @@
+"""Settings that change with the agent's absolute step count.
+
+A schedule can also be given as text, such as `"linear(1, 0.05, 10k)"`.
+"""
+
+import dataclasses
+import math
+import numbers
+import re
+from typing import Any
+
+import tensorflow as tf
+
+from tfagents_lite.errors import SettingsError
+from tfagents_lite.values import parse_number, whole_number
+
+__all__ = ["Exponential", "Linear", "value_at"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    start: float
+    end: float
+    steps: int
+
+    def __post_init__(self) -> None:
+        for name in ("start", "end"):
+            value = getattr(self, name)
+            if not isinstance(value, numbers.Real) or not math.isfinite(value):
+                raise SettingsError(f"A schedule's {name} must be a finite number, not {value!r}.")
+            object.__setattr__(self, name, float(value))
+        object.__setattr__(self, "steps", whole_number("A schedule's steps", self.steps))
+
+    def __call__(self, step: Any) -> tf.Tensor:
+        """The value after `step` steps, as a float32 tensor."""
+        left = tf.maximum(1.0 - tf.cast(step, tf.float32) / self.steps, 0.0)
+        return self._value(left)
+
+    def _value(self, left: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__.lower()}({self.start!r}, {self.end!r}, {self.steps})"
+
+
+class Linear(Schedule):
+    """Move in a straight line from `start` to `end` over `steps` steps, then stay at `end`."""
+
+    def _value(self, left: tf.Tensor) -> tf.Tensor:
+        return self.end + (self.start - self.end) * left
+
+
+class Exponential(Schedule):
+    """Change by a fixed factor each step, from `start` to `end` over `steps` steps, then stay."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.start <= 0 or self.end <= 0:
+            raise SettingsError(f"{self} never gets there: its start and end must be above 0.")
+
+    def _value(self, left: tf.Tensor) -> tf.Tensor:
+        return self.end * tf.exp(math.log(self.start / self.end) * left)
+
+
+def value_at(setting: float | Schedule, step: Any) -> tf.Tensor:
+    """The value at `step` of a setting that is either a number or a schedule."""
+    return setting(step) if isinstance(setting, Schedule) else tf.constant(setting, tf.float32)
+
+
+def parse(value: Any) -> float | Schedule:
+    """Read a number, a schedule, or the text of either."""
+    if isinstance(value, Schedule):
+        return value
+    if isinstance(value, str) and "(" in value:
+        match = re.fullmatch(r"\s*(linear|exponential)\s*\((.*),(.*),(.*)\)\s*", value.lower())
+        if match is None:
+            raise ValueError("expected linear(START, END, STEPS) or exponential(START, END, STEPS)")
+        kind = Linear if match[1] == "linear" else Exponential
+        return kind(*(parse_number(part) for part in match.groups()[1:]))
+    number = parse_number(value)
+    if not isinstance(number, int | float) or not math.isfinite(number):
+        raise ValueError("expected a finite number or one of tfl.schedules")
+    return float(number)

@@ -1,0 +1,1 @@
+"""Gymnasium spaces to and from arrays. Nothing here imports TensorFlow."""

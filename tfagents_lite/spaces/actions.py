@@ -1,0 +1,103 @@
+"""What an action space asks of a policy."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from tfagents_lite.errors import SpaceError
+from tfagents_lite.spaces.description import categories, unsupported
+
+MAX_JOINT_ACTIONS = 65_536
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Actions:
+    """An action space, flattened.
+
+    Inside the agent a discrete action is a zero-based index for each of `size` choices, and
+    a continuous one is `size` floats in which each finite range runs from -1 to 1.
+    """
+
+    def __init__(self, space: spaces.Space) -> None:
+        found = categories(space)
+        if found is None and not isinstance(space, spaces.Box):
+            raise unsupported(space, "action")
+        self.space = space
+        self.shape: tuple[int, ...] = tuple(space.shape or ())
+        self.dtype = np.dtype(space.dtype)
+        self.size = math.prod(self.shape)
+        self.discrete = found is not None
+        self.binary = isinstance(space, spaces.MultiBinary)
+        self.single = isinstance(space, spaces.Discrete)
+        if self.size == 0:
+            raise SpaceError(f"The action space {space} is empty.")
+        if found is not None:
+            self.starts, self.counts = (part.ravel() for part in found)
+            self.mask_size = int(self.counts.sum())
+            self.joint_size = math.prod(self.counts.tolist())
+        elif isinstance(space, spaces.Box):
+            self.low, self.high = (x.astype(np.float64).ravel() for x in (space.low, space.high))
+            self.bounded = self.high / 2 - self.low / 2 < _FLOAT32_MAX / 2
+            low, high = (np.where(self.bounded, x, 0.0) for x in (self.low, self.high))
+            self.center = (low + high) / 2
+            self.radius = np.where(self.bounded, (high - low) / 2, 1.0)
+
+    @property
+    def network_size(self) -> int:
+        """How many numbers an actor gives: one per mean, per switch or per category."""
+        return self.mask_size if self.discrete and not self.binary else self.size
+
+    def joint_table(self) -> np.ndarray:
+        """Row `j` holds the choices of joint action `j`. The first choice changes slowest."""
+        return np.stack(np.unravel_index(np.arange(self.joint_size), tuple(self.counts)), axis=-1)
+
+    def require_joint(self, agent: str) -> None:
+        if not self.discrete:
+            raise SpaceError(
+                f"{agent} needs discrete actions, but the action space is {self.space}. "
+                "Use DDPG, TD3, SAC, A2C or PPO for continuous ones."
+            )
+        if self.joint_size > MAX_JOINT_ACTIONS:
+            raise SpaceError(
+                f"{agent} keeps a Q-value per joint action, and {self.space} has "
+                f"{self.joint_size:,}; the limit is {MAX_JOINT_ACTIONS:,}. "
+                "Use A2C or PPO, which choose each part of an action separately."
+            )
+
+    def require_bounded(self, agent: str) -> None:
+        if self.discrete:
+            raise SpaceError(
+                f"{agent} needs a Box action space, not {self.space}. "
+                "Use DQN, A2C or PPO for discrete actions."
+            )
+        if not self.bounded.all():
+            index = int(np.argmin(self.bounded))
+            raise SpaceError(
+                f"{agent} needs action bounds of finite float32 width, but dimension {index} of "
+                f"the action space has low={self.low[index]:g} and high={self.high[index]:g}. "
+                "Give it real limits, or use A2C, which accepts unbounded actions."
+            )
+
+    def member(self, row: np.ndarray) -> Any:
+        """One row of a policy's output, as the action space itself would hold it."""
+        return int(row) if self.single else np.array(row, self.dtype)
+
+    def encode(self, action: Any) -> np.ndarray:
+        """An env's action as the agent holds it, with shape `[size]`."""
+        try:
+            values = np.asarray(action, np.float64).reshape(self.size)
+        except (TypeError, ValueError):
+            values = np.full(self.size, np.nan)
+        if self.discrete:
+            index = values - self.starts
+            if ((index >= 0) & (index < self.counts) & (index == np.round(index))).all():
+                return index.astype(np.int32)
+        else:
+            slack = 1e-5 * (self.radius + np.abs(self.center))
+            inside = (values >= self.low - slack) & (values <= self.high + slack)
+            if (inside & np.isfinite(values)).all():
+                radius = np.where(self.radius > 0, self.radius, 1.0)
+                return ((values - self.center) / radius).astype(np.float32)
+        raise SpaceError(f"The action {action!r} is not in the action space {self.space}.")

@@ -1,0 +1,140 @@
+"""One leaf of an observation: where to find it, how to store it, and what may be in it."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from tfagents_lite.errors import SpaceError
+from tfagents_lite.spaces.description import categories
+
+MASK = "action_mask"
+_EXACT_IN_FLOAT32 = 2**24
+_SMALLEST_IMAGE = 5
+
+Path = tuple[str | int, ...]
+
+
+class Field:
+    """A leaf of an observation space. Bytes and bits are stored as uint8, the rest as float32."""
+
+    def __init__(self, name: str, path: Path, space: spaces.Space, stack: int = 1) -> None:
+        self.name, self.path, self.space, self.stack = name, path, space, stack
+        self.label = "observation" + "".join(f"[{key!r}]" for key in path)
+        self.frame_shape: tuple[int, ...] = tuple(space.shape or ())
+        self.shape = (stack, *self.frame_shape) if stack > 1 else self.frame_shape
+        self.size = math.prod(self.shape)
+        self.binary = isinstance(space, spaces.MultiBinary)
+        self.categories = categories(space)
+        self.dtype = np.dtype(
+            np.uint8
+            if self.binary or (self.categories is None and space.dtype == np.uint8)
+            else np.float32
+        )
+        self.pixels = bool(
+            isinstance(space, spaces.Box)
+            and space.dtype == np.uint8
+            and (space.low == 0).all()
+            and (space.high == 255).all()
+        )
+        if self.size == 0:
+            raise SpaceError(f"{self.label} is empty: {space}.")
+        if self.categories and (abs(self.categories[0]) + self.categories[1]).max() > _EXACT_IN_FLOAT32:
+            raise SpaceError(f"{self.label} has categories beyond 2**24: {space}. Use a Box.")
+
+    @property
+    def image_axes(self) -> tuple[int, int] | None:
+        """Which axes of `shape` are height and width, or None if this is no image."""
+        shape = self.frame_shape
+        if self.categories is not None or not (2 if self.pixels else 3) <= len(shape) <= 4:
+            return None
+        if len(shape) == 2:
+            height = 0
+        else:
+            channels_first = shape[-3] < shape[-1] and shape[-3] <= shape[-2]
+            height = len(shape) - (2 if channels_first else 3)
+        if min(shape[height : height + 2]) < _SMALLEST_IMAGE:
+            return None
+        height += self.stack > 1
+        return height, height + 1
+
+    @property
+    def wire_dtype(self) -> np.dtype:
+        """The dtype of this field in an export.
+
+        JSON cannot carry 16-bit floats, and a server wraps small integers before the
+        graph can check their range.
+        """
+        declared = np.dtype(self.space.dtype)
+        if self.categories is None and declared in (np.uint8, np.bool_):
+            return declared
+        return np.dtype(np.float32 if declared.kind == "f" else np.int64)
+
+    def find(self, observation: Any) -> Any:
+        try:
+            for key in self.path:
+                observation = observation[key]
+        except (KeyError, IndexError, TypeError):
+            raise SpaceError(f"{self.label} is missing") from None
+        return observation
+
+    def convert(self, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+        """`value` as an array of `shape`, in which a leading -1 stands for any batch size."""
+        try:
+            array = np.asarray(value)
+        except ValueError:
+            raise SpaceError(f"{self.label} is ragged") from None
+        if array.shape == shape and array.dtype == self.dtype:
+            return array
+        if array.dtype.kind not in "fiub":
+            raise SpaceError(f"{self.label} is {value!r:.60}, which is not numeric")
+        if shape[:1] == (-1,):
+            if array.ndim == 0 or array.size != len(array) * math.prod(shape[1:]):
+                expected = ", ".join(["batch", *map(str, shape[1:])])
+                raise SpaceError(f"{self.label} has shape {array.shape}, not ({expected})")
+            shape = (len(array), *shape[1:])
+        if array.shape != shape:
+            if [n for n in array.shape if n != 1] != [n for n in shape if n != 1]:
+                raise SpaceError(f"{self.label} has shape {array.shape}, not {shape}")
+            array = array.reshape(shape)
+        if self.dtype == np.float32:
+            return array.astype(np.float32)
+        with np.errstate(invalid="ignore"):
+            converted = array.astype(np.uint8)
+        if (converted != array).any():
+            wrong = array[converted != array].flat[0]
+            raise SpaceError(f"{self.label} holds {wrong}, which is not in {self.space}")
+        return converted
+
+    def valid(self, batch: np.ndarray) -> np.ndarray | None:
+        """Which elements are finite or in range; None if this field cannot be wrong."""
+        if self.categories is None:
+            return np.isfinite(batch) if self.dtype == np.float32 else None
+        index = batch - self.categories[0]
+        return (index >= 0) & (index < self.categories[1]) & (index == np.floor(index))
+
+
+class MaskField(Field):
+    """The legal actions: one flag for each value of each choice, in order."""
+
+    def __init__(self, counts: np.ndarray, in_observation: bool) -> None:
+        super().__init__(MASK, (MASK,), spaces.MultiBinary(int(counts.sum())))
+        self.label = MASK
+        self.in_observation = in_observation
+        self.counts = counts
+        self.offsets = np.cumsum(counts) - counts
+
+    def convert(self, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+        batched = len(shape) == 2
+        if len(self.counts) > 1:
+            # Gymnasium gives a MultiDiscrete mask as one array per choice.
+            if not batched and isinstance(value, tuple | list) and len(value) == len(self.counts):
+                value = np.concatenate([np.ravel(part) for part in value])
+            elif isinstance(value, np.ndarray) and value.ndim > len(shape):
+                value = value.reshape(len(value), -1) if batched else value.ravel()
+        return super().convert(value, shape)
+
+    def empty_rows(self, batch: np.ndarray) -> np.ndarray:
+        """Which rows leave some choice without a legal value."""
+        return ~np.maximum.reduceat(batch, self.offsets, axis=-1).all(axis=-1)

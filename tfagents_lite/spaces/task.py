@@ -1,0 +1,202 @@
+"""A task's observation and action spaces, as named arrays."""
+
+import keyword
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
+
+from tfagents_lite.errors import SpaceError
+from tfagents_lite.spaces.actions import Actions
+from tfagents_lite.spaces.description import categories, describe, rebuild, unsupported
+from tfagents_lite.spaces.fields import MASK, Field, MaskField, Path
+
+Arrays = dict[str, np.ndarray]
+
+
+def _leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
+    if isinstance(space, spaces.Dict):
+        for key in sorted(space.spaces, key=str):
+            yield from _leaves(space[key], (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for index, part in enumerate(space.spaces):
+            yield from _leaves(part, (*path, index))
+    elif isinstance(space, spaces.Box) or categories(space) is not None:
+        yield path, space
+    else:
+        raise unsupported(space, "observation" + "".join(f"[{key!r}]" for key in path))
+
+
+def _tensor_names(paths: list[Path]) -> list[str]:
+    """Unique lower-case identifiers. A path that already is one keeps it."""
+    plain = ["_".join(map(str, path)) for path in paths]
+    names: dict[int, str] = {}
+    for index in sorted(range(len(paths)), key=lambda i: not re.fullmatch(r"[a-z]\w*", plain[i], re.A)):
+        base = re.sub(r"[^a-z0-9_]", "_", plain[index].lower())
+        if not base[:1].isalpha() or keyword.iskeyword(base) or base in ("self", MASK):
+            base = f"observation_{base}" if base else "observation"
+        name, copies = base, 1
+        while name in names.values():
+            copies += 1
+            name = f"{base}_{copies}"
+        names[index] = name
+    return [names[index] for index in range(len(paths))]
+
+
+def _stacked(space: spaces.Space, stack: int, top: bool = True) -> spaces.Space:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict(
+            {
+                key: part if top and key == MASK else _stacked(part, stack, False)
+                for key, part in space.items()
+            }
+        )
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple([_stacked(part, stack, False) for part in space])
+    return batch_space(space, stack)
+
+
+class Task:
+    """The spaces that an agent works in.
+
+    An observation travels as a flat dict with one array per field, the mask included.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        masked: bool = False,
+        frame_stack: int = 1,
+    ) -> None:
+        self.env_space, self.frame_stack = observation_space, frame_stack
+        self.actions = Actions(action_space)
+        keyed = isinstance(observation_space, spaces.Dict) and MASK in observation_space.spaces
+        leaves = [leaf for leaf in _leaves(observation_space) if leaf[0][:1] != (MASK,)]
+        if not leaves:
+            raise SpaceError(f"The observation space {observation_space} has nothing to observe.")
+        names = _tensor_names([path for path, _ in leaves])
+        self.inputs = [
+            Field(name, *leaf, frame_stack) for name, leaf in zip(names, leaves, strict=True)
+        ]
+        self.masked = masked or keyed
+        if self.masked and not self.actions.discrete:
+            raise SpaceError(f"Action masks need discrete actions, not {action_space}.")
+        # Also kept for an unmasked task, since `act` accepts a mask regardless.
+        self.mask = MaskField(self.actions.counts, keyed) if self.actions.discrete else None
+        self.fields: list[Field] = [*self.inputs, *([self.mask] if self.mask and self.masked else [])]
+
+    @property
+    def observation_space(self) -> spaces.Space:
+        """What the policy takes: the env's space, with frames stacked on a new first axis."""
+        return self.env_space if self.frame_stack == 1 else _stacked(self.env_space, self.frame_stack)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "observation_space": describe(self.env_space),
+            "action_space": describe(self.actions.space),
+            "masked": self.masked,
+            "frame_stack": self.frame_stack,
+        }
+
+    @classmethod
+    def rebuild(cls, description: Mapping[str, Any]) -> "Task":
+        return cls(
+            rebuild(description["observation_space"]),
+            rebuild(description["action_space"]),
+            description["masked"],
+            description["frame_stack"],
+        )
+
+    def difference(self, other: "Task") -> str | None:
+        """Say why a policy for this task cannot act in `other`, if it cannot."""
+
+        def layout(task: Task) -> list[Any]:
+            # A Box's bounds are left out, since the policy never reads them.
+            return [
+                (f.path, f.shape, f.pixels, f.categories and describe(f.space)) for f in task.inputs
+            ]
+
+        if layout(self) != layout(other):
+            return f"its observation space is {other.env_space}, not {self.env_space}"
+        if describe(self.actions.space) != describe(other.actions.space):
+            return f"its action space is {other.actions.space}, not {self.actions.space}"
+        if self.masked != other.masked:
+            return "it gives no action mask" if self.masked else "it gives an action mask"
+        return None
+
+    def nest(self, value_of: Callable[[Field], Any]) -> Any:
+        """One value per input, nested as the observation space is, less the mask."""
+        by_path = {field.path: field for field in self.inputs}
+
+        def build(space: spaces.Space, path: Path) -> Any:
+            if isinstance(space, spaces.Dict):
+                keys = [key for key in space.spaces if (*path, key) != (MASK,)]
+                return {str(key): build(space[key], (*path, key)) for key in keys}
+            if isinstance(space, spaces.Tuple):
+                return tuple(build(part, (*path, i)) for i, part in enumerate(space.spaces))
+            return value_of(by_path[path])
+
+        return build(self.env_space, ())
+
+    def zeros(self, count: int) -> Arrays:
+        """A valid batch: the first category of each field, and every action legal."""
+        batch = {}
+        for field in self.fields:
+            fill = 1 if field is self.mask else field.categories[0] if field.categories else 0
+            batch[field.name] = np.full((count, *field.shape), fill, field.dtype)
+        return batch
+
+    def fault(self, batch: Arrays, terminal: np.ndarray | None = None) -> tuple[int, str] | None:
+        """The first bad row and what is wrong with it. A terminal state needs no legal action."""
+        for field in self.fields if MASK not in batch or self.masked else [*self.fields, self.mask]:
+            assert field is not None
+            values = batch[field.name]
+            valid = field.valid(values)
+            if valid is not None and not valid.all():
+                row, *place = np.argwhere(~valid)[0].tolist()
+                problem = f"not in {field.space}" if field.categories else "not a finite float32"
+                value = values[(row, *place)]
+                return row, f"{field.label}{place or ''} is {value:g}, which is {problem}"
+        if self.mask is not None and MASK in batch:
+            empty = self.mask.empty_rows(batch[MASK])
+            if terminal is not None:
+                empty &= terminal == 0
+            if empty.any():
+                return int(empty.argmax()), f"{MASK} allows no action in a state that is not terminal"
+        return None
+
+    def read(self, observation: Any, mask: Any, batched: bool, terminal: bool = False) -> Arrays:
+        """Check a caller's raw observation, or a batch of them, and return it as a batch."""
+        lead = (-1,) if batched else ()
+        rows = batched and isinstance(observation, list) and bool(self.inputs[0].path)
+
+        def find(field: Field) -> Any:
+            return [field.find(row) for row in observation] if rows else field.find(observation)
+
+        try:
+            batch = {f.name: f.convert(find(f), lead + f.shape) for f in self.inputs}
+            if mask is None and self.mask is not None and self.masked:
+                if not (self.mask.in_observation or terminal):
+                    raise SpaceError("this task has action masks, so pass action_mask")
+                mask = find(self.mask) if self.mask.in_observation else np.ones(self.mask.shape)
+            if mask is not None:
+                if self.mask is None:
+                    raise SpaceError("continuous actions cannot be masked")
+                batch[MASK] = self.mask.convert(mask, lead + self.mask.shape)
+        except SpaceError as error:
+            hint = f" (frame_stack is {self.frame_stack})" if self.frame_stack > 1 else ""
+            raise SpaceError(f"Cannot use this observation: {error}{hint}.") from None
+        if not batched:
+            batch = {name: values[None] for name, values in batch.items()}
+        sizes = {name: len(values) for name, values in batch.items()}
+        if len(set(sizes.values())) > 1:
+            raise SpaceError(f"The parts of this batch differ in length: {sizes}.")
+        fault = self.fault(batch, np.array(terminal))
+        if fault:
+            which = f"row {fault[0]} of this batch" if batched else "this observation"
+            raise SpaceError(f"Cannot use {which}: {fault[1]}.")
+        return batch

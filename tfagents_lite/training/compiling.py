@@ -1,0 +1,92 @@
+"""Tracing functions once, and running a graph loop on the calling thread."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+
+def trace(function: Callable[..., Any], *arguments: Any, jit: bool = False) -> Any:
+    return tf.function(function, jit_compile=jit, autograph=False).get_concrete_function(*arguments)
+
+
+def _spec_of(tensor: tf.Tensor | None) -> tf.TensorSpec | None:
+    return None if tensor is None else tf.TensorSpec(tensor.shape, tensor.dtype)
+
+
+class Traced:
+    """A function that is traced at its first call, and never again."""
+
+    def __init__(self, function: Callable[..., Any], jit: bool) -> None:
+        self._function, self._jit = function, jit
+        self.concrete: Any = None
+
+    def prepare(self, *arguments: Any) -> Any:
+        if self.concrete is None:
+            specs = tf.nest.map_structure(_spec_of, arguments)
+            self.concrete = trace(self._function, *specs, jit=self._jit)
+        return self.concrete
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.prepare(*arguments)(*arguments)
+
+
+class ArrayFunction:
+    """A traced function from a dict of arrays to a dict of arrays.
+
+    It is called through the raw op, which skips most of `tf.function`'s cost per call.
+    """
+
+    def __init__(self, function: Callable[..., Any], specs: dict[str, tf.TensorSpec]) -> None:
+        self._names = sorted(specs)
+        self._concrete = trace(function, specs)
+        self._captured = self._concrete.captured_inputs
+        self._outputs = sorted(self._concrete.structured_outputs)
+        self._dtypes = [tensor.dtype for tensor in self._concrete.outputs]
+
+    def __call__(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        inputs = [arrays[name] for name in self._names]
+        results = tf.raw_ops.StatefulPartitionedCall(
+            args=[*inputs, *self._captured], Tout=self._dtypes, f=self._concrete
+        )
+        return {name: x.numpy() for name, x in zip(self._outputs, results, strict=True)}
+
+
+class InlineLoop:
+    """Repeats `body` up to `count` times, while it returns true, on the calling thread.
+
+    A `tf.function` runs on a pool thread, and so would the env steps inside it. A `While` op
+    that is executed eagerly runs its body where it is called, and costs no thread switches.
+    """
+
+    def __init__(self, body: Callable[[], tf.Tensor]) -> None:
+        def step(left: tf.Tensor) -> list[tf.Tensor]:
+            left = tf.where(body(), left - 1, 0)
+            # A loop body must hand on every input, the variables that it captured included.
+            return [left, *tf.compat.v1.get_default_graph().internal_captures]
+
+        def unfinished(left: tf.Tensor) -> tf.Tensor:
+            for captured in self._captured:
+                tf.identity(captured)
+            return left > 0
+
+        counter = tf.TensorSpec((), tf.int32)
+        self.concrete = trace(step, counter)
+        self._captured = self.concrete.captured_inputs
+        self._condition = trace(unfinished, counter)
+
+    def __call__(self, count: tf.Tensor) -> None:
+        tf.raw_ops.While(input=[count, *self._captured], cond=self._condition, body=self.concrete)
+
+
+def repeat(count: Any, body: Callable[[], Any]) -> None:
+    """Run a function that works on variables `count` times."""
+
+    def step(done: tf.Tensor) -> tuple[tf.Tensor]:
+        body()
+        return (done + 1,)
+
+    if isinstance(count, int) and count == 1:
+        body()
+    else:
+        tf.while_loop(lambda done: done < count, step, (tf.constant(0),), parallel_iterations=1)

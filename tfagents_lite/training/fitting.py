@@ -1,0 +1,156 @@
+"""Cutting a run into epochs for callbacks, and into calls short enough to interrupt."""
+
+import contextlib
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+
+from tfagents_lite.envs.host import Totals
+from tfagents_lite.errors import SettingsError, WorkerError
+from tfagents_lite.training import metrics
+from tfagents_lite.training.history import History
+from tfagents_lite.training.progress import Display
+from tfagents_lite.values import whole_number
+
+_SECONDS_PER_CALL = 0.25
+_MOST_GROWTH = 16
+
+
+class Progress(NamedTuple):
+    """What one call of the loop logged: sums to average, and values to report as they are."""
+
+    totals: Totals
+    gauges: dict[str, float]
+
+
+class Callback(keras.callbacks.Callback):
+    """A Keras callback with the hooks that reinforcement learning adds."""
+
+    # Those that add logs run before Keras's and the user's, and those that store them after.
+    _turn = 0
+    _tags: Sequence[str] = ()
+    _info_keys: Sequence[str] = ()
+
+    def _rescue(self) -> None:
+        """Called when the workers have failed for good, while the agent is still whole."""
+
+    def _release(self) -> None:
+        """Called however `fit` ends."""
+
+
+def default_epoch(steps: int) -> int:
+    """About a hundredth of `steps`, as a round number."""
+    wanted = max(steps / 100, 1000)
+    unit = 10 ** math.floor(math.log10(wanted))
+    return int(max(m * unit for m in (1, 2, 5) if m * unit <= wanted))
+
+
+class Fit:
+    def __init__(
+        self, agent: Any, last_step: int, callbacks: Any, verbose: Any, steps_per_epoch: Any
+    ) -> None:
+        self._agent, self._last, self._verbose = agent, last_step, verbose
+        if verbose not in ("auto", 0, 1, 2):
+            raise SettingsError(f"verbose is 'auto', 0, 1 or 2, not {verbose!r}.")
+        given = [callbacks] if isinstance(callbacks, keras.callbacks.Callback) else callbacks or []
+        for callback in given:
+            if not isinstance(callback, keras.callbacks.Callback):
+                raise SettingsError(f"{callback!r} is not a keras.callbacks.Callback object.")
+            if isinstance(callback, keras.callbacks.TensorBoard | keras.callbacks.ModelCheckpoint):
+                mine = type(callback).__name__.removeprefix("Model")
+                raise SettingsError(f"Keras's {type(callback).__name__} needs a model; use tfl.callbacks.{mine}.")
+        self._callbacks = sorted(given, key=lambda callback: getattr(callback, "_turn", 0))
+        self._ours = [callback for callback in self._callbacks if isinstance(callback, Callback)]
+        self._period = default_epoch(last_step - agent.steps)
+        if steps_per_epoch is not None:
+            self._period = whole_number("steps_per_epoch", steps_per_epoch)
+        self._info_keys = tuple(key for callback in self._ours for key in callback._info_keys)
+        self._stride, self._calls = 1, 0
+        self._score: float | None = None
+        self._display: Display | None = None
+
+    def _tell(self, hook: str, *arguments: Any) -> None:
+        for callback in self._callbacks:
+            getattr(callback, hook)(*arguments)
+
+    def run(self) -> History:
+        agent, history = self._agent, History()
+        logs: dict[str, float] = {}
+        agent.stop_training = False
+        self._tell("set_model", agent)
+        self._tell(
+            "set_params",
+            {
+                "epochs": -(-self._last // self._period),
+                "steps_per_epoch": self._period,
+                "last_step": self._last,
+                "verbose": self._verbose,
+                "callbacks": self._callbacks,
+            },
+        )
+        with contextlib.ExitStack() as cleanup:
+            for callback in self._ours:
+                cleanup.callback(callback._release)
+            self._tell("on_train_begin", {})
+            if self._verbose:
+                title = f"{type(agent).__name__} on {agent._world.name}, seed {agent.seed}, on {agent.device}"
+                self._display = Display(title, agent.steps, self._last, plain=self._verbose == 2)
+                cleanup.callback(self._display.close)
+            try:
+                while agent.steps < self._last and not agent.stop_training:
+                    logs = self._epoch(agent.steps // self._period)
+                    history.add(agent.steps, logs)
+            except WorkerError:
+                for callback in self._ours:
+                    callback._rescue()
+                raise
+            self._tell("on_train_end", logs)
+        return history
+
+    def _epoch(self, epoch: int) -> dict[str, float]:
+        agent = self._agent
+        first = steps = agent.steps
+        end = min((epoch + 1) * self._period, self._last)
+        totals: Totals = {}
+        gauges: dict[str, float] = {}
+        spent = 0.0
+        self._tell("on_epoch_begin", epoch, {})
+        while steps < end and not agent.stop_training:
+            self._tell("on_train_batch_begin", self._calls, {})
+            began = time.perf_counter()
+            more, gauges = agent._advance(min(self._stride, end - steps), self._info_keys)
+            elapsed, done, steps = time.perf_counter() - began, agent.steps - steps, agent.steps
+            spent += elapsed
+            self._pace(done, elapsed, steps)
+            metrics.merge(totals, more)
+            so_far = metrics.means(totals)
+            self._score = so_far.get("train/return", self._score)
+            if self._display is not None:
+                self._display.show(steps, self._score)
+            self._tell("on_train_batch_end", self._calls, so_far)
+            self._calls += 1
+        logs = {"train/steps": steps, **metrics.means(totals), **gauges}
+        if spent:
+            logs["train/steps_per_second"] = (steps - first) / spent
+        for callback in self._callbacks:
+            needs_columns = isinstance(callback, keras.callbacks.CSVLogger)
+            callback.on_epoch_end(epoch, self._with_all_tags(logs) if needs_columns else logs)
+        return logs
+
+    def _pace(self, done: int, elapsed: float, steps: int) -> None:
+        """Size the next call by time. The result of training does not depend on it."""
+        fitting = int(done * _SECONDS_PER_CALL / max(elapsed, 1e-6))
+        self._stride = max(1, min(fitting, _MOST_GROWTH * max(done, self._stride // _MOST_GROWTH)))
+        # Warm-up is far quicker than what follows, so it says nothing of the speed after it.
+        warmup = getattr(self._agent.settings, "warmup_steps", 0)
+        if steps - done <= warmup:
+            self._stride = max(1, min(self._stride, warmup - steps))
+
+    def _with_all_tags(self, logs: dict[str, float]) -> dict[str, float]:
+        """Keras's CSVLogger drops every key that its first row lacked."""
+        tags = ["train/return", "train/length", *self._agent._metrics.tags]
+        tags += [tag for callback in self._ours for tag in callback._tags]
+        return dict.fromkeys(tags, math.nan) | logs

@@ -1,0 +1,131 @@
+"""Playing one episode with each of many versions of a policy."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.envs.episodes import play
+from tfagents_lite.envs.host import Host
+from tfagents_lite.envs.tensors import FlatEnvironment, Step, Tensors
+from tfagents_lite.ops import fold_key
+from tfagents_lite.policies.policy import Policy
+from tfagents_lite.spaces.task import Arrays
+
+
+class Played(NamedTuple):
+    """Each episode's return and length, and the `moments` of the observations that count."""
+
+    returns: Any
+    lengths: Any
+    moments: Any
+
+
+def flatten(weights: Sequence[keras.Variable]) -> tf.Tensor:
+    return tf.concat([tf.reshape(weight.value, [-1]) for weight in weights], axis=0)
+
+
+def unflatten(flat: tf.Tensor, weights: Sequence[keras.Variable]) -> list[tf.Tensor]:
+    """Cut the last axis of `flat` into the shapes of `weights`."""
+    parts = tf.split(flat, [math.prod(weight.shape) for weight in weights], axis=-1)
+    lead = [-1] * (len(flat.shape) - 1)
+    return [tf.reshape(x, [*lead, *w.shape]) for x, w in zip(parts, weights, strict=True)]
+
+
+def member_actions(policy: Policy, members: Sequence[tf.Tensor], fields: Tensors) -> tf.Tensor:
+    """Row `i` of `fields`, acted on with row `i` of each of `members` as the trainable weights."""
+
+    def output(inputs: tuple[list[tf.Tensor], Tensors]) -> tf.Tensor:
+        values, row = inputs
+        with keras.StatelessScope(list(zip(policy.trainable_weights, values, strict=True))):
+            return policy.network_output({name: x[None] for name, x in row.items()})[0]
+
+    inputs = (list(members), {field.name: fields[field.name] for field in policy.task.inputs})
+    try:
+        outputs = tf.vectorized_map(output, inputs, fallback_to_while_loop=False)
+    except (ValueError, TypeError, NotImplementedError):
+        # Some layers, convolutions among them, cannot take a kernel per row.
+        outputs = tf.map_fn(output, inputs, fn_output_signature=tf.float32)
+    return policy.to_env(policy.best(outputs, policy.mask_of(fields)))
+
+
+def play_in_graph(
+    policy: Policy,
+    members: tf.Tensor,
+    counted: int,
+    envs: Sequence[FlatEnvironment],
+    keys: Sequence[tf.Tensor],
+    max_steps: int,
+) -> tuple[Played, Any]:
+    """Play `members`, which fill `envs` in order. Also returns the last step, and if it was sound.
+
+    Envs with equal keys pose equal episodes. Only the first `counted` rows add to the moments.
+    """
+    weights = unflatten(members, policy.trainable_weights)
+    sizes = [env.env.num_envs for env in envs]
+    total = sum(sizes)
+    counts = tf.cast(tf.range(total) < counted, tf.float32)
+
+    def join(parts: Sequence[Any]) -> Any:
+        return tf.nest.map_structure(lambda *xs: tf.concat(xs, axis=0), *parts)
+
+    def body(time: Any, states: Any, seen: Any, playing: Any, played: Played, _: Any) -> Any:
+        fields = join(seen)
+        actions = tf.split(member_actions(policy, weights, fields), sizes)
+        results = [
+            env.step(state, observation, action, fold_key(key, "step") + tf.stack([0, time]))
+            for env, state, observation, action, key in zip(envs, states, seen, actions, keys, strict=True)
+        ]
+        step = join([step for _, step in results])
+        sound = (
+            envs[0].sound(fields)
+            & envs[0].sound(step.final, step.terminated)
+            & tf.reduce_all(tf.math.is_finite(step.reward))
+        )
+        played = Played(
+            played.returns + tf.cast(playing * step.reward, tf.float64),
+            played.lengths + tf.cast(playing, tf.int64),
+            played.moments + policy.preprocessor.moments(fields, playing * counts),
+        )
+        return (
+            time + 1,
+            [state for state, _ in results],
+            [part.observation for _, part in results],
+            playing * (1.0 - step.ended),
+            played,
+            (sound, fields, step),
+        )
+
+    def unfinished(time: Any, states: Any, seen: Any, playing: Any, played: Any, last: Any) -> Any:
+        return (time < max_steps) & tf.reduce_any(playing > 0) & last[0]
+
+    states, seen = map(list, zip(*(env.reset(key) for env, key in zip(envs, keys, strict=True)), strict=True))
+    fields, flags = join(seen), tf.zeros(total)
+    nothing = Played(
+        tf.zeros(total, tf.float64),
+        tf.zeros(total, tf.int64),
+        tf.zeros((3, policy.preprocessor.width), tf.float64),
+    )
+    last = (tf.constant(True), fields, Step(fields, fields, flags, flags, flags))
+    start = (tf.constant(0), states, seen, tf.ones(total), nothing, last)
+    time, _, _, _, played, last = tf.while_loop(unfinished, body, start, parallel_iterations=1)
+    return played, (time, *last)
+
+
+def play_on_host(
+    host: Host, act: Any, rows: Sequence[int], counted: int, seeds: Sequence[int], max_steps: int
+) -> Played:
+    """Play the members `rows`. `act` takes the fields with each row's `_member` and `_weight`."""
+    members, seen = np.array(rows, np.int32), []
+
+    def choose(fields: Arrays, episode: np.ndarray, playing: np.ndarray) -> np.ndarray:
+        weight = (playing & (members[episode] < counted)).astype(np.float32)
+        result = act({**fields, "_member": members[episode], "_weight": weight})
+        seen[:] = [sum(seen, result["moments"])]
+        return np.asarray(result["action"])
+
+    returns, lengths, _ = play(host, choose, [seeds[row] for row in rows], max_steps)
+    return Played(returns, lengths, seen[0])

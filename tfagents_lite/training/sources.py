@@ -1,0 +1,103 @@
+"""Where the loop's steps come from: a TensorFlow env, or Gymnasium envs behind a bridge."""
+
+import re
+import threading
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.envs.host import Totals
+from tfagents_lite.envs.stream import Stream
+from tfagents_lite.envs.tensors import FlatEnvironment, Step, Tensors
+from tfagents_lite.ops.keys import stream_key
+from tfagents_lite.spaces.task import Task
+
+
+class TensorSource:
+    """A TensorFlow env, with its episodes counted in the graph."""
+
+    def __init__(self, env: FlatEnvironment, seed: int) -> None:
+        self.env, self._seed = env, seed
+
+    def start(self, step: int) -> tuple[Any, Tensors]:
+        state, observation = self.env.reset(stream_key(self._seed, "start", step))
+        # Per env: the running return and length, then finished episodes' totals and number.
+        return (state, tf.zeros((5, self.env.env.num_envs), tf.float64)), observation
+
+    def step(
+        self, state: Any, observation: Tensors, action: tf.Tensor, key: tf.Tensor
+    ) -> tuple[Any, Step]:
+        own, counts = state
+        own, step = self.env.step(own, observation, action, key)
+        reward, ended = (tf.cast(x, tf.float64) for x in (step.reward, step.ended))
+        score, length, scores, lengths, episodes = tf.unstack(counts)
+        score, length = score + reward, length + 1
+        running = [score * (1 - ended), length * (1 - ended)]
+        finished = [scores + score * ended, lengths + length * ended, episodes + ended]
+        return (own, tf.stack(running + finished)), step
+
+    def drain(self, state: Any) -> Totals:
+        counts = state[1].numpy()
+        scores, lengths, episodes = counts[2:].sum(axis=1)
+        counts[2:] = 0
+        state[1].assign(counts)
+        return {"train/return": (scores, episodes), "train/length": (lengths, episodes)}
+
+
+class WrongThreadError(Exception):
+    """TensorFlow called the bridge on another thread. The env has not been touched."""
+
+
+class HostSource:
+    """Gymnasium envs, reached from the graph through `tf.numpy_function`."""
+
+    def __init__(self, task: Task, num_envs: int) -> None:
+        self.stream: Stream | None = None
+        self.thread = threading.get_ident()
+        self._failure: BaseException | None = None
+        self._names = [field.name for field in task.fields]
+        fields = [tf.TensorSpec((num_envs, *f.shape), f.dtype) for f in task.fields]
+        self._specs = [*fields, *fields, tf.TensorSpec((num_envs, 3))]
+
+    def _step(self, action: np.ndarray) -> list[np.ndarray]:
+        assert self.stream is not None
+        observation, final, signals = self.stream.step(action)
+        return [*observation.values(), *final.values(), signals]
+
+    def _step_for_graph(self, action: np.ndarray) -> list[np.ndarray]:
+        try:
+            if threading.get_ident() != self.thread:
+                raise WrongThreadError
+            return self._step(action)
+        except BaseException as error:
+            self._failure = error
+        # TensorFlow would wrap the real error, and logs every other kind than this one.
+        raise StopIteration
+
+    def cause_of(self, error: tf.errors.OpError) -> BaseException:
+        """The Python exception that stopped the graph, if there was one."""
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            return failure
+        # A signal's handler can run in TensorFlow's own frame, just outside the bridge.
+        if "KeyboardInterrupt" in error.message:
+            return KeyboardInterrupt()
+        if match := re.search(r"SystemExit: (\d*)", error.message):
+            return SystemExit(int(match[1]) if match[1] else None)
+        return error
+
+    def step(
+        self, state: Any, observation: Tensors, action: tf.Tensor, key: tf.Tensor
+    ) -> tuple[Any, Step]:
+        if tf.executing_eagerly():
+            *fields, signals = map(tf.constant, self._step(action.numpy()))
+        else:
+            dtypes = [spec.dtype for spec in self._specs]
+            results = tf.numpy_function(self._step_for_graph, [action], dtypes)
+            for result, spec in zip(results, self._specs, strict=True):
+                result.set_shape(spec.shape)
+            *fields, signals = results
+        half = len(self._names)
+        following, final = (dict(zip(self._names, x, strict=True)) for x in (fields[:half], fields[half:]))
+        return state, Step(following, final, *tf.unstack(signals, axis=1))
