@@ -55,13 +55,17 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
             draft.unlink()
 
 
-def lock_folder(folder: Path) -> filelock.BaseFileLock:
+@contextlib.contextmanager
+def lock_folder(folder: Path) -> Iterator[None]:
     """Take a folder for one writer. The system frees it if the process dies."""
+    lock = filelock.FileLock(folder / ".lock", thread_local=False)
     with storage_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / ".lock", thread_local=False)
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
             raise StorageError(f"Another run is writing to {folder}.") from None
-    return lock
+    try:
+        yield
+    finally:
+        lock.release()

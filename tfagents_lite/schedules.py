@@ -36,7 +36,10 @@ class Schedule:
         left = tf.maximum(1.0 - tf.cast(step, tf.float32) / self.steps, 0.0)
         return self._value(left)
 
-    def _value(self, left: tf.Tensor) -> tf.Tensor:
+    def _number_at(self, step: int) -> float:
+        return float(self._value(max(1.0 - step / self.steps, 0.0)))
+
+    def _value(self, left: Any) -> Any:
         raise NotImplementedError
 
     def __str__(self) -> str:
@@ -46,7 +49,7 @@ class Schedule:
 class Linear(Schedule):
     """Move in a straight line from `start` to `end` over `steps` steps, then stay at `end`."""
 
-    def _value(self, left: tf.Tensor) -> tf.Tensor:
+    def _value(self, left: Any) -> Any:
         return self.end + (self.start - self.end) * left
 
 
@@ -58,8 +61,8 @@ class Exponential(Schedule):
         if self.start <= 0 or self.end <= 0:
             raise SettingsError(f"{self} never gets there: its start and end must be above 0.")
 
-    def _value(self, left: tf.Tensor) -> tf.Tensor:
-        return self.end * tf.exp(math.log(self.start / self.end) * left)
+    def _value(self, left: Any) -> Any:
+        return self.end * (self.start / self.end) ** left
 
 
 def value_at(setting: float | Schedule, step: Any) -> tf.Tensor:

@@ -120,9 +120,10 @@ class ActorCritic(ReplayAgent):
             self._placement.when(tf.equal(self._updates % delay, 0), self._follow)
         return results
 
-    def _or_random(self, action: tf.Tensor, normal: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
-        """`action`, or during warm-up a uniform one made from the noise `normal`."""
-        return tf.where(self._warming_up(step), tf.math.erf(normal * 0.5**0.5), action)
+    def _draw(self, steps: tf.Tensor, key: tf.Tensor) -> Any:
+        """Whether warm-up is still on, its uniform actions, and normal noise for afterwards."""
+        normal = tf.random.stateless_normal([*steps.shape[:2], self._task.actions.size], key)
+        return self._warming_up(steps), tf.math.erf(normal * 0.5**0.5), normal
 
     def _value(self, fields: Tensors) -> tf.Tensor:
         features = self.encoder(self._preprocessor.apply(fields), training=False)

@@ -1,8 +1,9 @@
 """What every agent can do."""
 
+import contextlib
 import os
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -18,6 +19,7 @@ from tfagents_lite.agents.learner import Learner
 from tfagents_lite.agents.settings import AgentSettings
 from tfagents_lite.agents.world import Stored, World
 from tfagents_lite.checkpoints.settings import encode_settings
+from tfagents_lite.envs.host import Totals
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.networks.models import seeded
 from tfagents_lite.policies.preprocessing import Tensors
@@ -81,9 +83,13 @@ class Agent(Learner):
     def _prepare(self) -> None:
         """Create what training needs beside the networks."""
 
-    def _advance(self, steps: int, info_keys: Sequence[str]) -> fitting.Progress:
+    def _advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
         """Train for about `steps` steps: at least one rollout, and no needless further one."""
         raise NotImplementedError
+
+    def _gauges(self, steps: int) -> dict[str, float]:
+        """Values that are logged as they stand, not averaged over an epoch."""
+        return {}
 
     @property
     def observation_space(self) -> Space:
@@ -178,7 +184,6 @@ class Agent(Learner):
             "mean_return": result.mean_return,
             "std_return": result.std_return,
             "episodes": len(result.returns),
-            "steps": self.steps,
             "updates": self.updates,
         }
         return result
@@ -196,6 +201,18 @@ class Agent(Learner):
         for weight, value in zip(mine, weights, strict=True):
             weight.assign(value)
         self._diverged, self._score = False, None
+
+    @contextlib.contextmanager
+    def _at_best(self) -> Iterator[None]:
+        """Wear the best weights for a while, if there are any."""
+        weights, diverged, score = self.get_weights(), self._diverged, self._score
+        try:
+            if self.best is not None:
+                self.set_weights(self.best.weights)
+            yield
+        finally:
+            self.set_weights(weights)
+            self._diverged, self._score = diverged, score
 
     def get_config(self) -> dict[str, Any]:
         """The settings as JSON values, which is how a checkpoint holds them."""

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 
 import tensorflow as tf
 
-from tfagents_lite import ops
 from tfagents_lite.agents.actor_critic import ActorCritic, ActorCriticSettings, Normalization, q_of
 from tfagents_lite.agents.replay_agent import ReplayBatch
 from tfagents_lite.agents.settings import Scheduled
@@ -46,13 +45,15 @@ class DDPG(ActorCritic):
     def _noise_size(self) -> int:
         return self._task.actions.size if self.settings.noise == "ou" else 0
 
-    def _explore(
-        self, output: tf.Tensor, mask: Any, noise: Any, step: tf.Tensor, key: tf.Tensor
-    ) -> tuple[tf.Tensor, Any]:
-        offset = normal = ops.normal_like(output, key)
+    def _draw(self, steps: tf.Tensor, key: tf.Tensor) -> Any:
+        warming_up, uniform, normal = super()._draw(steps, key)
+        return warming_up, uniform, value_at(self.settings.noise_scale, steps) * normal
+
+    def _explore(self, output: tf.Tensor, mask: Any, noise: Any, draws: Any) -> tuple[tf.Tensor, Any]:
+        warming_up, uniform, offset = draws
         if self.settings.noise == "ou":
-            # Ornstein-Uhlenbeck noise, scaled so that its spread settles at 1.
+            # Ornstein-Uhlenbeck noise, whose spread settles at `noise_scale`.
             kept = 1.0 - self.settings.noise_theta
-            offset = noise = kept * noise + math.sqrt(1.0 - kept**2) * normal
-        action = tf.tanh(output) + value_at(self.settings.noise_scale, step) * offset
-        return self._or_random(tf.clip_by_value(action, -1.0, 1.0), normal, step), noise
+            offset = noise = kept * noise + math.sqrt(1.0 - kept**2) * offset
+        action = tf.clip_by_value(tf.tanh(output) + offset, -1.0, 1.0)
+        return tf.where(warming_up, uniform, action), noise

@@ -94,16 +94,20 @@ class DQN(ReplayAgent):
         elif self.settings.target_network:
             self._placement.when(after // period > before // period, self._follow)
 
-    def _explore(
-        self, output: tf.Tensor, mask: Any, noise: Any, step: tf.Tensor, key: tf.Tensor
-    ) -> tuple[tf.Tensor, Any]:
-        epsilon = tf.where(self._warming_up(step), 1.0, value_at(self.settings.epsilon, step))
-        draws = tf.random.stateless_uniform([output.shape[0] or 1, output.shape[1] + 1], key)
-        coin, scores = tf.split(draws, [1, output.shape[1]], axis=1)
-        return self.policy.best(tf.where(coin < epsilon, scores, output), mask), noise
+    def _draw(self, steps: tf.Tensor, key: tf.Tensor) -> Any:
+        epsilon = tf.where(self._warming_up(steps), 1.0, value_at(self.settings.epsilon, steps))
+        choices = self._task.actions.joint_size
+        uniform = tf.random.stateless_uniform([*steps.shape[:2], 1 + choices], key)
+        coin, scores = tf.split(uniform, [1, choices], axis=-1)
+        return coin < epsilon, scores
 
-    def _gauges(self) -> dict[str, float]:
-        return {"train/epsilon": float(value_at(self.settings.epsilon, self.steps))}
+    def _explore(self, output: tf.Tensor, mask: Any, noise: Any, draws: Any) -> tuple[tf.Tensor, Any]:
+        at_random, scores = draws
+        return self.policy.best(tf.where(at_random, scores, output), mask), noise
+
+    def _gauges(self, steps: int) -> dict[str, float]:
+        epsilon = self.settings.epsilon
+        return {"train/epsilon": epsilon if isinstance(epsilon, float) else epsilon._number_at(steps)}
 
     def _value(self, fields: Tensors) -> tf.Tensor:
         return tf.reduce_max(self.policy.details(fields)["q_values"], axis=1)

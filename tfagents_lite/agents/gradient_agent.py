@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfagents_lite.agents.agent import Agent
 from tfagents_lite.agents.settings import GradientSettings
-from tfagents_lite.envs.host import read_outcome
+from tfagents_lite.envs.host import Totals, read_outcome
 from tfagents_lite.errors import SpaceError, UsageError
 from tfagents_lite.ops.keys import stream_key
 from tfagents_lite.policies.policy import wire_dtype
@@ -17,7 +17,7 @@ from tfagents_lite.policies.rewards import RewardScaler
 from tfagents_lite.replay.rollout import Rollout
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import Arrays
-from tfagents_lite.training import fitting, loop, metrics
+from tfagents_lite.training import loop, metrics
 from tfagents_lite.training.placement import Jit
 
 _SATURATED = 0.99
@@ -52,9 +52,14 @@ class GradientAgent(Agent):
         """How many numbers exploration remembers per env."""
         return 0
 
-    def _explore(
-        self, output: tf.Tensor, mask: Any, noise: Any, step: tf.Tensor, key: tf.Tensor
-    ) -> tuple[tf.Tensor, Any]:
+    def _draw(self, steps: tf.Tensor, key: tf.Tensor) -> Any:
+        """Exploration's random numbers for a rollout, given its `[time, envs, 1]` step counts.
+
+        Drawing them all at once leaves few ops to run between env steps.
+        """
+        raise NotImplementedError
+
+    def _explore(self, output: tf.Tensor, mask: Any, noise: Any, draws: Any) -> tuple[tf.Tensor, Any]:
         """An exploring action for each row of the network's `output`, and the next noise."""
         raise NotImplementedError
 
@@ -62,13 +67,13 @@ class GradientAgent(Agent):
         raise NotImplementedError
 
     def _behave(
-        self, fields: Tensors, noise: Any, first: tf.Tensor, step: tf.Tensor, key: tf.Tensor
+        self, fields: Tensors, noise: Any, first: tf.Tensor, draws: Any
     ) -> tuple[tf.Tensor, tf.Tensor, Any]:
         if self._noise_size():
             noise *= 1.0 - first[:, None]
         policy = self.policy
         output, mask = policy.network_output(fields), policy.mask_of(fields)
-        action, noise = self._explore(output, mask, noise, step, key)
+        action, noise = self._explore(output, mask, noise, draws)
         return action, policy.to_env(action), noise
 
     def _learn(self, rollout: Rollout) -> None:
@@ -94,6 +99,7 @@ class GradientAgent(Agent):
             wire_dtype(self._task.actions),
             tf.zeros((settings.num_envs, size)) if size else (),
             self._steps,
+            self._draw,
             self._behave,
             self._learn,
             self._metrics.healthy,
@@ -110,12 +116,15 @@ class GradientAgent(Agent):
             staleness = settings.max_staleness if self._off_policy else None
             return RemoteLoop(learner, origin, self.policy, self._saved_loop, settings, staleness)
         if not inline:
-            learner = learner._replace(explore=self._program("explore", self._behave, Jit.LEARNING))
+            learner = learner._replace(
+                draw=self._program("draw", self._draw, Jit.LEARNING),
+                explore=self._program("explore", self._behave, Jit.LEARNING),
+            )
         return loop.HostLoop(
             learner, self._world.host, self._saved_loop, settings.exact_resume, inline
         )
 
-    def _advance(self, steps: int, info_keys: Sequence[str]) -> fitting.Progress:
+    def _advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
         def work() -> Any:
             if self._loop is None:
                 self._loop, self._saved_loop = self._make_loop(), None
@@ -124,11 +133,7 @@ class GradientAgent(Agent):
         episodes, totals = self._run(work)
         self._previous = {}
         metrics.merge(totals, episodes)
-        return fitting.Progress(totals, self._gauges())
-
-    def _gauges(self) -> dict[str, float]:
-        """Values that are logged as they stand, not averaged over an epoch."""
-        return {}
+        return totals
 
     def _drop_programs(self) -> None:
         super()._drop_programs()
@@ -143,7 +148,9 @@ class GradientAgent(Agent):
         def explore(inputs: Tensors) -> Tensors:
             key = stream_key(self._seed, "act", inputs["_draw"])
             noise = inputs["_noise"] if size else ()
-            held, sent, noise = self._behave(inputs, noise, tf.zeros(1), self._steps.value(), key)
+            draws = self._draw(tf.reshape(self._steps, [1, 1, 1]), key)
+            draws = tf.nest.map_structure(lambda x: x[0], draws)
+            held, sent, noise = self._behave(inputs, noise, tf.zeros(1), draws)
             return {"held": held, "sent": sent, "noise": noise if size else inputs["_noise"]}
 
         noise = self._own.get("noise", np.zeros((1, size), np.float32))

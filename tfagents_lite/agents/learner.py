@@ -9,11 +9,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfagents_lite.agents.settings import OPTIMIZERS
 from tfagents_lite.envs.host import Totals
 from tfagents_lite.errors import DivergedError, UsageError
 from tfagents_lite.networks import models
 from tfagents_lite.networks.models import Recipe
+from tfagents_lite.networks.optimizers import named_optimizer
 from tfagents_lite.ops.keys import stream_key
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.policies.preprocessing import Preprocessor
@@ -89,14 +89,15 @@ class Learner:
         rate = self.settings.learning_rate if learning_rate is None else learning_rate
         start = float(rate(0)) if isinstance(rate, Schedule) else rate
         choice, parts = self.settings.optimizer, gradients.as_list(model)
+        weights = gradients.trainable_weights(parts)
         if isinstance(choice, str):
-            optimizer = OPTIMIZERS[choice](learning_rate=start)
+            optimizer = named_optimizer(choice, weights)(learning_rate=start)
         else:
             optimizer = type(choice).from_config({**choice.get_config(), "learning_rate": start})
         layers = models.layers_in(*(part for part in parts if isinstance(part, keras.Layer)))
         if any(layer.compute_dtype == "float16" for layer in layers):
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-        optimizer.build(gradients.trainable_weights(parts))
+        optimizer.build(weights)
         if isinstance(rate, Schedule):
             self._scheduled.append((optimizer, rate))
         return optimizer

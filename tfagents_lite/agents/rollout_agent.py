@@ -105,10 +105,11 @@ class RolloutAgent(GradientAgent):
         features = self.encoder(self._preprocessor.apply(fields), training=False)
         return tf.cast(self.critic(features, training=False), tf.float32)[:, 0]
 
-    def _explore(
-        self, output: tf.Tensor, mask: Any, noise: Any, step: tf.Tensor, key: tf.Tensor
-    ) -> tuple[tf.Tensor, Any]:
-        return self.policy.draw(output, mask, key), noise
+    def _draw(self, steps: tf.Tensor, key: tf.Tensor) -> Any:
+        return self.policy.noise(steps.shape[:2], key)
+
+    def _explore(self, output: tf.Tensor, mask: Any, noise: Any, draws: Any) -> tuple[tf.Tensor, Any]:
+        return self.policy.draw(output, mask, draws), noise
 
     def _batch_of(self, rollout: Rollout) -> RolloutBatch:
         settings, shape = self.settings, rollout.reward.shape

@@ -59,8 +59,6 @@ class SAC(ActorCritic):
             self.temperature_optimizer,
         )
 
-    def _explore(
-        self, output: tf.Tensor, mask: Any, noise: Any, step: tf.Tensor, key: tf.Tensor
-    ) -> tuple[tf.Tensor, Any]:
-        action = self.policy.draw(output, mask, key)
-        return self._or_random(action, ops.normal_like(action, key), step), noise
+    def _explore(self, output: tf.Tensor, mask: Any, noise: Any, draws: Any) -> tuple[tf.Tensor, Any]:
+        warming_up, uniform, normal = draws
+        return tf.where(warming_up, uniform, self.policy.draw(output, mask, normal)), noise

@@ -138,14 +138,17 @@ def save(agent: "Agent", path: Path, replay: bool) -> Path:
 
 def card(agent: "Agent") -> dict[str, Any]:
     """What an export says about where it came from."""
-    score = agent._score
-    current = score is not None and score["updates"] == agent.updates
+    score, steps, best = None, agent.steps, agent.best
+    if best is not None and all(map(np.array_equal, best.weights, agent.get_weights())):
+        score, steps = {"mean_return": best.mean_return}, best.steps
+    if agent._score is not None and agent._score["updates"] == agent.updates:
+        score = {name: value for name, value in agent._score.items() if name != "updates"}
     return {
         "agent": type(agent).__name__,
         "env": agent._world.name,
         "seed": agent.seed,
-        "steps": agent.steps,
+        "steps": steps,
         "settings": readable(agent.get_config()),
-        "score": {k: v for k, v in (score or {}).items() if k not in ("steps", "updates")} if current else None,
+        "score": score,
         "versions": versions(),
     }

@@ -7,13 +7,14 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.agents.agent import Agent
+from tfagents_lite.envs.host import Totals
 from tfagents_lite.envs.tensors import FlatEnvironment, Tensors
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.ops.keys import stream_key
 from tfagents_lite.replay.rollout import Rollout
 from tfagents_lite.seeds import derive_seed
 from tfagents_lite.spaces.task import Arrays
-from tfagents_lite.training import fitting, loop, metrics, population
+from tfagents_lite.training import loop, metrics, population
 from tfagents_lite.training.evaluation import ENDLESS_AFTER
 from tfagents_lite.training.placement import Jit
 from tfagents_lite.training.population import Played
@@ -123,12 +124,12 @@ class SearchAgent(Agent):
             )
         return self._crew
 
-    def _advance(self, steps: int, info_keys: Sequence[str]) -> fitting.Progress:
+    def _advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
         self._asked = False
         if self._world.origin.tensor_env is None:
             extra, totals = self._run(lambda: self._generation_on_host(info_keys))
             metrics.merge(totals, extra)
-            return fitting.Progress(totals, {})
+            return totals
         (time, sound, before, step), totals = self._run(
             lambda: self._program("generation", self._generation_in_graph, Jit.LOOP)()
         )
@@ -136,7 +137,7 @@ class SearchAgent(Agent):
             row = Rollout(before, step.reward, step.reward, step.terminated, step.final, step.ended)
             rollout = tf.nest.map_structure(lambda x: x.numpy()[None], row)
             raise loop.first_fault(self._task, rollout, int(time) - 1)
-        return fitting.Progress(totals, {})
+        return totals
 
     def ask(self) -> np.ndarray:
         """This generation's members, as rows of the policy's flattened trainable weights.

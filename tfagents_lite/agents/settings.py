@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import keras
 import pydantic
@@ -10,16 +10,11 @@ from pydantic import BeforeValidator, PlainValidator
 
 from tfagents_lite import schedules
 from tfagents_lite.errors import SettingsError
-from tfagents_lite.networks.clipup import ClipUp
+from tfagents_lite.networks.optimizers import OPTIMIZERS
 from tfagents_lite.schedules import Schedule
 from tfagents_lite.values import Count, Flag, Fraction, Positive, Sizes, Whole
 
 KerasSchedule = keras.optimizers.schedules.LearningRateSchedule
-OPTIMIZERS = {"clipup": ClipUp} | {
-    name.lower(): kind
-    for name, kind in vars(keras.optimizers).items()
-    if isinstance(kind, type) and not name.endswith("Optimizer")
-}
 # What other libraries call the same thing.
 _ALIASES = {
     "lr": "learning_rate",
@@ -118,7 +113,7 @@ class AgentSettings(pydantic.BaseModel):
     @classmethod
     def read(cls, agent: str, given: Mapping[str, Any]) -> Self:
         """Validate `given`, or raise an error with one line for each mistake."""
-        values = dict(given)
+        values = {name: None if cls._spells_none(name, x) else x for name, x in given.items()}
         optimizer = values.get("optimizer")
         if isinstance(optimizer, keras.Optimizer) and "learning_rate" not in values:
             rate = optimizer.get_config()["learning_rate"]
@@ -133,6 +128,13 @@ class AgentSettings(pydantic.BaseModel):
             failure = SettingsError("\n".join(reversed(lines.values())))
             failure.problems = lines
             raise failure from None
+
+    @classmethod
+    def _spells_none(cls, name: str, value: Any) -> bool:
+        """TOML and the command line can only say None in words."""
+        field = cls.model_fields.get(name)
+        optional = field and (field.default is None or type(None) in get_args(field.annotation))
+        return bool(optional) and isinstance(value, str) and value.strip().lower() in ("none", "null")
 
     @classmethod
     def _explain(cls, agent: str, name: str, values: Mapping[str, Any], error: Any) -> str:

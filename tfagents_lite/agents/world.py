@@ -1,6 +1,5 @@
 """An agent's envs: what it was given, what that implies for its settings, and their lifetime."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gymnasium import Space
@@ -110,7 +109,7 @@ class World:
             self._host = Host(group, self.task)
         return self._host
 
-    def separate(self, env: Any, extra_kwargs: Mapping[str, Any] | None = None) -> Origin:
+    def separate(self, env: Any, **extra_kwargs: Any) -> Origin:
         """`env`, or else a new copy of the agent's own; never one that training steps."""
         mine = None if self._origin is None else self._origin.given
         kwargs = self.settings.env_kwargs
@@ -119,14 +118,14 @@ class World:
             if env is None:
                 raise UsageError("This agent has no env of its own, so pass env.")
         elif env is not mine:
-            kwargs = same_task_kwargs(env, self.id, kwargs)
+            kwargs = same_task_kwargs(env, self.name, kwargs)
         if self._origin is not None and not self._origin.copyable:
             if getattr(env, "unwrapped", env) is getattr(mine, "unwrapped", mine):
                 raise UsageError(
                     "This agent trains on an env object, and playing in it would change its "
                     "training. Pass another one as env, or build the agent on an id or a function."
                 )
-        return Origin(env, {**kwargs, **(extra_kwargs or {})})
+        return Origin(env, {**kwargs, **extra_kwargs})
 
     def evaluator(self, env: Any) -> Evaluator:
         return Evaluator(self.separate(env), self.task, self.settings.subprocess)

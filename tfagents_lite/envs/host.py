@@ -52,12 +52,10 @@ class Host:
         return EnvError(f"Env {self.first_env + row}, {when} {self.steps[row]}: {problem}.")
 
     def _write(self, batch: Arrays, row: int, observation: Any, info: Any, terminal: bool) -> None:
+        place = (row, -1) if self._stacked else row
         for field in self.task.inputs:
-            frame = field.convert(field.find(observation), field.frame_shape)
-            if self._stacked:
-                batch[field.name][row, -1] = frame
-            else:
-                batch[field.name][row] = frame
+            frame = field.find(observation) if field.path else observation
+            batch[field.name][place] = field.convert(frame, field.frame_shape)
         mask = self.task.mask
         if mask is None or not self.task.masked:
             return

@@ -33,9 +33,11 @@ def canonical_id(name: str) -> str:
 
 def same_task_kwargs(env: Any, trained_on: str | None, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Training's `env_kwargs` if `env` names the same task or its twin; otherwise none."""
-    if not isinstance(env, str) or trained_on is None:
-        return {}
-    same = canonical_id(env).removeprefix("tf/") == trained_on.removeprefix("tf/")
+    if isinstance(env, str):
+        name = canonical_id(env)
+    else:
+        name = "" if hasattr(env, "step") and not isinstance(env, type) else getattr(env, "__name__", "")
+    same = trained_on is not None and name.removeprefix("tf/") == trained_on.removeprefix("tf/")
     return kwargs if same else {}
 
 
@@ -58,7 +60,9 @@ class Origin:
             env = self.factory()
         elif self.kwargs:
             raise EnvError("env_kwargs needs an id or a function; this env is already made.")
-        self.name = self.id or type(getattr(env, "unwrapped", env)).__name__
+        maker = getattr(self.given, "__name__", "") if self._owned else ""
+        kind = type(getattr(env, "unwrapped", env)).__name__
+        self.name: str = self.id or (maker if maker.isidentifier() else kind)
         self._inspect(env)
 
     def _by_id(self, name: str) -> Any:
@@ -71,6 +75,7 @@ class Origin:
 
     def _inspect(self, env: Any) -> None:
         self.time_limit: int | None = getattr(getattr(env, "spec", None), "max_episode_steps", None)
+        self.render_mode: str | None = getattr(env, "render_mode", None)
         if isinstance(env, VectorEnv):
             self.factory = None
             self.spaces = (env.single_observation_space, env.single_action_space)

@@ -92,12 +92,14 @@ class CategoricalPolicy(GreedyPolicy):
         choices = tfd.Categorical(logits=self.logits(tf.cast(output, tf.float32), mask))
         return choices if self.actions.single else tfd.Independent(choices, 1)
 
-    def draw(self, output: tf.Tensor, mask: tf.Tensor | None, key: tf.Tensor) -> tf.Tensor:
-        # The Gumbel-max trick takes far fewer ops per env step than `distribution.sample`.
-        logits = self.logits(output, mask)
-        shape = logits.shape if logits.shape.is_fully_defined() else tf.shape(logits)
-        uniform = tf.maximum(tf.random.stateless_uniform(shape, key), 1e-20)
-        return tf.argmax(logits - tf.math.log(-tf.math.log(uniform)), -1, output_type=tf.int32)
+    def noise(self, shape: Any, key: tf.Tensor) -> tf.Tensor:
+        # Gumbel noise can be drawn for a whole rollout at once, before the logits are known.
+        table = self._real_entries().shape[self.actions.single :]
+        uniform = tf.maximum(tf.random.stateless_uniform([*shape, *table], key), 1e-20)
+        return -tf.math.log(-tf.math.log(uniform))
+
+    def draw(self, output: tf.Tensor, mask: tf.Tensor | None, noise: tf.Tensor) -> tf.Tensor:
+        return tf.argmax(self.logits(output, mask) + noise, axis=-1, output_type=tf.int32)
 
     def explain(self, output: tf.Tensor, mask: tf.Tensor | None) -> Tensors:
         table = tf.nn.softmax(self.logits(output, mask))
@@ -164,9 +166,12 @@ class GaussianPolicy(ClippedPolicy):
     def best(self, output: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         return self._parameters(output)[0]
 
-    def draw(self, output: tf.Tensor, mask: tf.Tensor | None, key: tf.Tensor) -> tf.Tensor:
+    def noise(self, shape: Any, key: tf.Tensor) -> tf.Tensor:
+        return tf.random.stateless_normal([*shape, self.actions.size], key)
+
+    def draw(self, output: tf.Tensor, mask: tf.Tensor | None, noise: tf.Tensor) -> tf.Tensor:
         mean, stddev = self._parameters(output)
-        return mean + stddev * ops.normal_like(mean, key)
+        return mean + stddev * noise
 
     def explain(self, output: tf.Tensor, mask: tf.Tensor | None) -> Tensors:
         mean, stddev = self._parameters(output)
@@ -180,13 +185,13 @@ class SquashedGaussianPolicy(GaussianPolicy):
     def best(self, output: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         return tf.tanh(super().best(output, mask))
 
-    def draw(self, output: tf.Tensor, mask: tf.Tensor | None, key: tf.Tensor) -> tf.Tensor:
-        return tf.tanh(super().draw(output, mask, key))
+    def draw(self, output: tf.Tensor, mask: tf.Tensor | None, noise: tf.Tensor) -> tf.Tensor:
+        return tf.tanh(super().draw(output, mask, noise))
 
     def draw_with_log_prob(self, output: tf.Tensor, key: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """A differentiable sample in [-1, 1], and its log-density."""
         # The density comes from the value before the tanh, which a saturated action has lost.
-        raw = super().draw(output, None, key)
+        raw = super().draw(output, None, ops.normal_like(output[:, : self.actions.size], key))
         squash = _tfp().bijectors.Tanh()
         stretch = squash.forward_log_det_jacobian(raw, event_ndims=1)
         return tf.tanh(raw), self.distribution(output).log_prob(raw) - stretch

@@ -51,8 +51,12 @@ class Policy(keras.Model):
         """The deterministic action, as the agent holds actions."""
         raise NotImplementedError
 
-    def draw(self, output: tf.Tensor, mask: tf.Tensor | None, key: tf.Tensor) -> tf.Tensor:
-        """A sampled action, if the policy is stochastic."""
+    def noise(self, shape: Any, key: tf.Tensor) -> tf.Tensor:
+        """The randomness of a stochastic policy, for rows of the leading `shape`."""
+        raise NotImplementedError
+
+    def draw(self, output: tf.Tensor, mask: tf.Tensor | None, noise: tf.Tensor) -> tf.Tensor:
+        """The sample that `noise` stands for."""
         raise NotImplementedError
 
     def explain(self, output: tf.Tensor, mask: tf.Tensor | None) -> Tensors:

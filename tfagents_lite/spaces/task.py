@@ -30,7 +30,7 @@ def _leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces
         raise unsupported(space, "observation" + "".join(f"[{key!r}]" for key in path))
 
 
-def _tensor_names(paths: list[Path]) -> list[str]:
+def tensor_names(paths: list[Path]) -> list[str]:
     """Unique lower-case identifiers. A path that already is one keeps it."""
     plain = ["_".join(map(str, path)) for path in paths]
     names: dict[int, str] = {}
@@ -78,7 +78,7 @@ class Task:
         leaves = [leaf for leaf in _leaves(observation_space) if leaf[0][:1] != (MASK,)]
         if not leaves:
             raise SpaceError(f"The observation space {observation_space} has nothing to observe.")
-        names = _tensor_names([path for path, _ in leaves])
+        names = tensor_names([path for path, _ in leaves])
         self.inputs = [
             Field(name, *leaf, frame_stack) for name, leaf in zip(names, leaves, strict=True)
         ]
@@ -156,7 +156,8 @@ class Task:
             assert field is not None
             values = batch[field.name]
             valid = field.valid(values)
-            if valid is not None and not valid.all():
+            # This runs at every step, and counting is several times quicker than `all`.
+            if valid is not None and np.count_nonzero(valid) < valid.size:
                 row, *place = np.argwhere(~valid)[0].tolist()
                 problem = f"not in {field.space}" if field.categories else "not a finite float32"
                 value = values[(row, *place)]

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 
@@ -19,13 +19,6 @@ _SECONDS_PER_CALL = 0.25
 _MOST_GROWTH = 16
 
 
-class Progress(NamedTuple):
-    """What one call of the loop logged: sums to average, and values to report as they are."""
-
-    totals: Totals
-    gauges: dict[str, float]
-
-
 class Callback(keras.callbacks.Callback):
     """A Keras callback with the hooks that reinforcement learning adds."""
 
@@ -34,8 +27,11 @@ class Callback(keras.callbacks.Callback):
     _tags: Sequence[str] = ()
     _info_keys: Sequence[str] = ()
 
-    def _rescue(self) -> None:
-        """Called when the workers have failed for good, while the agent is still whole."""
+    def _store(self) -> None:
+        """Called when training stops, before `on_train_end` may put older weights back.
+
+        Also called when worker processes have failed for good.
+        """
 
     def _release(self) -> None:
         """Called however `fit` ends."""
@@ -68,7 +64,7 @@ class Fit:
         if steps_per_epoch is not None:
             self._period = whole_number("steps_per_epoch", steps_per_epoch)
         self._info_keys = tuple(key for callback in self._ours for key in callback._info_keys)
-        self._stride, self._calls = 1, 0
+        self._steps, self._stride, self._calls = agent.steps, 1, 0
         self._score: float | None = None
         self._display: Display | None = None
 
@@ -100,29 +96,33 @@ class Fit:
                 self._display = Display(title, agent.steps, self._last, plain=self._verbose == 2)
                 cleanup.callback(self._display.close)
             try:
-                while agent.steps < self._last and not agent.stop_training:
-                    logs = self._epoch(agent.steps // self._period)
-                    history.add(agent.steps, logs)
+                while self._steps < self._last and not agent.stop_training:
+                    logs = self._epoch(self._steps // self._period)
+                    history.add(self._steps, logs)
             except WorkerError:
-                for callback in self._ours:
-                    callback._rescue()
+                self._store()
                 raise
+            self._store()
             self._tell("on_train_end", logs)
         return history
 
+    def _store(self) -> None:
+        for callback in self._ours:
+            callback._store()
+
     def _epoch(self, epoch: int) -> dict[str, float]:
         agent = self._agent
-        first = steps = agent.steps
+        first = steps = self._steps
         end = min((epoch + 1) * self._period, self._last)
         totals: Totals = {}
-        gauges: dict[str, float] = {}
         spent = 0.0
         self._tell("on_epoch_begin", epoch, {})
         while steps < end and not agent.stop_training:
             self._tell("on_train_batch_begin", self._calls, {})
             began = time.perf_counter()
-            more, gauges = agent._advance(min(self._stride, end - steps), self._info_keys)
-            elapsed, done, steps = time.perf_counter() - began, agent.steps - steps, agent.steps
+            more = agent._advance(min(self._stride, end - steps), self._info_keys)
+            self._steps = agent.steps
+            elapsed, done, steps = time.perf_counter() - began, self._steps - steps, self._steps
             spent += elapsed
             self._pace(done, elapsed, steps)
             metrics.merge(totals, more)
@@ -132,11 +132,13 @@ class Fit:
                 self._display.show(steps, self._score)
             self._tell("on_train_batch_end", self._calls, so_far)
             self._calls += 1
-        logs = {"train/steps": steps, **metrics.means(totals), **gauges}
+        logs = {"train/steps": steps, **metrics.means(totals), **agent._gauges(steps)}
         if spent:
             logs["train/steps_per_second"] = (steps - first) / spent
         for callback in self._callbacks:
-            needs_columns = isinstance(callback, keras.callbacks.CSVLogger)
+            needs_columns = isinstance(callback, keras.callbacks.CSVLogger) or getattr(
+                callback, "_needs_all_tags", False
+            )
             callback.on_epoch_end(epoch, self._with_all_tags(logs) if needs_columns else logs)
         return logs
 

@@ -16,7 +16,7 @@ from tfagents_lite.envs.tensors import FlatEnvironment
 from tfagents_lite.errors import EnvError
 from tfagents_lite.replay.rollout import Rollout
 from tfagents_lite.spaces.task import Arrays, Task
-from tfagents_lite.training.collector import Carry, Collector, Explore
+from tfagents_lite.training.collector import Carry, Collector, Draw, Explore
 from tfagents_lite.training.compiling import InlineLoop, Traced
 from tfagents_lite.training.sources import HostSource, TensorSource, WrongThreadError
 
@@ -32,6 +32,7 @@ class Learner(NamedTuple):
     sent_dtype: tf.DType
     noise: Any
     steps: tf.Variable
+    draw: Draw
     explore: Explore
     learn: Callable[[Rollout], None]
     healthy: Callable[[], tf.Tensor]
@@ -98,11 +99,13 @@ class TensorLoop(_LocalLoop):
         )
         if saved and not self._load(saved):
             warn_of_new_episodes("they were played in another kind of env")
+        self._source.drain(self._collector.carry.env)  # Saved episodes were logged already.
         self.program = self._rollouts if eager else Traced(self._rollouts, jit)
         self._collect_again = self._collect if eager else Traced(self._collect, jit)
 
     def _collect(self) -> tuple[Rollout, Carry]:
-        return self._collector.collect(self._learner.explore, tf.convert_to_tensor(self._learner.steps))
+        learner = self._learner
+        return self._collector.collect(learner.draw, learner.explore, learner.steps)
 
     def _rollouts(self, count: tf.Tensor) -> tf.Tensor:
         def body(done: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -194,7 +197,7 @@ class HostLoop(_LocalLoop):
 
     def _rollout(self) -> tf.Tensor:
         learner = self._learner
-        rollout, carry = self._collector.collect(learner.explore, tf.convert_to_tensor(learner.steps))
+        rollout, carry = self._collector.collect(learner.draw, learner.explore, learner.steps)
         self._collector.keep(carry)
         learner.learn(rollout)
         return learner.healthy()

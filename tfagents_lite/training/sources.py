@@ -19,6 +19,7 @@ class TensorSource:
 
     def __init__(self, env: FlatEnvironment, seed: int) -> None:
         self.env, self._seed = env, seed
+        self._drained = np.zeros(3)
 
     def start(self, step: int) -> tuple[Any, Tensors]:
         state, observation = self.env.reset(stream_key(self._seed, "start", step))
@@ -38,10 +39,8 @@ class TensorSource:
         return (own, tf.stack(running + finished)), step
 
     def drain(self, state: Any) -> Totals:
-        counts = state[1].numpy()
-        scores, lengths, episodes = counts[2:].sum(axis=1)
-        counts[2:] = 0
-        state[1].assign(counts)
+        totals = state[1].numpy()[2:].sum(axis=1)
+        (scores, lengths, episodes), self._drained = totals - self._drained, totals
         return {"train/return": (scores, episodes), "train/length": (lengths, episodes)}
 
 

@@ -1,0 +1,11 @@
+"""Callbacks for `fit`. Keras's `EarlyStopping`, `CSVLogger` and `LambdaCallback` work too.
+
+Whatever their order in the list, `Evaluate` runs first and `Checkpoint` last.
+"""
+
+from tfagents_lite.callbacks.scoring import Evaluate, StopAtReturn
+from tfagents_lite.callbacks.storing import Checkpoint, Export
+from tfagents_lite.callbacks.tensorboard import TensorBoard
+from tfagents_lite.callbacks.video import Video
+
+__all__ = ["Checkpoint", "Evaluate", "Export", "StopAtReturn", "TensorBoard", "Video"]

@@ -1,0 +1,90 @@
+"""Callbacks that score the policy and act on the score."""
+
+from typing import Any
+
+from tfagents_lite.callbacks.periodic import Logs, Periodic
+from tfagents_lite.errors import SettingsError
+from tfagents_lite.seeds import derive_seed
+from tfagents_lite.training.evaluation import Best, Evaluator
+from tfagents_lite.training.fitting import Callback
+from tfagents_lite.values import whole_number
+
+
+class Evaluate(Periodic):
+    """Score the deterministic policy in envs of its own, and keep the best as `agent.best`.
+
+    It logs `eval/return`, `eval/return_std` and `eval/length`. Every evaluation plays the
+    same episodes, and of equal scores the latest counts as best.
+
+    Args:
+        env: Where to play. By default, new copies of the agent's env.
+        every: Steps between evaluations. By default, each epoch.
+        episodes: How many to play each time.
+        max_steps: Cuts each episode, as in `Agent.evaluate`.
+        restore_best_weights: When `fit` ends, put the best weights back into the agent.
+    """
+
+    _turn = -2
+    _tags = ("eval/return", "eval/return_std", "eval/length")
+
+    def __init__(
+        self,
+        env: Any = None,
+        every: int | None = None,
+        episodes: int = 10,
+        max_steps: int | None = None,
+        restore_best_weights: bool = False,
+    ) -> None:
+        super().__init__(every)
+        self.env, self.episodes = env, whole_number("episodes", episodes)
+        self.max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
+        self.restore_best_weights = restore_best_weights
+        self._evaluator: Evaluator | None = None
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        super().on_train_begin()
+        self._evaluator = self.model._world.evaluator(self.env)
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        if not self._due(self.params["steps_per_epoch"]):
+            return
+        agent = self.model
+        seed = derive_seed(agent.seed, "periodic evaluation")
+        result = agent._evaluate(self._evaluator, self.episodes, seed, self.max_steps)
+        scores = (result.mean_return, result.std_return, float(result.lengths.mean()))
+        logs.update(zip(self._tags, scores, strict=True))
+        if agent.best is None or result.mean_return >= agent.best.mean_return:
+            agent.best = Best(result.mean_return, agent.steps, agent.get_weights())
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        if self.restore_best_weights and self.model.best is not None:
+            self.model.set_weights(self.model.best.weights)
+
+    def _release(self) -> None:
+        if self._evaluator is not None:
+            self._evaluator.close()
+            self._evaluator = None
+
+
+class StopAtReturn(Callback):
+    """Stop once a return reaches `target`.
+
+    Args:
+        target: The return to reach.
+        monitor: The tag to watch. By default `eval/return` if `Evaluate` is among the
+            callbacks, and otherwise `train/return`.
+    """
+
+    def __init__(self, target: float, monitor: str | None = None) -> None:
+        super().__init__()
+        self.target, self.monitor = float(target), monitor
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        evaluated = any(isinstance(other, Evaluate) for other in self.params["callbacks"])
+        self._tag = self.monitor or ("eval/return" if evaluated else "train/return")
+        if not self._tag.startswith(("train/", "info/", "eval/" if evaluated else "train/")):
+            raise SettingsError(f"StopAtReturn would wait for ever: no callback logs {self._tag!r}.")
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        if self._tag in logs and logs[self._tag] >= self.target:
+            self.model.stop_training = True

@@ -1,0 +1,132 @@
+"""Callbacks that write the agent to disk."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+from typing import Literal
+
+from tfagents_lite.callbacks.periodic import Logs, Periodic
+from tfagents_lite.callbacks.scoring import Evaluate
+from tfagents_lite.checkpoints.archive import Archive, checkpoint_name, checkpoints_in
+from tfagents_lite.errors import FormatError, SettingsError, StorageError
+from tfagents_lite.files import PARTIAL, lock_folder
+from tfagents_lite.values import whole_number
+
+_LEAST_SECONDS = 30.0
+_MOST_SHARE_OF_TIME = 0.02
+
+
+class Checkpoint(Periodic):
+    """Save the agent now and then, and when `fit` ends. `tfl.load(directory)` takes the newest.
+
+    Args:
+        directory: Where to write. Only one run at a time can.
+        every: Steps between saves. By default it goes by time: every 30 seconds, or less
+            often if saving would take over 2% of the run.
+        keep: How many checkpoints to keep. Two leave one to fall back on.
+        replay: Whether to include the replay. Without it a run cannot resume exactly.
+    """
+
+    _turn = 3
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        every: int | None = None,
+        keep: int = 2,
+        replay: bool = True,
+    ) -> None:
+        super().__init__(every)
+        self.directory, self.keep, self.replay = Path(directory), whole_number("keep", keep), replay
+        self._held = contextlib.ExitStack()
+        self._next_time, self._saved = 0.0, -1
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        super().on_train_begin()
+        self._held.enter_context(lock_folder(self.directory))
+        self._next_time, self._saved = time.monotonic() + _LEAST_SECONDS, -1
+        for draft in self.directory.glob(f"{PARTIAL}*"):
+            draft.unlink()
+        for steps, path in checkpoints_in(self.directory):
+            if steps > self.model.steps and _is_whole(path):
+                raise StorageError(
+                    f"{self.directory} holds a later checkpoint than this agent, {path.name}. "
+                    "Load that one to go on, or choose another directory."
+                )
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        if self._due(self.every) if self.every else time.monotonic() >= self._next_time:
+            self._store()
+
+    def _store(self) -> None:
+        steps, began = self.model.steps, time.monotonic()
+        if steps != self._saved:
+            self.model.save(self.directory / checkpoint_name(steps), self.replay)
+            self._saved = steps
+            for _, path in [x for x in checkpoints_in(self.directory) if x[0] <= steps][self.keep :]:
+                path.unlink()
+        now = time.monotonic()
+        self._next_time = now + max(_LEAST_SECONDS, (now - began) / _MOST_SHARE_OF_TIME)
+
+    def _release(self) -> None:
+        self._held.close()
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        with contextlib.closing(Archive(path)) as archive:
+            archive.verify()
+    except FormatError:
+        return False
+    return True
+
+
+class Export(Periodic):
+    """Publish the policy during training, for a server that watches `base_path`.
+
+    Args:
+        base_path: As in `Agent.export`.
+        every: Steps between exports. By default there is one, when `fit` ends.
+        best: Publish the best policy that `Evaluate` has seen, and only when it has changed.
+        keep: As in `Agent.export`.
+        format: As in `Agent.export`.
+    """
+
+    _turn = 2
+
+    def __init__(
+        self,
+        base_path: str | os.PathLike[str],
+        every: int | None = None,
+        best: bool = False,
+        keep: int | None = None,
+        format: Literal["savedmodel", "litert"] = "savedmodel",
+    ) -> None:
+        super().__init__(every)
+        self.base_path, self.best, self.format = base_path, best, format
+        self.keep = None if keep is None else whole_number("keep", keep)
+        self.path: Path | None = None
+        """The newest version that this callback has published."""
+        self._published = -1
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        super().on_train_begin()
+        if self.best and not any(isinstance(x, Evaluate) for x in self.params["callbacks"]):
+            raise SettingsError("Export(best=True) needs an Evaluate callback beside it.")
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        if self.every and self._due(self.every):
+            self._publish()
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        self._publish()
+
+    def _publish(self) -> None:
+        agent = self.model
+        best = agent.best if self.best else None
+        steps = agent.steps if best is None else best.steps
+        if steps != self._published:
+            with contextlib.nullcontext() if best is None else agent._at_best():
+                self.path = agent.export(self.base_path, self.format, self.keep)
+            self._published = steps

@@ -1,0 +1,105 @@
+"""Logging for TensorBoard."""
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.histogram.summary_v2 import histogram_pb
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.plugins.image.metadata import create_summary_metadata
+from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.util.tensor_util import make_tensor_proto
+
+from tfagents_lite.agents.saving import named_weights
+from tfagents_lite.callbacks.periodic import Logs, Periodic
+from tfagents_lite.checkpoints.settings import readable
+from tfagents_lite.errors import SettingsError
+from tfagents_lite.files import storage_errors
+
+_HISTOGRAMS_PER_RUN = 10
+
+
+class TensorBoard(Periodic):
+    """Write every epoch's logs, the settings, weight histograms and `Video`'s episodes.
+
+    A resumed run continues its curves, replacing whatever was logged after its checkpoint.
+
+    Args:
+        log_dir: One folder per run.
+        info_keys: Keys of a Gymnasium env's `info` to log, as `info/KEY`: the mean over the
+            steps that had the key.
+        histograms_every: Steps between weight histograms, or 0 for none. The default gives ten.
+    """
+
+    _turn = 1
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] = "runs",
+        info_keys: Sequence[str] = (),
+        histograms_every: int | None = None,
+    ) -> None:
+        super().__init__(histograms_every or None)
+        self.log_dir = Path(log_dir)
+        self._histograms = histograms_every != 0
+        self._info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
+        self._tags = tuple(f"info/{key}" for key in self._info_keys)
+        self._writer: Any = None
+
+    def _write(self, step: int, **content: Any) -> None:
+        with storage_errors(self.log_dir):
+            self._writer.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
+            self._writer.flush()
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        super().on_train_begin()
+        agent = self.model
+        if self._info_keys and agent._world.origin.tensor_env is not None:
+            raise SettingsError("info_keys needs a Gymnasium env: a TensorFlow env has no info.")
+        with storage_errors(self.log_dir):
+            self.log_dir.mkdir(parents=True, exist_ok=True)
+            # TensorBoard reads a run's files in the order of their names.
+            name = f"events.out.tfevents.{time.time():.6f}.tfagents_lite"
+            self._writer = RecordWriter((self.log_dir / name).open("xb"))
+        self._write(0, file_version="brain.Event:2")
+        # Tells TensorBoard to forget what an earlier process logged beyond this step.
+        self._write(agent.steps + 1, session_log=SessionLog(status=SessionLog.START))
+        described = {"agent": type(agent).__name__, "env": agent._world.name, "seed": agent.seed}
+        values = {
+            name: value if isinstance(value, bool | int | float | str) else json.dumps(value)
+            for name, value in (described | readable(agent.get_config())).items()
+        }
+        self._write(agent.steps, summary=hparams_pb(values, trial_id="/".join(self.log_dir.parts[-2:])))
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        summary = Summary()
+        for tag, value in logs.items():
+            if tag != "train/steps" and np.ndim(value) == 0:
+                summary.value.add(tag=tag, simple_value=float(value))
+        if self._histograms and self._due(max(1, self.params["last_step"] // _HISTOGRAMS_PER_RUN)):
+            for name, weight in named_weights(self.model).items():
+                if weight.trainable and not name.startswith(("target_", "mean")):
+                    histogram = histogram_pb(f"weights/{name}_{weight.name}", np.asarray(weight))
+                    summary.MergeFromString(histogram.SerializeToString())
+        self._write(self.model.steps, summary=summary)
+
+    def _add_gif(self, tag: str, gif: bytes) -> None:
+        width, height = (str(int.from_bytes(gif[at : at + 2], "little")).encode() for at in (6, 8))
+        summary = Summary()
+        summary.value.add(
+            tag=tag,
+            metadata=create_summary_metadata(None, None),
+            tensor=make_tensor_proto(np.array([width, height, gif], object)),
+        )
+        self._write(self.model.steps, summary=summary)
+
+    def _release(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None

@@ -1,0 +1,65 @@
+"""Recording episodes during training."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from tfagents_lite.callbacks.periodic import Logs, Periodic
+from tfagents_lite.callbacks.tensorboard import TensorBoard
+from tfagents_lite.errors import SettingsError
+from tfagents_lite.files import atomic_write
+from tfagents_lite.training.recording import Stage, renderable, to_gif
+from tfagents_lite.values import whole_number
+
+_VIDEOS_PER_RUN = 5
+
+
+class Video(Periodic):
+    """Record an episode as a GIF, into a folder and into any `TensorBoard` callback beside it.
+
+    Args:
+        directory: Where to write `step-N.gif`. It may be left out if TensorBoard is to show them.
+        every: Steps between recordings. The default gives five.
+        env: Where to play. By default a new copy of the agent's env, or a twin's original.
+        max_steps: Cuts the episode.
+    """
+
+    _turn = -1
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str] | None = None,
+        every: int | None = None,
+        env: Any = None,
+        max_steps: int = 500,
+    ) -> None:
+        super().__init__(every)
+        self.directory = None if directory is None else Path(directory)
+        self.env, self.max_steps = env, whole_number("max_steps", max_steps)
+        self._stage: Stage | None = None
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        super().on_train_begin()
+        self._boards = [x for x in self.params["callbacks"] if isinstance(x, TensorBoard)]
+        if self.directory is None and not self._boards:
+            raise SettingsError("Video needs a directory, or a TensorBoard callback beside it.")
+        world = self.model._world
+        origin = renderable(world.separate, world.id if self.env is None else self.env, "rgb_array")
+        self._stage = Stage(origin, world.task, "rgb_array")
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        if self._stage is None or not self._due(max(1, self.params["last_step"] // _VIDEOS_PER_RUN)):
+            return
+        agent = self.model
+        frames = self._stage.frames(agent._best_actions, 1, agent.seed, self.max_steps)
+        gif = to_gif(frames, self._stage.fps)
+        for board in self._boards:
+            board._add_gif("eval/episode", gif)
+        if self.directory is not None:
+            with atomic_write(self.directory / f"step-{agent.steps:012d}.gif") as file:
+                file.write(gif)
+
+    def _release(self) -> None:
+        if self._stage is not None:
+            self._stage.close()
+            self._stage = None

@@ -1,0 +1,58 @@
+"""Envs as the command line names them."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tfagents_lite.errors import EnvError
+
+
+def names_code(name: str) -> bool:
+    """Whether using this name imports the user's code."""
+    return ":" in name or name.strip().endswith(".py")
+
+
+def _import_file(path: Path) -> ModuleType:
+    import cloudpickle
+
+    if not path.is_file():
+        raise EnvError(f"There is no file {path}.")
+    name = f"tfagents_lite_env_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.resolve().parent))  # So that it finds its neighbours, as a script does.
+    spec.loader.exec_module(module)
+    # Other processes cannot import it by that name.
+    cloudpickle.register_pickle_by_value(module)
+    return module
+
+
+def _import_module(name: str) -> ModuleType:
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise EnvError(f"Cannot import {name!r}: {error}.") from None
+
+
+def resolve_env(name: str) -> Any:
+    """An id as it is, or the class or function of `package.module:Name` or `file.py:Name`."""
+    import gymnasium
+
+    if not names_code(name):
+        return name.strip()
+    source, _, attribute = (part.strip() for part in name.rpartition(":"))
+    if not source or not attribute:
+        raise EnvError(f"Name the env's class or function too, as in {name.strip(' :')}:MyEnv.")
+    module = _import_file(Path(source).expanduser()) if source.endswith(".py") else _import_module(source)
+    if hasattr(module, attribute):
+        return getattr(module, attribute)
+    if attribute in gymnasium.registry:
+        return attribute
+    defined = [k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__]
+    raise EnvError(f"{source} has no {attribute!r}. It defines: {', '.join(defined) or 'nothing'}.")

@@ -1,0 +1,264 @@
+"""The commands and their arguments. TensorFlow is imported only once one of them runs."""
+
+import sys
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import tfagents_lite
+from tfagents_lite.cli.config import Config, parse_assignments
+from tfagents_lite.cli.process import prepare_process
+from tfagents_lite.errors import Error, SettingsError
+
+if TYPE_CHECKING:
+    from tfagents_lite.cli.plan import Plan
+
+app = typer.Typer(
+    help="Train reinforcement-learning agents, watch them, and export them for TF Serving.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_ENV_HELP = "A Gymnasium id, a twin such as tf/CartPole-v1, package.module:Name or file.py:Name."
+
+
+def _count(text: str) -> Any:
+    return Option(metavar="N", help=text)
+
+
+AgentName = Annotated[str | None, Argument(help="DQN, A2C, DDPG, PGPE, TD3, SAC or PPO.")]
+Env = Annotated[str, Argument(help=_ENV_HELP)]
+OptionalEnv = Annotated[str | None, Argument(help=_ENV_HELP)]
+Run = Annotated[Path, Argument(help="A folder that train wrote.")]
+Source = Annotated[str, Argument(help="An export, a run, a checkpoint or a TF Serving URL.")]
+Steps = Annotated[str | None, _count("How many steps in all, such as 50k.")]
+Seed = Annotated[str | None, _count("Makes the result repeatable.")]
+MaxSteps = Annotated[str | None, _count("Cut each episode here.")]
+Episodes = Annotated[str, _count("How many episodes to play.")]
+Sets = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="Change a setting.")]
+EnvSets = Annotated[
+    list[str] | None, Option("--set", metavar="env_kwargs.NAME=VALUE", help="An argument for the env.")
+]
+ConfigFile = Annotated[Path | None, Option(metavar="FILE.toml", help="Read settings from a file.")]
+UsePreset = Annotated[bool, Option(help="Start from the env's tuned settings, if it has some.")]
+Out = Annotated[Path | None, Option(metavar="DIR", help="By default, a new folder in runs/.")]
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(tfagents_lite.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    """Train reinforcement-learning agents, watch them, and export them for TF Serving."""
+
+
+def _plan(config: Path | None, sets: list[str] | None, preset: bool, **flags: Any) -> "Plan":
+    from tfagents_lite.cli.plan import Plan
+
+    given = parse_assignments(sets or [])
+    flags = {name: value for name, value in flags.items() if value is not None}
+    if twice := given.keys() & flags.keys():
+        raise SettingsError(f"{twice.pop()} is given twice, once with --set.")
+    return Plan.gather(Config(config) if config else None, given | flags, preset)
+
+
+def _env_kwargs(sets: list[str] | None) -> dict[str, Any]:
+    given = parse_assignments(sets or [])
+    kwargs = given.pop("env_kwargs", {})
+    if given or not isinstance(kwargs, dict):
+        raise SettingsError("Here --set takes only env_kwargs.NAME=VALUE.")
+    return kwargs
+
+
+@app.command()
+def train(
+    agent: AgentName = None,
+    env: OptionalEnv = None,
+    steps: Steps = None,
+    seed: Seed = None,
+    out: Out = None,
+    config: ConfigFile = None,
+    sets: Sets = None,
+    preset: UsePreset = True,
+    eval_every: Annotated[str | None, _count("Steps between evaluations.")] = None,
+    eval_episodes: Annotated[str | None, _count("Episodes in each; 20 by default.")] = None,
+    checkpoint_every: Annotated[str | None, _count("Steps between checkpoints.")] = None,
+    stop_at: Annotated[str | None, Option(metavar="RETURN", help="Stop at this score.")] = None,
+    video: Annotated[bool | None, Option(help="Record episodes as GIFs.")] = None,
+    info_key: Annotated[list[str] | None, Option(metavar="KEY", help="Log a key of info.")] = None,
+) -> None:
+    """Train an agent, and export its best policy."""
+    plan = _plan(
+        config,
+        sets,
+        preset,
+        agent=agent,
+        env=env,
+        steps=steps,
+        seed=seed,
+        eval_every=eval_every,
+        eval_episodes=eval_episodes,
+        checkpoint_every=checkpoint_every,
+        stop_at=stop_at,
+        video=video,
+        info_keys=info_key or None,
+    )
+    prepare_process()
+    from tfagents_lite.cli import runs
+
+    raise typer.Exit(runs.train(plan, out))
+
+
+@app.command()
+def resume(
+    run: Run,
+    env: Annotated[str | None, Option(help="Your own env's name, which must be given again.")] = None,
+    steps: Steps = None,
+    sets: Sets = None,
+) -> None:
+    """Continue a run from its newest checkpoint."""
+    changes = parse_assignments(sets or [])
+    prepare_process()
+    from tfagents_lite.cli import runs
+
+    raise typer.Exit(runs.resume(run, env, steps, changes))
+
+
+@app.command()
+def evaluate(
+    source: Source,
+    env: Env,
+    episodes: Episodes = "100",
+    seed: Seed = None,
+    max_steps: MaxSteps = None,
+    sets: EnvSets = None,
+) -> None:
+    """Score a policy on fresh episodes."""
+    kwargs = _env_kwargs(sets)
+    prepare_process()
+    from tfagents_lite.cli import viewing
+
+    score = viewing.evaluate(source, env, kwargs, episodes, seed, max_steps)
+    print(
+        f"Mean return {score.mean_return:.2f} over {len(score.returns)} episodes "
+        f"(standard deviation {score.std_return:.2f}, lowest {score.returns.min():.2f}, "
+        f"highest {score.returns.max():.2f})."
+    )
+
+
+@app.command()
+def play(
+    source: Source,
+    env: Env,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Record to a .gif or .mp4.")] = None,
+    episodes: Episodes = "1",
+    seed: Seed = None,
+    max_steps: MaxSteps = None,
+    sets: EnvSets = None,
+) -> None:
+    """Watch a policy in a window, or record it."""
+    kwargs = _env_kwargs(sets)
+    prepare_process()
+    from tfagents_lite.cli import viewing
+
+    viewing.play(source, env, kwargs, out, episodes, seed, max_steps)
+
+
+@app.command()
+def export(
+    run: Annotated[Path, Argument(help="A run, or a checkpoint.")],
+    base: Annotated[Path, Argument(help="The folder that TF Serving watches.")],
+    format: Annotated[str, Option(help="savedmodel or litert.")] = "savedmodel",
+    keep: Annotated[str | None, _count("Remove all but this many versions.")] = None,
+    last: Annotated[bool, Option("--last", help="Take the latest policy, not the best.")] = False,
+) -> None:
+    """Publish a run's best policy as the next version."""
+    prepare_process()
+    from tfagents_lite.cli import viewing
+
+    viewing.export(run, base, format, keep, last)
+
+
+@app.command()
+def plot(
+    runs: Annotated[list[Path], Argument(help="Runs, or folders of runs.")],
+    out: Annotated[Path, Option(metavar="FILE", help="A .png, .svg or .pdf.")] = Path("curves.png"),
+) -> None:
+    """Draw learning curves, with a band across seeds."""
+    prepare_process()
+    from tfagents_lite.cli import viewing
+
+    viewing.plot_runs(runs, out)
+
+
+@app.command()
+def check_env(
+    env: Env, steps: Annotated[str, _count("How many steps to try.")] = "1000", sets: EnvSets = None
+) -> None:
+    """Try an env with random actions, and name any field at fault."""
+    kwargs = _env_kwargs(sets)
+    prepare_process()
+    from tfagents_lite.cli.envs import resolve_env
+    from tfagents_lite.values import whole_number
+
+    print(tfagents_lite.check_env(resolve_env(env), whole_number("steps", steps), kwargs))
+
+
+@app.command()
+def presets(agent: AgentName = None, env: OptionalEnv = None) -> None:
+    """List the tuned settings, or print one set as a settings file."""
+    import tomli_w
+
+    from tfagents_lite.cli.plan import agent_name
+    from tfagents_lite.presets import AGENTS, find, presets_of
+
+    names = AGENTS if agent is None else [agent_name(agent)]
+    if env is None:
+        for preset in (preset for name in names for preset in presets_of(name)):
+            print(f"{preset.agent:<5} {preset.env_id:<26} {preset.steps:>10,} steps")
+    else:
+        preset = find(names, env)
+        run = {"agent": preset.agent, "env": preset.env_id, "steps": preset.steps}
+        print(tomli_w.dumps({**run, "settings": dict(preset.settings)}), end="")
+
+
+@app.command()
+def sweep(
+    agent: AgentName = None,
+    env: OptionalEnv = None,
+    seeds: Annotated[str, Option(help="A list or a range, such as 0,1,5 or 0-4.")] = "0-2",
+    grid: Annotated[
+        list[str] | None, Option(metavar="NAME=A,B", help="Try each value of a setting.")
+    ] = None,
+    steps: Steps = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Give it again to continue.")] = None,
+    config: ConfigFile = None,
+    sets: Sets = None,
+    preset: UsePreset = True,
+) -> None:
+    """Train several seeds and a grid of settings on Ray, and compare them."""
+    plan = _plan(config, sets, preset, agent=agent, env=env, steps=steps)
+    prepare_process()
+    from tfagents_lite.cli import sweeps
+
+    raise typer.Exit(sweeps.sweep(plan, seeds, grid or [], out))
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        app(prog_name="tfagents-lite")
+    except Error as error:
+        # The traceback of a worker, or of the user's own env, is part of the message.
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,120 @@
+"""What a run is to do, gathered from a preset, a settings file and the arguments."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from tfagents_lite import presets
+from tfagents_lite.cli.config import FORMAT_VERSION, Config
+from tfagents_lite.cli.envs import names_code
+from tfagents_lite.errors import SettingsError
+from tfagents_lite.files import atomic_write
+from tfagents_lite.values import parse_number, whole_number
+
+_DEFAULT_STEPS = 100_000
+_COUNTS = {"steps": 1, "seed": 0, "eval_every": 1, "eval_episodes": 1, "checkpoint_every": 1}
+
+
+def agent_name(text: Any) -> str:
+    name = str(text).strip().upper()
+    if name not in presets.AGENTS:
+        close = difflib.get_close_matches(name, presets.AGENTS, 1)
+        hint = f"Did you mean {close[0]}?" if close else f"There are: {', '.join(presets.AGENTS)}."
+        raise SettingsError(f"There is no agent {str(text)!r}. {hint}")
+    return name
+
+
+def _run_value(name: str, value: Any) -> Any:
+    if name in _COUNTS:
+        return whole_number(name, value, _COUNTS[name])
+    if name == "agent":
+        return agent_name(value)
+    if name == "stop_at":
+        try:
+            return float(parse_number(value))
+        except (TypeError, ValueError):
+            raise SettingsError(f"stop_at must be a number, not {value!r}.") from None
+    if name == "info_keys":
+        return [str(key) for key in (value if isinstance(value, list) else [value])]
+    if name == "video":
+        if str(value).strip().lower() not in ("true", "false"):
+            raise SettingsError(f"video must be true or false, not {value!r}.")
+        return str(value).strip().lower() == "true"
+    return str(value).strip()
+
+
+@dataclasses.dataclass
+class Plan:
+    agent: str
+    env: str
+    steps: int = _DEFAULT_STEPS
+    seed: int | None = None
+    eval_every: int | None = None
+    eval_episodes: int = 20
+    checkpoint_every: int | None = None
+    stop_at: float | None = None
+    video: bool = False
+    info_keys: list[str] = dataclasses.field(default_factory=list)
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Not recorded: whether a preset was used, and the file and line that each value came from.
+    preset: bool = False
+    sources: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def gather(cls, config: Config | None, given: Mapping[str, Any], use_preset: bool) -> "Plan":
+        """`given` wins over the file, and the file over the preset."""
+        given = {name: value for name, value in given.items() if value is not None}
+        stored = config.values if config else {}
+        sources = {name: config.where(name) for name in stored if config and name not in given}
+        settings = {**stored, **given}
+        if all(isinstance(x.get("env_kwargs"), dict) for x in (stored, given)):
+            settings["env_kwargs"] = stored["env_kwargs"] | given["env_kwargs"]
+        run = {}
+        for name in _RUN_KEYS:
+            try:
+                if name in settings:
+                    run[name] = _run_value(name, settings.pop(name))
+            except SettingsError as error:
+                raise SettingsError(f"{sources[name]}: {error}") if name in sources else error from None
+        if not {"agent", "env"} <= run.keys():
+            raise SettingsError("Name an agent and an env, as in: tfagents-lite train dqn CartPole-v1")
+        recorded = config is not None and config.is_record
+        preset = presets.lookup(run["agent"], run["env"]) if use_preset and not recorded else None
+        if preset is not None:
+            run, settings = {"steps": preset.steps} | run, preset.with_overrides(settings)
+        return cls(**run, settings=settings, preset=preset is not None, sources=sources)
+
+    def trusted_env(self) -> str:
+        """The env's name, unless it came from a file and would import code."""
+        if "env" in self.sources and names_code(self.env):
+            raise SettingsError(
+                f"{self.sources['env']}: a stored file never imports code, so name the env "
+                f"{self.env} on the command line."
+            )
+        return self.env
+
+    def located(self, error: SettingsError) -> SettingsError:
+        """`error`, with the file and line of each setting that it complains of."""
+        lines = [
+            f"{self.sources[name]}: {problem}" if name in self.sources else problem
+            for name, problem in error.problems.items()
+        ]
+        return SettingsError("\n".join(reversed(lines))) if lines else error
+
+    def write(self, path: Path, versions: Mapping[str, str]) -> None:
+        run = {name: getattr(self, name) for name in _RUN_KEYS if getattr(self, name) is not None}
+        settings = {name: "none" if x is None else x for name, x in self.settings.items()}
+        record = {"format_version": FORMAT_VERSION, **run, "settings": settings, "versions": dict(versions)}
+        try:
+            text = tomli_w.dumps(record)
+        except TypeError:
+            raise SettingsError("env_kwargs cannot hold null, which settings.toml could not record.") from None
+        with atomic_write(path) as file:
+            file.write(text.encode())
+
+
+_RUN_KEYS = [f.name for f in dataclasses.fields(Plan) if f.name not in ("settings", "preset", "sources")]

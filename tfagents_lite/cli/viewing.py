@@ -1,0 +1,105 @@
+"""The commands that use a trained policy or a finished run."""
+
+import collections
+import contextlib
+import itertools
+import os
+import secrets
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tfagents_lite as tfl
+from tfagents_lite.cli.envs import resolve_env
+from tfagents_lite.cli.progress_file import read_history
+from tfagents_lite.cli.runs import SETTINGS, read_plan
+from tfagents_lite.envs.origin import Origin, same_task_kwargs
+from tfagents_lite.spaces.task import Task
+from tfagents_lite.training import recording
+from tfagents_lite.training.evaluation import Evaluator
+from tfagents_lite.training.plotting import plot
+from tfagents_lite.values import whole_number
+
+
+class _Player:
+    """An export, a server or a checkpoint, set to play in one env."""
+
+    def __init__(self, source: str, env: str, env_kwargs: Mapping[str, Any]) -> None:
+        path = Path(source)
+        unfinished = (path / "checkpoints").is_dir() and not (path / "savedmodel").is_dir()
+        saved = path.is_file() or unfinished or any(path.glob("step-*.tfl"))
+        self._checkpoint = "://" not in source and saved
+        self.policy = tfl.load(path) if self._checkpoint else tfl.load_policy(source)
+        self.env, self._kwargs = resolve_env(env), dict(env_kwargs)
+        self.task: Task
+
+    def meet(self, env: Any, **extra: Any) -> Origin:
+        if self._checkpoint:
+            trained = same_task_kwargs(env, self.policy._world.name, self.policy.settings.env_kwargs)
+            self.task = self.policy._task
+            return Origin(env, trained | self._kwargs | extra)
+        origin, self.task = self.policy._meet(env, None, **self._kwargs, **extra)
+        return origin  # type: ignore[no-any-return]
+
+    def act(self, fields: Any) -> Any:
+        if self._checkpoint:
+            return self.policy._best_actions(fields)
+        return self.policy._best_actions(self.task, fields)
+
+
+def evaluate(source: str, env: str, env_kwargs: Mapping[str, Any], *arguments: Any) -> Any:
+    player = _Player(source, env, env_kwargs)
+    with player.policy, contextlib.closing(Evaluator(player.meet(player.env), player.task)) as evaluator:
+        return evaluator.run(player.act, *arguments)
+
+
+def _has_display() -> bool:
+    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
+
+
+def play(
+    source: str, env: str, env_kwargs: Mapping[str, Any], out: Path | None, episodes: Any, seed: Any, max_steps: Any
+) -> None:
+    episodes = whole_number("episodes", episodes)
+    seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
+    max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
+    if out is None and not _has_display():
+        names = (Path(f"episode-{number}.gif") for number in itertools.count(1))
+        out = next(name for name in names if not name.exists())
+        print("There is no display, so this is recorded instead.")
+    mode = "human" if out is None else "rgb_array"
+    if out is not None:
+        recording.require_video_name(out)
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    player = _Player(source, env, env_kwargs)
+    origin = recording.renderable(player.meet, player.env, mode)
+    with player.policy, contextlib.closing(recording.Stage(origin, player.task, mode)) as stage:
+        frames = stage.frames(player.act, episodes, seed, max_steps)
+        if out is None:
+            collections.deque(frames, maxlen=0)
+        else:
+            recording.write_video(out, frames, stage.fps)
+            print(f"Wrote {out}")
+    print("Returns: " + ", ".join(f"{score:.1f}" for score in stage.returns))
+
+
+def export(run: Path, base: Path, kind: Any, keep: Any, last: bool) -> None:
+    with tfl.load(run) as agent, contextlib.nullcontext() if last else agent._at_best():
+        which = "latest" if last or agent.best is None else "best"
+        print(f"Exported the {which} policy to {agent.export(base, kind, keep)}")
+
+
+def plot_runs(runs: Sequence[Path], out: Path) -> None:
+    """Runs that differ only in their seeds share a curve and a band."""
+    found = [path.parent for run in runs for path in sorted(run.rglob(SETTINGS)) or [run / SETTINGS]]
+    histories = [read_history(run) for run in found]
+    plans = [read_plan(run) for run in found]
+    groups = collections.defaultdict(list)
+    for plan, history in zip(plans, histories, strict=True):
+        alike = [p.settings for p in plans if (p.agent, p.env) == (plan.agent, plan.env)]
+        varied = [f"{k}={v}" for k, v in plan.settings.items() if any(s.get(k) != v for s in alike)]
+        groups[", ".join([f"{plan.agent} on {plan.env}", *varied])].append(history)
+    plot(groups, out)
+    print(f"Wrote {out}")

@@ -1,0 +1,124 @@
+"""Trying an env out before training on it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces
+
+from tfagents_lite.envs.host import Host
+from tfagents_lite.envs.origin import Origin
+from tfagents_lite.envs.stream import Stream
+from tfagents_lite.envs.tensors import FlatEnvironment
+from tfagents_lite.errors import EnvError, SpaceError
+from tfagents_lite.spaces.fields import MASK
+from tfagents_lite.spaces.task import Arrays, Task
+from tfagents_lite.values import whole_number
+
+_TENSOR_ENVS = 7  # Unlikely to equal another axis, so that mixed-up axes show.
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What `check_env` found in an env that can be trained on."""
+
+    name: str
+    inputs: dict[str, str]
+    """Each input of an export, with the space that it comes from."""
+    agents: list[str]
+    """The agents that accept its actions."""
+    episodes: int
+    warnings: list[str]
+
+    def __str__(self) -> str:
+        lines = [f"{self.name} can be trained on, by {', '.join(self.agents)}."]
+        lines += [f"  {name}: {space}" for name, space in self.inputs.items()]
+        return "\n".join(lines + [f"Warning: {warning}" for warning in self.warnings])
+
+
+def _random_actions(task: Task, seen: Arrays, size: int, rng: np.random.Generator) -> np.ndarray:
+    actions = task.actions
+    if actions.discrete:
+        scores = (0.01 + rng.random((size, actions.mask_size))) * seen.get(MASK, 1)
+        choices = np.split(scores, np.cumsum(actions.counts)[:-1], axis=1)
+        values = np.stack([choice.argmax(axis=1) for choice in choices], axis=1) + actions.starts
+    else:
+        values = actions.center + actions.radius * rng.uniform(-1, 1, (size, actions.size))
+        values = np.clip(values, actions.low, actions.high)
+    return np.asarray(values.reshape(size, *actions.shape).astype(actions.dtype))
+
+
+def _out_of_bounds(task: Task, seen: Arrays) -> dict[str, str]:
+    found = {}
+    for field in task.inputs:
+        if isinstance(field.space, spaces.Box):
+            values, low, high = seen[field.name], field.space.low, field.space.high
+            slack = 1e-5 * np.abs(values.astype(np.float32))
+            outside = (values + slack < low) | (values - slack > high)
+            if outside.any():
+                found[field.name] = f"{field.label} reached {values[outside][0]:g}, outside {field.space}."
+    return found
+
+
+def _agents_for(task: Task) -> list[str]:
+    agents = []
+    with contextlib.suppress(SpaceError):
+        task.actions.require_joint("")
+        agents += ["DQN"]
+    with contextlib.suppress(SpaceError):
+        task.actions.require_bounded("")
+        agents += ["DDPG", "TD3", "SAC"]
+    return [*agents, "A2C", "PPO", "PGPE"]
+
+
+def _tensor_warnings(origin: Origin, task: Task) -> list[str]:
+    assert origin.tensor_env is not None
+    env = FlatEnvironment(origin.tensor_env.batched(_TENSOR_ENVS), task)
+    key = tf.constant([1, 2])
+    state, seen = env.reset(key)
+    for part in tf.nest.flatten(state):
+        if not tf.is_tensor(part) or part.shape[:1] != [_TENSOR_ENVS]:
+            raise EnvError(f"Each part of {origin.name}'s state must be a tensor with num_envs rows.")
+    arrays = {name: x.numpy() for name, x in seen.items()}
+    action = tf.constant(_random_actions(task, arrays, _TENSOR_ENVS, np.random.default_rng(0)))
+    arguments = (state, seen, action, key)
+    first, second = ((env.reset(key), env.step(*arguments)) for _ in range(2))
+    if not all(map(np.array_equal, tf.nest.flatten(first), tf.nest.flatten(second))):
+        raise EnvError(f"{origin.name} gives other results for the same key. Use tf.random.stateless_*.")
+    try:
+        step = tf.function(lambda: env.step(*arguments), jit_compile=True, autograph=False)
+        step.get_concrete_function()()
+    except tf.errors.OperatorNotAllowedInGraphError as error:
+        raise EnvError(f"{origin.name} uses a tensor in a Python `if` or loop. Use tf.where.") from error
+    except tf.errors.OpError:
+        return ["XLA cannot compile it, so training will be slower."]
+    return []
+
+
+def check_env(env: Any, steps: int = 1000, env_kwargs: Mapping[str, Any] | None = None) -> Report:
+    """Play `steps` random legal steps, and raise an error that names any field at fault.
+
+    `env` is whatever an agent takes. Faults that training survives become the report's warnings.
+    """
+    steps = whole_number("steps", steps)
+    with contextlib.closing(Origin(env, env_kwargs)) as origin:
+        task = origin.task(1)
+        notes = _tensor_warnings(origin, task) if origin.tensor_env else []
+        with contextlib.closing(origin.group(_TENSOR_ENVS if origin.tensor_env else 1)) as group:
+            stream, rng = Stream(Host(group, task), 0, record=True), np.random.default_rng(0)
+            seen, strays = stream.start(), {}
+            for _ in range(steps):
+                strays = _out_of_bounds(task, seen) | strays
+                seen, _, _ = stream.step(_random_actions(task, seen, group.size, rng))
+            episodes = int(stream.drain().get("train/return", (0, 0))[1])
+            cause = stream.restore(stream.snapshot(), seen, task.actions.dtype)
+    notes += strays.values()
+    if not episodes and origin.time_limit is None:
+        notes.append(f"No episode ended in {steps:,} steps, and there is no time limit.")
+    if cause and not origin.tensor_env:
+        notes.append(f"Checkpoints will not resume mid-episode: {cause}. Draw from self.np_random.")
+    inputs = {field.name: str(field.space) for field in task.fields}
+    return Report(origin.name, inputs, _agents_for(task), episodes, notes)

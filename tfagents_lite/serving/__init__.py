@@ -1,0 +1,1 @@
+"""Exports for TF Serving and LiteRT, and a client for them."""

@@ -1,0 +1,189 @@
+"""Acting with an exported policy, from a folder or through a server."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from tfagents_lite.envs.origin import Origin, same_task_kwargs
+from tfagents_lite.errors import NotFoundError, SettingsError, SpaceError, UsageError
+from tfagents_lite.serving.extras import read_card
+from tfagents_lite.serving.rest import Server
+from tfagents_lite.serving.runtime import Runtime
+from tfagents_lite.serving.signatures import to_wire
+from tfagents_lite.serving.versions import versions_in
+from tfagents_lite.spaces.fields import MASK
+from tfagents_lite.spaces.task import Arrays, Task, tensor_names
+from tfagents_lite.training.evaluation import Evaluation, Evaluator
+from tfagents_lite.values import whole_number
+
+
+class ExportedPolicy:
+    """What `tfl.load_policy` returns. It is a context manager."""
+
+    card: dict[str, Any] | None = None
+    """The export's `card.json`, or None for a server, which does not hand it out."""
+    _run: Runtime | Server
+
+    def _inputs(self, observation: Any, mask: Any, batched: bool) -> Arrays:
+        raise NotImplementedError
+
+    def _meet(self, env: Any, kwargs: Mapping[str, Any] | None = None, **extra: Any) -> tuple[Origin, Task]:
+        """The env, and the task as this policy sees it."""
+        raise NotImplementedError
+
+    def act(self, observation: Any, action_mask: Any = None, deterministic: bool = True) -> Any:
+        """One action for one raw observation. `deterministic=False` uses the `sample` signature."""
+        if not deterministic and "sample" not in self._run.signatures:
+            raise UsageError("This policy is deterministic, so it cannot sample.")
+        inputs = self._inputs(observation, action_mask, batched=False)
+        return self._member(self._run("serving_default" if deterministic else "sample", inputs)["action"][0])
+
+    def _member(self, action: np.ndarray) -> Any:
+        return int(action) if action.ndim == 0 and action.dtype.kind == "i" else np.asarray(action)
+
+    def predict(self, observations: Any, action_mask: Any = None) -> dict[str, np.ndarray]:
+        """The outputs of the `details` signature, for a batch of raw observations."""
+        return self._run("details", self._inputs(observations, action_mask, batched=True))
+
+    def _best_actions(self, task: Task, fields: Arrays) -> np.ndarray:
+        return self._run("serving_default", to_wire(task, fields))["action"]
+
+    def evaluate(
+        self,
+        env: Any,
+        episodes: int = 10,
+        seed: int | None = None,
+        max_steps: int | None = None,
+        env_kwargs: Mapping[str, Any] | None = None,
+    ) -> Evaluation:
+        """Score the policy as `Agent.evaluate` does; one seed gives both the same episodes.
+
+        For the env that a folder's policy was trained on, `env_kwargs` defaults to training's.
+        """
+        origin, task = self._meet(env, env_kwargs)
+        with contextlib.closing(Evaluator(origin, task)) as evaluator:
+            return evaluator.run(lambda x: self._best_actions(task, x), episodes, seed, max_steps)
+
+    def close(self) -> None:
+        self._run.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _FolderPolicy(ExportedPolicy):
+    card: dict[str, Any]
+
+    def __init__(self, version: Path) -> None:
+        self.card = read_card(version)
+        self._task = Task.rebuild(self.card["spaces"])
+        self._run = Runtime(version)
+
+    def _inputs(self, observation: Any, mask: Any, batched: bool) -> Arrays:
+        if mask is not None and not self._task.masked:
+            raise SpaceError("This policy was trained without action masks, so its export takes none.")
+        return to_wire(self._task, self._task.read(observation, mask, batched))
+
+    def _member(self, action: np.ndarray) -> Any:
+        return self._task.actions.member(action)
+
+    def _meet(self, env: Any, kwargs: Mapping[str, Any] | None = None, **extra: Any) -> tuple[Origin, Task]:
+        if kwargs is None:
+            kwargs = same_task_kwargs(env, self.card["env"], self.card["settings"]["env_kwargs"])
+        if not isinstance(kwargs, Mapping):
+            raise SettingsError("Training's env_kwargs could not be stored, so pass them again.")
+        return Origin(env, {**kwargs, **extra}), self._task
+
+
+def _leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if isinstance(value, Mapping | tuple):
+        for key in sorted(value, key=str) if isinstance(value, Mapping) else range(len(value)):
+            yield from _leaves(value[key], (*path, key))
+    else:
+        yield path, value
+
+
+class _ServedPolicy(ExportedPolicy):
+    """A server tells only its inputs' names and shapes, so the nesting is read off the caller's."""
+
+    _run: Server
+
+    def __init__(self, server: Server) -> None:
+        self._run = server
+
+    def _inputs(self, observation: Any, mask: Any, batched: bool) -> Arrays:
+        wanted = self._run.inputs
+        lone = wanted.keys() - {MASK} == {"observation"} and not isinstance(observation, Mapping)
+        leaves = {(): observation} if lone else dict(_leaves(observation))
+        paths = [path for path in leaves if path[:1] != (MASK,)]
+        given = {name: leaves[path] for name, path in zip(tensor_names(paths), paths, strict=True)}
+        if mask is None and isinstance(observation, Mapping):
+            mask = observation.get(MASK)
+        if mask is not None:
+            given[MASK] = np.concatenate(mask, axis=-1) if isinstance(mask, tuple) and np.ndim(mask[0]) else mask
+        if given.keys() != wanted.keys():
+            raise SpaceError(f"The served policy takes {sorted(wanted)}, not {sorted(given)}.")
+        inputs = {}
+        for name, (dtype, shape) in wanted.items():
+            values = np.asarray(given[name]) if batched else np.asarray(given[name])[None]
+            if values.shape[1:] != shape or not values.ndim:
+                raise SpaceError(f"Each {name} must have shape {shape}, not {values.shape[1:]}.")
+            with np.errstate(invalid="ignore"):
+                inputs[name] = values.astype(dtype)
+            if dtype.kind != "f" and (inputs[name] != values).any():
+                raise SpaceError(f"{name} holds values that are not {dtype}.")
+        return inputs
+
+    def _best_actions(self, task: Task, fields: Arrays) -> np.ndarray:
+        actions = super()._best_actions(task, fields)
+        for action in actions:
+            task.actions.encode(action)  # Raises if the model was made for another action space.
+        return actions
+
+    def _meet(self, env: Any, kwargs: Mapping[str, Any] | None = None, **extra: Any) -> tuple[Origin, Task]:
+        origin = Origin(env, {**(kwargs or {}), **extra})
+        wanted = {name: shape for name, (_, shape) in self._run.inputs.items()}
+        stacks = {shape[0] for shape in wanted.values() if shape}
+        for task in map(origin.task, sorted({1, *stacks})):
+            if {field.name: field.shape for field in task.fields} == wanted:
+                return origin, task
+        origin.close()
+        raise SpaceError(f"The served policy takes {wanted}, which {origin.name} does not give.")
+
+
+def _find_version(path: Path) -> Path:
+    for folder in (path, path / "savedmodel"):
+        if (folder / "saved_model.pb").is_file():
+            return folder
+        # The highest number, as a server would choose.
+        if folder.is_dir() and (found := versions_in(folder)):
+            if not (found[-1][1] / "saved_model.pb").is_file():
+                raise NotFoundError(f"The newest version, {found[-1][1]}, is not a SavedModel.")
+            return found[-1][1]
+    hint = " For a checkpoint, use tfl.load." if path.is_file() or any(path.glob("**/*.tfl")) else ""
+    raise NotFoundError(f"There is no exported policy at {path}.{hint}")
+
+
+def load_policy(
+    path_or_url: str | os.PathLike[str], *, timeout: float = 10.0, retries: int = 3
+) -> ExportedPolicy:
+    """Open an exported or served policy.
+
+    Args:
+        path_or_url: A version folder; a base or run folder, whose newest version is taken; or
+            a TF Serving address such as `http://localhost:8501/v1/models/cartpole`.
+        timeout: How many seconds to wait for a server to connect, and then to answer.
+        retries: How often to ask a server again after a time-out or a passing failure.
+    """
+    if isinstance(path_or_url, str) and "://" in path_or_url:
+        if not (isinstance(timeout, int | float) and timeout > 0):
+            raise SettingsError(f"timeout must be above 0 seconds, not {timeout!r}.")
+        return _ServedPolicy(Server(path_or_url, timeout, whole_number("retries", retries, least=0)))
+    return _FolderPolicy(_find_version(Path(path_or_url)))

@@ -1,0 +1,147 @@
+"""Writing a policy out, and checking it before anyone can see it."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.errors import ExportError, SettingsError, SpaceError, import_extra
+from tfagents_lite.networks.models import full_precision, layers_in
+from tfagents_lite.policies.policy import Policy
+from tfagents_lite.serving import extras, versions
+from tfagents_lite.serving.runtime import PYTHON_OPS, Runtime, all_nodes
+from tfagents_lite.serving.signatures import endpoints, input_specs, to_wire
+from tfagents_lite.spaces.examples import examples
+from tfagents_lite.spaces.task import Arrays
+from tfagents_lite.values import whole_number
+
+_MODEL_FILES = {"savedmodel": "saved_model.pb", "litert": "model.tflite"}
+_ROWS = 8
+Run = Callable[[str, Arrays], Arrays]
+
+
+def export(policy: Policy, base: Path, card: Mapping[str, Any], kind: str, keep: int | None) -> Path:
+    kind = str(kind).strip().lower()
+    if kind not in _MODEL_FILES:
+        raise SettingsError(f"format is 'savedmodel' or 'litert', not {kind!r}.")
+    keep = None if keep is None else whole_number("keep", keep)
+    _require_suitable(base, kind)
+    if not all(np.isfinite(np.asarray(weight)).all() for weight in policy.weights):
+        raise ExportError("The policy has weights that are not finite.")
+    with versions.draft_in(base) as draft, full_precision(policy):
+        fields = examples(policy.task, _ROWS)
+        write = _write_savedmodel if kind == "savedmodel" else _write_litert
+        signatures = write(policy, draft, fields)
+        extras.write_card(draft, policy.task, signatures, card)
+        if kind == "savedmodel":
+            extras.write_requests(draft, signatures, to_wire(policy.task, fields))
+        version = versions.publish(draft)
+    versions.tidy(base, keep)
+    return version if kind == "savedmodel" else version / _MODEL_FILES[kind]
+
+
+def _require_suitable(base: Path, kind: str) -> None:
+    if any((base / name).exists() for name in _MODEL_FILES.values()):
+        raise ExportError(f"{base} is itself a version. Export to its parent, {base.parent}.")
+    for other, name in _MODEL_FILES.items():
+        if other != kind and any(base.glob(f"[0-9]*/{name}")):
+            raise ExportError(f"{base} holds {other} versions. Give each format a folder of its own.")
+
+
+def _culprit(policy: Policy, node_name: str) -> str:
+    names = {layer.name for layer in layers_in(policy)}
+    for scope in reversed(node_name.split("/")[:-1]):
+        # TensorFlow numbers a scope that it has seen before.
+        for name in (re.sub(r"_\d+$", "", scope), scope):
+            if name in names:
+                return f"The layer {name!r}"
+    return f"The op {node_name!r}"
+
+
+def _require_portable(policy: Policy, function: Any) -> None:
+    graph = function.get_concrete_function().graph.as_graph_def()
+    library = {f.signature.name: f for f in graph.library.function}
+
+    def need(node: Any) -> str | None:
+        if node.op in PYTHON_OPS:
+            return "calls back into Python, which a server does not have. Use TensorFlow ops"
+        called = [library[a.func.name] for a in node.attr.values() if a.func.name in library]
+        if any("_XlaMustCompile" in x.attr and x.attr["_XlaMustCompile"].b for x in [node, *called]):
+            return (
+                "needs XLA, which a stock server has switched off. Drop jit_compile, and avoid "
+                "grouped or channels-first convolutions"
+            )
+        return next(filter(None, (need(inner) for f in called for inner in f.node_def)), None)
+
+    for node in all_nodes(graph):
+        if problem := need(node):
+            raise ExportError(f"{_culprit(policy, node.name)} {problem}.")
+
+
+def _save(policy: Policy, folder: Path, checked: bool) -> list[str]:
+    archive = keras.export.ExportArchive()
+    archive.track(policy)
+    served = endpoints(policy, checked)
+    for name, function in served.items():
+        traced = archive.add_endpoint(name, function, input_specs(policy.task))
+        if name == "serving_default":
+            _require_portable(policy, traced)
+    archive.write_out(str(folder), verbose=False)
+    return list(served)
+
+
+def _write_savedmodel(policy: Policy, draft: Path, fields: Arrays) -> list[str]:
+    signatures = _save(policy, draft, checked=True)
+    runtime = Runtime(draft)
+    try:
+        _require_agreement(policy, runtime, fields)
+        if "sample" in signatures:
+            runtime("sample", to_wire(policy.task, fields))
+    except (SpaceError, tf.errors.OpError) as error:
+        raise ExportError(f"The exported graph fails when run as a server runs it: {error}") from error
+    finally:
+        runtime.close()
+    return signatures
+
+
+def _write_litert(policy: Policy, draft: Path, fields: Arrays) -> list[str]:
+    litert = import_extra("ai_edge_litert.interpreter", "format='litert'", "litert")
+    with versions.draft_in(draft.parent) as source:
+        signatures = _save(policy, source, checked=False)
+        converter = tf.lite.TFLiteConverter.from_saved_model(str(source), signatures)
+        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+        try:
+            model = converter.convert()
+        except Exception as error:
+            ops = sorted(set(re.findall(r"'tf\.(\w+)' op is neither", str(error))))
+            cause = f"LiteRT has no built-in op for {', '.join(ops)}" if ops else str(error)[-300:]
+            raise ExportError(f"Cannot convert the policy: {cause}.") from error
+    interpreter = litert.Interpreter(model_content=model)
+    _require_agreement(policy, lambda name, x: interpreter.get_signature_runner(name)(**x), fields)
+    (draft / _MODEL_FILES["litert"]).write_bytes(model)
+    return signatures
+
+
+def _require_agreement(policy: Policy, run: Run, fields: Arrays) -> None:
+    """The export must match the live policy, on a batch and on one of its rows alone."""
+    live = {k: np.asarray(x) for k, x in policy.details(tf.nest.map_structure(tf.constant, fields)).items()}
+    wire = to_wire(policy.task, fields)
+    whole, alone = run("details", wire), run("details", {k: x[-1:] for k, x in wire.items()})
+    if not np.allclose(run("serving_default", wire)["action"], whole["action"], rtol=1e-4, atol=1e-4):
+        raise ExportError("The policy gives another action each time it is called.")
+    for name, expected in live.items():
+        # Rounding may tip a near tie, so a discrete action is judged by the scores behind it.
+        if expected.dtype.kind != "f" and len(live) > 1:
+            continue
+        slack = 1e-3 * np.abs(expected[np.abs(expected) < 1e38]).max(initial=0.0) + 1e-5
+        if not np.allclose(whole[name], expected, rtol=0, atol=slack):
+            raise ExportError(f"The export's {name} differs from the live policy's. Is a layer random?")
+        if not np.allclose(alone[name], expected[-1:], rtol=0, atol=slack):
+            raise ExportError(
+                f"A row's {name} depends on the rest of its batch, which a server mixes from many "
+                "clients. Is a layer stuck in training mode?"
+            )

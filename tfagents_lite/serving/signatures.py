@@ -1,0 +1,90 @@
+"""The functions that an export serves, with the checks that guard them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.policies.policy import Policy
+from tfagents_lite.policies.preprocessing import Tensors
+from tfagents_lite.spaces.fields import Field
+from tfagents_lite.spaces.task import Task
+
+Endpoint = Callable[..., Tensors]
+
+
+def input_specs(task: Task) -> list[tf.TensorSpec]:
+    return [tf.TensorSpec((None, *f.shape), f.wire_dtype, f.name) for f in task.fields]
+
+
+def _require(condition: tf.Tensor, message: str) -> Any:
+    return tf.debugging.Assert(tf.reduce_all(condition), [message])
+
+
+def _value_checks(task: Task, field: Field, values: tf.Tensor) -> list[Any]:
+    if field.categories is None:
+        finite = values.dtype.is_floating
+        return [_require(tf.math.is_finite(values), f"{field.name} is not finite")] if finite else []
+    starts, counts = field.categories
+    inside = (values >= starts) & (values < starts + counts)
+    checks = [_require(inside, f"{field.name} is outside {field.space}")]
+    if task.mask is not None and field is task.mask:
+        choices = tf.split(values, task.mask.counts.tolist(), axis=1)
+        legal = tf.stack([tf.reduce_max(choice, axis=1) for choice in choices])
+        checks.append(_require(legal > 0, f"{field.name} allows no action"))
+    return checks
+
+
+def _checked(task: Task, inputs: tuple[tf.Tensor, ...]) -> list[tf.Tensor]:
+    """A server does not compare a request with the signature, so the graph must."""
+    shaped = [
+        tf.ensure_shape(x, (None, *field.shape), name=f"shape_of_{field.name}")
+        for field, x in zip(task.fields, inputs, strict=True)
+    ]
+    checks = [c for f, x in zip(task.fields, shaped, strict=True) for c in _value_checks(task, f, x)]
+    if len(shaped) > 1:
+        rows = tf.stack([tf.shape(x)[0] for x in shaped])
+        checks.append(_require(tf.equal(rows, rows[0]), "the inputs differ in batch size"))
+    with tf.control_dependencies(checks):
+        return [tf.identity(x) for x in shaped]
+
+
+def _fresh_key() -> tf.Tensor:
+    # The raw op, since `tf.random` would freeze the exporter's global seed into every replica.
+    bounds = {"minval": tf.int32.min, "maxval": tf.int32.max}
+    return tf.raw_ops.RandomUniformInt(shape=[2], seed=0, seed2=0, **bounds)
+
+
+def _serve(policy: Policy, signature: str, checked: bool, *inputs: tf.Tensor) -> Tensors:
+    task = policy.task
+    values = _checked(task, inputs) if checked else inputs
+    fields = {f.name: tf.cast(x, f.dtype) for f, x in zip(task.fields, values, strict=True)}
+    output = policy.network_output(fields)
+    if checked:
+        with tf.control_dependencies([_require(tf.math.is_finite(output), "the policy overflowed on this input")]):
+            output = tf.identity(output)
+    if signature == "details":
+        return policy.details(fields, output)
+    mask = policy.mask_of(fields)
+    if signature == "sample":
+        action = policy.draw(output, mask, policy.noise([tf.shape(output)[0]], _fresh_key()))
+    else:
+        action = policy.best(output, mask)
+    return {"action": policy.to_env(action)}
+
+
+def endpoints(policy: Policy, checked: bool) -> dict[str, Endpoint]:
+    """Without `checked`, only what LiteRT's built-in ops can do: no checks and no sampling."""
+    names = ["serving_default", "details", *(["sample"] if checked and policy.stochastic else [])]
+
+    def endpoint(name: str) -> Endpoint:
+        serve = functools.partial(_serve, policy, name, checked)
+        return lambda *inputs: serve(*inputs)
+
+    return {name: endpoint(name) for name in names}
+
+
+def to_wire(task: Task, fields: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {f.name: fields[f.name].astype(f.wire_dtype) for f in task.fields}
