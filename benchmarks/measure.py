@@ -38,7 +38,12 @@ def our_settings(w: Workload) -> dict[str, Any]:
             "n_step": 1,
         }
     extra = {
-        "DQN": {"double": False, "dueling": False, "tau": 1, "target_update_steps": TARGET_UPDATE_STEPS},
+        "DQN": {
+            "double": False,
+            "dueling": False,
+            "tau": 1,
+            "target_update_steps": TARGET_UPDATE_STEPS,
+        },
         "DDPG": {"normalization": "none"},
         "A2C": {"optimizer": "rmsprop"},
         "PPO": {"batch_size": w.batch, "passes": 10},
@@ -63,7 +68,9 @@ def _peer_env(w: Workload) -> Any:
     from stable_baselines3.common.env_util import make_vec_env
 
     if w.hidden:
-        return make_vec_env(lambda: gymnasium.make(w.env, disable_env_checker=True), w.num_envs, seed=0)
+        return make_vec_env(
+            lambda: gymnasium.make(w.env, disable_env_checker=True), w.num_envs, seed=0
+        )
     import ale_py  # noqa: F401
 
     frames = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(w.env, frameskip=1))
@@ -138,7 +145,9 @@ def rejax_trainer(w: Workload) -> Trainer:
         )
     state = algorithm.init_state(jax.random.PRNGKey(0))
     loop = jax.jit(
-        lambda state, count: jax.lax.fori_loop(0, count, lambda _, s: algorithm.train_iteration(s), state)
+        lambda state, count: jax.lax.fori_loop(
+            0, count, lambda _, s: algorithm.train_iteration(s), state
+        )
     )
 
     def train(steps: int) -> None:

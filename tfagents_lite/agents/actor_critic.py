@@ -27,7 +27,9 @@ class ActorCriticSettings(ReplaySettings):
     critic_learning_rate: Rate | None = None
 
 
-def q_of(critic: keras.Layer, features: tf.Tensor, action: tf.Tensor, training: bool = False) -> tf.Tensor:
+def q_of(
+    critic: keras.Layer, features: tf.Tensor, action: tf.Tensor, training: bool = False
+) -> tf.Tensor:
     return tf.cast(critic([features, action], training=training), tf.float32)[:, 0]
 
 
@@ -48,7 +50,10 @@ class ActorCritic(ReplayAgent):
         def actor() -> keras.Model:
             small = keras.initializers.RandomUniform(-0.003, 0.003)
             return networks.mlp(
-                actor_sizes[0], *body, normalization=settings.normalization, output_initializer=small
+                actor_sizes[0],
+                *body,
+                normalization=settings.normalization,
+                output_initializer=small,
             )
 
         def critic() -> keras.Model:

@@ -49,7 +49,9 @@ class DDPG(ActorCritic):
         warming_up, uniform, normal = super()._draw(steps, key)
         return warming_up, uniform, value_at(self.settings.noise_scale, steps) * normal
 
-    def _explore(self, output: tf.Tensor, mask: Any, noise: Any, draws: Any) -> tuple[tf.Tensor, Any]:
+    def _explore(
+        self, output: tf.Tensor, mask: Any, noise: Any, draws: Any
+    ) -> tuple[tf.Tensor, Any]:
         warming_up, uniform, offset = draws
         if self.settings.noise == "ou":
             # Ornstein-Uhlenbeck noise, whose spread settles at `noise_scale`.

@@ -101,13 +101,16 @@ class DQN(ReplayAgent):
         coin, scores = tf.split(uniform, [1, choices], axis=-1)
         return coin < epsilon, scores
 
-    def _explore(self, output: tf.Tensor, mask: Any, noise: Any, draws: Any) -> tuple[tf.Tensor, Any]:
+    def _explore(
+        self, output: tf.Tensor, mask: Any, noise: Any, draws: Any
+    ) -> tuple[tf.Tensor, Any]:
         at_random, scores = draws
         return self.policy.best(tf.where(at_random, scores, output), mask), noise
 
     def _gauges(self, steps: int) -> dict[str, float]:
         epsilon = self.settings.epsilon
-        return {"train/epsilon": epsilon if isinstance(epsilon, float) else epsilon._number_at(steps)}
+        now = epsilon if isinstance(epsilon, float) else epsilon._number_at(steps)
+        return super()._gauges(steps) | {"train/epsilon": now}
 
     def _value(self, fields: Tensors) -> tf.Tensor:
         return tf.reduce_max(self.policy.details(fields)["q_values"], axis=1)

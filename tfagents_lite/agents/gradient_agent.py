@@ -59,7 +59,9 @@ class GradientAgent(Agent):
         """
         raise NotImplementedError
 
-    def _explore(self, output: tf.Tensor, mask: Any, noise: Any, draws: Any) -> tuple[tf.Tensor, Any]:
+    def _explore(
+        self, output: tf.Tensor, mask: Any, noise: Any, draws: Any
+    ) -> tuple[tf.Tensor, Any]:
         """An exploring action for each row of the network's `output`, and the next noise."""
         raise NotImplementedError
 
@@ -130,10 +132,20 @@ class GradientAgent(Agent):
                 self._loop, self._saved_loop = self._make_loop(), None
             return self._loop.run(-(-steps // self._rollout_steps), info_keys)
 
-        episodes, totals = self._run(work)
+        try:
+            episodes, totals = self._run(work)
+        except BaseException:
+            if self.settings.workers:
+                self._drop_programs()  # Leaves no process behind; the next `fit` starts new ones.
+            raise
         self._previous = {}
         metrics.merge(totals, episodes)
         return totals
+
+    def _gauges(self, steps: int) -> dict[str, float]:
+        if self._loop is None or not self.settings.workers:
+            return {}
+        return self._loop.gauges() | {"workers/updates_per_step": self.updates / max(steps, 1)}
 
     def _drop_programs(self) -> None:
         super()._drop_programs()
@@ -189,15 +201,24 @@ class GradientAgent(Agent):
             after[MASK] = np.ones_like(after[MASK])
         for field in task.inputs if task.frame_stack > 1 else ():
             if not np.array_equal(before[field.name][0, 1:], after[field.name][0, :-1]):
-                raise SpaceError(f"Under frame_stack, {field.label} must shift by one frame a step.")
+                raise SpaceError(
+                    f"Under frame_stack, {field.label} must shift by one frame a step."
+                )
         held = self.policy.from_env(action)
-        if "sent" in self._own and np.array_equal(task.actions.member(self._own["sent"][0]), action):
+        if "sent" in self._own and np.array_equal(
+            task.actions.member(self._own["sent"][0]), action
+        ):
             held = self._own["held"][0]  # The sample as it was before clipping.
         follows = bool(self._previous) and all(
             np.array_equal(self._previous[name], before[name]) for name in before
         )
         row = Rollout(
-            before, held[None], np.float32([reward]), np.float32([terminated]), after, np.float32([not follows])
+            before,
+            held[None],
+            np.float32([reward]),
+            np.float32([terminated]),
+            after,
+            np.float32([not follows]),
         )
         self._take(tf.nest.map_structure(lambda x: np.array(x[None]), row))
         self._previous = {} if terminated or truncated else {k: x.copy() for k, x in after.items()}

@@ -48,7 +48,9 @@ def load(
         return _load(path, env, custom_objects or {}, overrides)
     found = checkpoints_in(path) or checkpoints_in(path / "checkpoints")
     if not found:
-        hint = " It is an export: use tfl.load_policy." if any(path.glob("**/saved_model.pb")) else ""
+        hint = (
+            " It is an export: use tfl.load_policy." if any(path.glob("**/saved_model.pb")) else ""
+        )
         raise NotFoundError(f"There is no checkpoint in {path}.{hint}")
     for (_, newest), (_, older) in zip(found, found[1:], strict=False):  # noqa: RUF007
         try:
@@ -80,7 +82,9 @@ def _registered(env_id: str | None) -> str | None:
     return None
 
 
-def _load(path: Path, env: Any, custom_objects: Mapping[str, Any], overrides: dict[str, Any]) -> Agent:
+def _load(
+    path: Path, env: Any, custom_objects: Mapping[str, Any], overrides: dict[str, Any]
+) -> Agent:
     with contextlib.closing(Archive(path)) as archive:
         archive.verify()
         manifest = archive.manifest
@@ -110,11 +114,15 @@ def _fill(agent: Agent, archive: Archive) -> None:
     extra = {name: pair[0] for name, pair in agent._extra_variables(manifest["replay"]).items()}
     stored = {n for n in archive.names if not n.startswith(("running/", "best/", "behaviour"))}
     if odd := sorted(stored ^ {*variables, *extra}):
-        raise FormatError(f"{archive.path} does not fit the rebuilt agent at {odd[0]}. {_GIVE_MODELS}")
+        raise FormatError(
+            f"{archive.path} does not fit the rebuilt agent at {odd[0]}. {_GIVE_MODELS}"
+        )
     for name, variable in (variables | extra).items():
         array, shape = archive[name], tuple(variable.shape)
         if name.startswith("replay/") and array.shape[1:] == shape[1:] and array.shape < shape:
-            array = np.concatenate([array, np.zeros((shape[0] - len(array), *shape[1:]), array.dtype)])
+            array = np.concatenate(
+                [array, np.zeros((shape[0] - len(array), *shape[1:]), array.dtype)]
+            )
         if array.shape != shape:
             raise FormatError(
                 f"{archive.path} holds {name} with shape {array.shape}, but the rebuilt agent "

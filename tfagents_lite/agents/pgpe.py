@@ -41,7 +41,9 @@ class PGPE(SearchAgent):
         @pydantic.model_validator(mode="after")
         def _agree(self) -> Self:
             if self.mirrored and self.population_size % 2:
-                raise ValueError(f"mirrored pairs need an even population_size, not {self.population_size}")
+                raise ValueError(
+                    f"mirrored pairs need an even population_size, not {self.population_size}"
+                )
             if self.min_sigma > self.sigma:
                 raise ValueError(f"sigma is {self.sigma}, below min_sigma, {self.min_sigma}")
             if self.optimizer != "clipup" and "learning_rate" not in self.model_fields_set:

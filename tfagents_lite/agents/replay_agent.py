@@ -53,7 +53,7 @@ class ReplaySettings(GradientSettings):
     priority_exponent: Fraction = 0.6
     importance_exponent: ScheduledFraction = 0.5
     tau: Fraction = 0.005
-    max_staleness: Whole = 64
+    max_staleness: Whole = 8
 
 
 class ReplayAgent(GradientAgent):
@@ -89,9 +89,7 @@ class ReplayAgent(GradientAgent):
         jit = super()._choose_jit()
         return min(jit, Jit.UPDATE) if self._replay_apart else jit
 
-    def _target(
-        self, name: str, model: keras.Layer, default: Recipe, inputs: Any
-    ) -> keras.Layer:
+    def _target(self, name: str, model: keras.Layer, default: Recipe, inputs: Any) -> keras.Layer:
         """A target for the model of the setting `name`."""
         recipe = getattr(self.settings, name)
         return models.target_of(name, model, default if recipe is None else recipe, inputs)

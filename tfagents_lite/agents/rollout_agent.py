@@ -108,7 +108,9 @@ class RolloutAgent(GradientAgent):
     def _draw(self, steps: tf.Tensor, key: tf.Tensor) -> Any:
         return self.policy.noise(steps.shape[:2], key)
 
-    def _explore(self, output: tf.Tensor, mask: Any, noise: Any, draws: Any) -> tuple[tf.Tensor, Any]:
+    def _explore(
+        self, output: tf.Tensor, mask: Any, noise: Any, draws: Any
+    ) -> tuple[tf.Tensor, Any]:
         return self.policy.draw(output, mask, draws), noise
 
     def _batch_of(self, rollout: Rollout) -> RolloutBatch:
@@ -160,7 +162,9 @@ class RolloutAgent(GradientAgent):
             return done + 1, self._enough(self._train_on(part))
 
         start = (tf.constant(0), tf.constant(False))
-        tf.while_loop(lambda done, enough: (done < count) & ~enough, body, start, parallel_iterations=1)
+        tf.while_loop(
+            lambda done, enough: (done < count) & ~enough, body, start, parallel_iterations=1
+        )
 
     def _take(self, step: Rollout) -> None:
         self._pending.append(step)
@@ -181,5 +185,7 @@ class RolloutAgent(GradientAgent):
         super()._restore(arrays)
         fields = self._task.zeros(1)
         shape = Rollout(fields, 0, 0, 0, fields, 0)
-        columns = [arrays[f"pending/{i}"] for i in range(sum(k.startswith("pending/") for k in arrays))]
+        columns = [
+            arrays[f"pending/{i}"] for i in range(sum(k.startswith("pending/") for k in arrays))
+        ]
         self._pending = [tf.nest.pack_sequence_as(shape, row) for row in zip(*columns, strict=True)]

@@ -33,7 +33,9 @@ class SAC(ActorCritic):
 
     def train_step(self, batch: ReplayBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
         temperature = tf.exp(self.log_temperature.value)
-        next_output = self.actor(self.encoder(batch.next_observation, training=False), training=False)
+        next_output = self.actor(
+            self.encoder(batch.next_observation, training=False), training=False
+        )
         next_action, next_log_prob = self.policy.draw_with_log_prob(next_output, key)
         next_features = self.target_encoder(batch.next_observation, training=False)
         next_q = self._least_q(next_features, next_action, "target_")
@@ -48,7 +50,11 @@ class SAC(ActorCritic):
         loss, entropy = self.minimize(actor_loss, self._actor_parts(), self.optimizer)
         if self.settings.learn_temperature:
             self._train_temperature(entropy)
-        return logs | {"loss/actor": loss, "train/entropy": entropy, "train/temperature": temperature}
+        return logs | {
+            "loss/actor": loss,
+            "train/entropy": entropy,
+            "train/temperature": temperature,
+        }
 
     def _train_temperature(self, entropy: tf.Tensor) -> None:
         wanted = self.settings.target_entropy
@@ -59,6 +65,8 @@ class SAC(ActorCritic):
             self.temperature_optimizer,
         )
 
-    def _explore(self, output: tf.Tensor, mask: Any, noise: Any, draws: Any) -> tuple[tf.Tensor, Any]:
+    def _explore(
+        self, output: tf.Tensor, mask: Any, noise: Any, draws: Any
+    ) -> tuple[tf.Tensor, Any]:
         warming_up, uniform, normal = draws
         return tf.where(warming_up, uniform, self.policy.draw(output, mask, normal)), noise

@@ -96,12 +96,18 @@ def behaviour(agent: "Agent") -> np.ndarray:
 def class_name(agent: "Agent") -> str:
     kind = type(agent)
     built_in = kind.__module__.startswith("tfagents_lite.")
-    return f"tfagents_lite>{kind.__name__}" if built_in else str(keras.saving.get_registered_name(kind))
+    return (
+        f"tfagents_lite>{kind.__name__}"
+        if built_in
+        else str(keras.saving.get_registered_name(kind))
+    )
 
 
 def save(agent: "Agent", path: Path, replay: bool) -> Path:
     if path.is_dir():
-        raise StorageError(f"{path} is a folder. A checkpoint is one file, such as {path / 'agent.tfl'}.")
+        raise StorageError(
+            f"{path} is a folder. A checkpoint is one file, such as {path / 'agent.tfl'}."
+        )
     best = agent.best
     manifest = {
         "agent": class_name(agent),

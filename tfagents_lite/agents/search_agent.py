@@ -61,7 +61,10 @@ class SearchAgent(Agent):
         self._preprocessor.adapt(played.moments)
         logs = {"train/return": returns[:size], "train/best_return": tf.reduce_max(returns[:size])}
         if returns.shape[0] > size:
-            logs |= {"train/length": played.lengths[:size], "train/mean_policy_return": returns[size:]}
+            logs |= {
+                "train/length": played.lengths[:size],
+                "train/mean_policy_return": returns[size:],
+            }
         self._metrics.add(logs)
 
     @property
@@ -77,17 +80,22 @@ class SearchAgent(Agent):
         envs = [FlatEnvironment(env.batched(size), self._task) for size in sizes]
         noise = self._draw()
         played, last = population.play_in_graph(
-            self.policy, self._members().value(), settings.population_size, envs, keys, self._max_steps
+            self.policy,
+            self._members().value(),
+            settings.population_size,
+            envs,
+            keys,
+            self._max_steps,
         )
         self._placement.when(last[1], self._learn, noise, played)
         return last
 
     def _member_step(self, inputs: Tensors) -> Tensors:
-        rows = tf.gather(self._members(), inputs["_member"])
+        rows = tf.gather(self._members(), inputs["member_"])
         weights = population.unflatten(rows, self.policy.trainable_weights)
         return {
             "action": population.member_actions(self.policy, weights, inputs),
-            "moments": self._preprocessor.moments(inputs, inputs["_weight"]),
+            "moments": self._preprocessor.moments(inputs, inputs["weight_"]),
         }
 
     def _act_as_members(self, inputs: Arrays) -> Arrays:
@@ -103,7 +111,11 @@ class SearchAgent(Agent):
             for row in rows
         ]
         if settings.workers:
-            played, totals = self._remote().play(size, seeds, self._max_steps, info_keys)
+            try:
+                played, totals = self._remote().play(size, seeds, self._max_steps, info_keys)
+            except BaseException:
+                self._dismiss()
+                raise
         else:
             host = self._world.host
             host.group.info_keys = info_keys
@@ -162,9 +174,11 @@ class SearchAgent(Agent):
         if not self._asked:
             raise UsageError("There are no members until ask() is called.")
         if whole_number("member", member, least=0) >= self.settings.population_size:
-            raise SettingsError(f"member must be below {self.settings.population_size}, not {member}.")
+            raise SettingsError(
+                f"member must be below {self.settings.population_size}, not {member}."
+            )
         fields = self._task.read(observation, action_mask, batched=False)
-        row = {"_member": np.int32([member]), "_weight": np.float32([1])}
+        row = {"member_": np.int32([member]), "weight_": np.float32([1])}
         result = self._act_as_members(fields | row)
         self._seen += result["moments"]
         self._draws += 1
@@ -183,7 +197,9 @@ class SearchAgent(Agent):
             raise UsageError("Call ask() before each tell().")
         scores = np.asarray(returns, np.float64)
         if scores.shape != (size,):
-            raise SettingsError(f"tell needs {size} returns, one per member, not shape {scores.shape}.")
+            raise SettingsError(
+                f"tell needs {size} returns, one per member, not shape {scores.shape}."
+            )
         usable = np.abs(scores) <= np.finfo(np.float32).max
         if not usable.all():
             raise SettingsError(f"Member {usable.argmin()}'s return is {scores[usable.argmin()]}.")
@@ -208,8 +224,11 @@ class SearchAgent(Agent):
         if arrays["asked"]:
             self.ask()
 
-    def close(self) -> None:
+    def _dismiss(self) -> None:
         if self._crew is not None:
             self._crew.close()
             self._crew = None
+
+    def close(self) -> None:
+        self._dismiss()
         super().close()

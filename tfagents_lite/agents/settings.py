@@ -134,14 +134,20 @@ class AgentSettings(pydantic.BaseModel):
         """TOML and the command line can only say None in words."""
         field = cls.model_fields.get(name)
         optional = field and (field.default is None or type(None) in get_args(field.annotation))
-        return bool(optional) and isinstance(value, str) and value.strip().lower() in ("none", "null")
+        return (
+            bool(optional) and isinstance(value, str) and value.strip().lower() in ("none", "null")
+        )
 
     @classmethod
     def _explain(cls, agent: str, name: str, values: Mapping[str, Any], error: Any) -> str:
         if error["type"] == "extra_forbidden":
             plain = name.strip().lower().replace("-", "_")
             close = difflib.get_close_matches(_ALIASES.get(plain, plain), cls.model_fields, 1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"It has: {', '.join(cls.model_fields)}."
+            hint = (
+                f"Did you mean {close[0]!r}?"
+                if close
+                else f"It has: {', '.join(cls.model_fields)}."
+            )
             return f"{agent} has no setting {name!r}. {hint}"
         cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         if error["type"].startswith(("greater", "less")):
@@ -157,7 +163,11 @@ def _range(field: Any) -> str | None:
         return f"it must be from {limits['ge']} to {limits['le']}"
     if any(hasattr(rule, "lt") for rule in field.metadata):
         return f"it must be at least {limits.get('ge', 0)} and below 2**53"
-    return "it must be " + " and ".join(f"{words[k]} {v}" for k, v in limits.items()) if limits else None
+    return (
+        "it must be " + " and ".join(f"{words[k]} {v}" for k, v in limits.items())
+        if limits
+        else None
+    )
 
 
 class GradientSettings(AgentSettings):

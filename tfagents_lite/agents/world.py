@@ -51,7 +51,9 @@ class World:
             self._adapt(1, False)
             self.task = Task(spaces[0], spaces[1], masked, self.settings.frame_stack)
         else:
-            raise SettingsError("An agent needs an env, or both observation_space and action_space.")
+            raise SettingsError(
+                "An agent needs an env, or both observation_space and action_space."
+            )
         self._check_processes()
 
     def _adapt(self, size: int | None, atari: bool) -> None:
@@ -63,9 +65,14 @@ class World:
         elif size is not None:
             # With fewer envs than the default, a longer rollout keeps the batch its size.
             length = getattr(settings, "rollout_length", 1)
-            defaults |= {"num_envs": size, "rollout_length": max(length, length * settings.num_envs // size)}
+            defaults |= {
+                "num_envs": size,
+                "rollout_length": max(length, length * settings.num_envs // size),
+            }
         unset = type(settings).model_fields.keys() - settings.model_fields_set
-        self.settings = settings.model_copy(update={k: v for k, v in defaults.items() if k in unset})
+        self.settings = settings.model_copy(
+            update={k: v for k, v in defaults.items() if k in unset}
+        )
         self._require_size(size)
 
     def _require_size(self, size: int | None) -> None:
@@ -80,7 +87,11 @@ class World:
         if settings.subprocess and settings.workers:
             raise SettingsError("Choose subprocess=True or workers, not both.")
         can_copy = self.id is not None if self._origin is None else self._origin.factory is not None
-        if (settings.subprocess or settings.workers) and not can_copy and (self._origin or not self.name):
+        if (
+            (settings.subprocess or settings.workers)
+            and not can_copy
+            and (self._origin or not self.name)
+        ):
             raise SettingsError(
                 "subprocess and workers need a Gymnasium id, or a function that makes one "
                 "Gymnasium env. A TensorFlow env is faster inside the loop."

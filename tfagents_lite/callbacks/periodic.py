@@ -21,4 +21,6 @@ class Periodic(Callback):
 
     def _due(self, default: int) -> bool:
         period, before, self._seen = self.every or default, self._seen, self.model.steps
-        return bool(self._seen // period > before // period or self._seen >= self.params["last_step"])
+        return bool(
+            self._seen // period > before // period or self._seen >= self.params["last_step"]
+        )

@@ -83,7 +83,9 @@ class StopAtReturn(Callback):
         evaluated = any(isinstance(other, Evaluate) for other in self.params["callbacks"])
         self._tag = self.monitor or ("eval/return" if evaluated else "train/return")
         if not self._tag.startswith(("train/", "info/", "eval/" if evaluated else "train/")):
-            raise SettingsError(f"StopAtReturn would wait for ever: no callback logs {self._tag!r}.")
+            raise SettingsError(
+                f"StopAtReturn would wait for ever: no callback logs {self._tag!r}."
+            )
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if self._tag in logs and logs[self._tag] >= self.target:

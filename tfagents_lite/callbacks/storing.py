@@ -64,7 +64,9 @@ class Checkpoint(Periodic):
         if steps != self._saved:
             self.model.save(self.directory / checkpoint_name(steps), self.replay)
             self._saved = steps
-            for _, path in [x for x in checkpoints_in(self.directory) if x[0] <= steps][self.keep :]:
+            for _, path in [x for x in checkpoints_in(self.directory) if x[0] <= steps][
+                self.keep :
+            ]:
                 path.unlink()
         now = time.monotonic()
         self._next_time = now + max(_LEAST_SECONDS, (now - began) / _MOST_SHARE_OF_TIME)

@@ -54,7 +54,9 @@ class TensorBoard(Periodic):
 
     def _write(self, step: int, **content: Any) -> None:
         with storage_errors(self.log_dir):
-            self._writer.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
+            self._writer.write(
+                Event(wall_time=time.time(), step=step, **content).SerializeToString()
+            )
             self._writer.flush()
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
@@ -75,7 +77,9 @@ class TensorBoard(Periodic):
             name: value if isinstance(value, bool | int | float | str) else json.dumps(value)
             for name, value in (described | readable(agent.get_config())).items()
         }
-        self._write(agent.steps, summary=hparams_pb(values, trial_id="/".join(self.log_dir.parts[-2:])))
+        self._write(
+            agent.steps, summary=hparams_pb(values, trial_id="/".join(self.log_dir.parts[-2:]))
+        )
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         summary = Summary()

@@ -48,7 +48,9 @@ class Video(Periodic):
         self._stage = Stage(origin, world.task, "rgb_array")
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        if self._stage is None or not self._due(max(1, self.params["last_step"] // _VIDEOS_PER_RUN)):
+        if self._stage is None or not self._due(
+            max(1, self.params["last_step"] // _VIDEOS_PER_RUN)
+        ):
             return
         agent = self.model
         frames = self._stage.frames(agent._best_actions, 1, agent.seed, self.max_steps)

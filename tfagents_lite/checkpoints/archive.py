@@ -44,7 +44,9 @@ class Archive:
         if not zipfile.is_zipfile(path):
             with path.open("rb") as file:
                 begun = b"PK\x03\x04".startswith(file.read(4))
-            raise DamagedError(f"{path} is {'truncated' if begun else 'corrupt, or not a checkpoint'}.")
+            raise DamagedError(
+                f"{path} is {'truncated' if begun else 'corrupt, or not a checkpoint'}."
+            )
         with self._reading():
             self._zip = zipfile.ZipFile(path)
             if _MANIFEST not in self._zip.namelist():

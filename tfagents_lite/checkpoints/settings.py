@@ -59,7 +59,9 @@ def _encode(value: Any, built: keras.Layer | None) -> Any:
     return {"$keras": json.loads(text), "builder": not isinstance(value, _KERAS_KINDS)}
 
 
-def encode_settings(settings: Mapping[str, Any], built: Mapping[str, keras.Layer]) -> dict[str, Any]:
+def encode_settings(
+    settings: Mapping[str, Any], built: Mapping[str, keras.Layer]
+) -> dict[str, Any]:
     """`built` holds the model that each builder made. What cannot be stored is marked as such."""
     encoded = {}
     for name, value in settings.items():
@@ -121,7 +123,9 @@ def _decode(value: Any, custom_objects: Mapping[str, Any]) -> Any:
     return build if value["builder"] else first
 
 
-def decode_settings(encoded: Mapping[str, Any], custom_objects: Mapping[str, Any]) -> dict[str, Any]:
+def decode_settings(
+    encoded: Mapping[str, Any], custom_objects: Mapping[str, Any]
+) -> dict[str, Any]:
     settings = {}
     for name, value in encoded.items():
         try:

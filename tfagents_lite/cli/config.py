@@ -27,7 +27,9 @@ def _require_shallow(text: str, where: str) -> None:
     depth = 0
     for number, line in enumerate(text.split("\n"), 1):
         bare = _QUOTED.sub("", line)
-        deepest = depth + bare.split("=")[0].count(".") * ("=" in bare or bare.lstrip()[:1] == "[" and not depth)
+        deepest = depth + bare.split("=")[0].count(".") * (
+            "=" in bare or bare.lstrip()[:1] == "[" and not depth
+        )
         for character in bare:
             depth += (character in "[{") - (character in "]}")
             deepest = max(deepest, depth)
@@ -72,14 +74,21 @@ def _decode(path: Path) -> str:
     except OSError as error:
         raise NotFoundError(f"Cannot read {path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
-        raise SettingsError(f"{path} is over {MAX_BYTES // 1024} KiB, too large for a settings file.")
+        raise SettingsError(
+            f"{path} is over {MAX_BYTES // 1024} KiB, too large for a settings file."
+        )
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = raw.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
         raise SettingsError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ").rstrip("\x1a")
+    return (
+        text.replace("\r\n", "\n")
+        .replace("\r", "\n")
+        .replace("\N{NO-BREAK SPACE}", " ")
+        .rstrip("\x1a")
+    )
 
 
 def _mend(line: str) -> str:
@@ -131,7 +140,9 @@ class Config:
                 mended.add(number)
                 lines[number - 1] = _mend(lines[number - 1])
             except (ValueError, RecursionError):
-                raise SettingsError(f"{self.path} has a value that is too long or too deep.") from None
+                raise SettingsError(
+                    f"{self.path} has a value that is too long or too deep."
+                ) from None
 
     def _take(self, table: Mapping[str, Any], top: bool) -> None:
         for key, value in table.items():

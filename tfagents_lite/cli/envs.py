@@ -24,7 +24,9 @@ def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.resolve().parent))  # So that it finds its neighbours, as a script does.
+    sys.path.append(
+        str(path.resolve().parent)
+    )  # So that it finds its neighbours, as a script does.
     spec.loader.exec_module(module)
     # Other processes cannot import it by that name.
     cloudpickle.register_pickle_by_value(module)
@@ -49,10 +51,16 @@ def resolve_env(name: str) -> Any:
     source, _, attribute = (part.strip() for part in name.rpartition(":"))
     if not source or not attribute:
         raise EnvError(f"Name the env's class or function too, as in {name.strip(' :')}:MyEnv.")
-    module = _import_file(Path(source).expanduser()) if source.endswith(".py") else _import_module(source)
+    module = (
+        _import_file(Path(source).expanduser())
+        if source.endswith(".py")
+        else _import_module(source)
+    )
     if hasattr(module, attribute):
         return getattr(module, attribute)
     if attribute in gymnasium.registry:
         return attribute
-    defined = [k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__]
+    defined = [
+        k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
+    ]
     raise EnvError(f"{source} has no {attribute!r}. It defines: {', '.join(defined) or 'nothing'}.")

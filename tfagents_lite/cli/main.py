@@ -43,7 +43,8 @@ MaxSteps = Annotated[str | None, _count("Cut each episode here.")]
 Episodes = Annotated[str, _count("How many episodes to play.")]
 Sets = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="Change a setting.")]
 EnvSets = Annotated[
-    list[str] | None, Option("--set", metavar="env_kwargs.NAME=VALUE", help="An argument for the env.")
+    list[str] | None,
+    Option("--set", metavar="env_kwargs.NAME=VALUE", help="An argument for the env."),
 ]
 ConfigFile = Annotated[Path | None, Option(metavar="FILE.toml", help="Read settings from a file.")]
 UsePreset = Annotated[bool, Option(help="Start from the env's tuned settings, if it has some.")]
@@ -58,7 +59,9 @@ def _version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, Option("--version", callback=_version, help="Print the version.")] = False,
+    version: Annotated[
+        bool, Option("--version", callback=_version, help="Print the version.")
+    ] = False,
 ) -> None:
     """Train reinforcement-learning agents, watch them, and export them for TF Serving."""
 
@@ -123,7 +126,9 @@ def train(
 @app.command()
 def resume(
     run: Run,
-    env: Annotated[str | None, Option(help="Your own env's name, which must be given again.")] = None,
+    env: Annotated[
+        str | None, Option(help="Your own env's name, which must be given again.")
+    ] = None,
     steps: Steps = None,
     sets: Sets = None,
 ) -> None:

@@ -79,9 +79,13 @@ class Plan:
                 if name in settings:
                     run[name] = _run_value(name, settings.pop(name))
             except SettingsError as error:
-                raise SettingsError(f"{sources[name]}: {error}") if name in sources else error from None
+                raise (
+                    SettingsError(f"{sources[name]}: {error}") if name in sources else error
+                ) from None
         if not {"agent", "env"} <= run.keys():
-            raise SettingsError("Name an agent and an env, as in: tfagents-lite train dqn CartPole-v1")
+            raise SettingsError(
+                "Name an agent and an env, as in: tfagents-lite train dqn CartPole-v1"
+            )
         recorded = config is not None and config.is_record
         preset = presets.lookup(run["agent"], run["env"]) if use_preset and not recorded else None
         if preset is not None:
@@ -108,13 +112,22 @@ class Plan:
     def write(self, path: Path, versions: Mapping[str, str]) -> None:
         run = {name: getattr(self, name) for name in _RUN_KEYS if getattr(self, name) is not None}
         settings = {name: "none" if x is None else x for name, x in self.settings.items()}
-        record = {"format_version": FORMAT_VERSION, **run, "settings": settings, "versions": dict(versions)}
+        record = {
+            "format_version": FORMAT_VERSION,
+            **run,
+            "settings": settings,
+            "versions": dict(versions),
+        }
         try:
             text = tomli_w.dumps(record)
         except TypeError:
-            raise SettingsError("env_kwargs cannot hold null, which settings.toml could not record.") from None
+            raise SettingsError(
+                "env_kwargs cannot hold null, which settings.toml could not record."
+            ) from None
         with atomic_write(path) as file:
             file.write(text.encode())
 
 
-_RUN_KEYS = [f.name for f in dataclasses.fields(Plan) if f.name not in ("settings", "preset", "sources")]
+_RUN_KEYS = [
+    f.name for f in dataclasses.fields(Plan) if f.name not in ("settings", "preset", "sources")
+]

@@ -19,7 +19,9 @@ def threads_for(settings: Mapping[str, Any], env: str) -> int:
     if env.lower().startswith("ale/"):
         return 0
     units = sorted(settings.get("hidden_units", ()))[-2:]
-    rows = settings.get("batch_size") or settings.get("num_envs", 1) * settings.get("rollout_length", 1)
+    rows = settings.get("batch_size") or settings.get("num_envs", 1) * settings.get(
+        "rollout_length", 1
+    )
     return 0 if units and rows * units[0] * units[-1] >= _WORTH_THREADS else 1
 
 

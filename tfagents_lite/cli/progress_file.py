@@ -60,7 +60,10 @@ class ProgressFile(Callback):
         csv.writer(text, lineterminator="\n").writerows(
             [self._columns] * header
             + [
-                [f"{row[tag]:.{16 if tag == _STEPS else 7}g}" if tag in row else "" for tag in self._columns]
+                [
+                    f"{row[tag]:.{16 if tag == _STEPS else 7}g}" if tag in row else ""
+                    for tag in self._columns
+                ]
                 for row in rows
             ]
         )

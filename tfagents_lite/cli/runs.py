@@ -55,7 +55,11 @@ def _require_unused(out: Path) -> None:
     if out.is_file():
         raise StorageError(f"{out} is a file. Give --out a new folder.")
     if out.is_dir() and any(not p.name.startswith((".lock", PARTIAL)) for p in out.iterdir()):
-        hint = f"Continue it with: tfagents-lite resume {shlex.quote(str(out))}" if (out / SETTINGS).exists() else "Choose another --out."
+        hint = (
+            f"Continue it with: tfagents-lite resume {shlex.quote(str(out))}"
+            if (out / SETTINGS).exists()
+            else "Choose another --out."
+        )
         raise StorageError(f"{out} is not empty, and train never overwrites. {hint}")
 
 
@@ -89,20 +93,27 @@ def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
                 plan,
                 seed=agent.seed,
                 settings=readable(agent.get_config()),
-                eval_every=plan.eval_every or epoch * max(1, round(plan.steps / _EVALUATIONS / epoch)),
+                eval_every=plan.eval_every
+                or epoch * max(1, round(plan.steps / _EVALUATIONS / epoch)),
             )
             plan.write(out / SETTINGS, versions())
             return _carry_out(plan, agent, out, verbose)
 
 
-def resume(run: Path, env: str | None, steps: Any, changes: Mapping[str, Any], verbose: Any = "auto") -> int:
+def resume(
+    run: Path, env: str | None, steps: Any, changes: Mapping[str, Any], verbose: Any = "auto"
+) -> int:
     if fixed := sorted(changes.keys() - set(_CHANGEABLE)):
         raise SettingsError(f"A run cannot change its {fixed[0]}, only: {', '.join(_CHANGEABLE)}.")
     plan = read_plan(run, env=env, steps=steps, **changes)
     with lock_folder(run):
         made = _prepare(plan)
         if checkpoints_in(run / "checkpoints"):
-            agent = tfl.load(run, made, **{name: plan.settings[name] for name in _CHANGEABLE if name in plan.settings})
+            agent = tfl.load(
+                run,
+                made,
+                **{name: plan.settings[name] for name in _CHANGEABLE if name in plan.settings},
+            )
             print(f"Resuming {run} at step {agent.steps:,} of {plan.steps:,}.")
         else:
             agent = getattr(tfl, plan.agent)(made, seed=plan.seed, **plan.settings)
@@ -124,7 +135,9 @@ class _Signals(Callback):
             self.received = number
             signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-        before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        before = {
+            number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)
+        }
         try:
             yield
         finally:
@@ -150,11 +163,15 @@ def _carry_out(plan: Plan, agent: Any, run: Path, verbose: Any) -> int:
     reached = plan.stop_at is not None and agent.best and agent.best.mean_return >= plan.stop_at
     if agent.steps < plan.steps and not reached:
         (run / RESULT).unlink(missing_ok=True)
-        epoch = min(filter(None, (default_epoch(plan.steps), plan.eval_every, plan.checkpoint_every)))
+        epoch = min(
+            filter(None, (default_epoch(plan.steps), plan.eval_every, plan.checkpoint_every))
+        )
         with signals.caught():
             agent.fit(plan.steps - agent._requested, callbacks, verbose, epoch)
     if signals.received:
-        print(f"Stopped and saved at step {agent.steps:,}. Continue with: tfagents-lite resume {quoted}")
+        print(
+            f"Stopped and saved at step {agent.steps:,}. Continue with: tfagents-lite resume {quoted}"
+        )
         return 128 + signals.received
     if (run / RESULT).exists():
         print("The run is complete. To train further, give a larger total with --steps.")

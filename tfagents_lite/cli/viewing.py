@@ -36,7 +36,9 @@ class _Player:
 
     def meet(self, env: Any, **extra: Any) -> Origin:
         if self._checkpoint:
-            trained = same_task_kwargs(env, self.policy._world.name, self.policy.settings.env_kwargs)
+            trained = same_task_kwargs(
+                env, self.policy._world.name, self.policy.settings.env_kwargs
+            )
             self.task = self.policy._task
             return Origin(env, trained | self._kwargs | extra)
         origin, self.task = self.policy._meet(env, None, **self._kwargs, **extra)
@@ -50,7 +52,10 @@ class _Player:
 
 def evaluate(source: str, env: str, env_kwargs: Mapping[str, Any], *arguments: Any) -> Any:
     player = _Player(source, env, env_kwargs)
-    with player.policy, contextlib.closing(Evaluator(player.meet(player.env), player.task)) as evaluator:
+    with (
+        player.policy,
+        contextlib.closing(Evaluator(player.meet(player.env), player.task)) as evaluator,
+    ):
         return evaluator.run(player.act, *arguments)
 
 
@@ -59,7 +64,13 @@ def _has_display() -> bool:
 
 
 def play(
-    source: str, env: str, env_kwargs: Mapping[str, Any], out: Path | None, episodes: Any, seed: Any, max_steps: Any
+    source: str,
+    env: str,
+    env_kwargs: Mapping[str, Any],
+    out: Path | None,
+    episodes: Any,
+    seed: Any,
+    max_steps: Any,
 ) -> None:
     episodes = whole_number("episodes", episodes)
     seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
@@ -93,7 +104,9 @@ def export(run: Path, base: Path, kind: Any, keep: Any, last: bool) -> None:
 
 def plot_runs(runs: Sequence[Path], out: Path) -> None:
     """Runs that differ only in their seeds share a curve and a band."""
-    found = [path.parent for run in runs for path in sorted(run.rglob(SETTINGS)) or [run / SETTINGS]]
+    found = [
+        path.parent for run in runs for path in sorted(run.rglob(SETTINGS)) or [run / SETTINGS]
+    ]
     histories = [read_history(run) for run in found]
     plans = [read_plan(run) for run in found]
     groups = collections.defaultdict(list)

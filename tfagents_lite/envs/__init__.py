@@ -27,5 +27,8 @@ __all__ = [
 
 __getattr__ = lazy_attributes(
     __name__,
-    {**dict.fromkeys(__all__, "classic"), **dict.fromkeys(("Environment", "State", "TimeStep"), "environment")},
+    {
+        **dict.fromkeys(__all__, "classic"),
+        **dict.fromkeys(("Environment", "State", "TimeStep"), "environment"),
+    },
 )

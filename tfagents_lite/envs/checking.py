@@ -59,7 +59,9 @@ def _out_of_bounds(task: Task, seen: Arrays) -> dict[str, str]:
             slack = 1e-5 * np.abs(values.astype(np.float32))
             outside = (values + slack < low) | (values - slack > high)
             if outside.any():
-                found[field.name] = f"{field.label} reached {values[outside][0]:g}, outside {field.space}."
+                found[field.name] = (
+                    f"{field.label} reached {values[outside][0]:g}, outside {field.space}."
+                )
     return found
 
 
@@ -81,18 +83,24 @@ def _tensor_warnings(origin: Origin, task: Task) -> list[str]:
     state, seen = env.reset(key)
     for part in tf.nest.flatten(state):
         if not tf.is_tensor(part) or part.shape[:1] != [_TENSOR_ENVS]:
-            raise EnvError(f"Each part of {origin.name}'s state must be a tensor with num_envs rows.")
+            raise EnvError(
+                f"Each part of {origin.name}'s state must be a tensor with num_envs rows."
+            )
     arrays = {name: x.numpy() for name, x in seen.items()}
     action = tf.constant(_random_actions(task, arrays, _TENSOR_ENVS, np.random.default_rng(0)))
     arguments = (state, seen, action, key)
     first, second = ((env.reset(key), env.step(*arguments)) for _ in range(2))
     if not all(map(np.array_equal, tf.nest.flatten(first), tf.nest.flatten(second))):
-        raise EnvError(f"{origin.name} gives other results for the same key. Use tf.random.stateless_*.")
+        raise EnvError(
+            f"{origin.name} gives other results for the same key. Use tf.random.stateless_*."
+        )
     try:
         step = tf.function(lambda: env.step(*arguments), jit_compile=True, autograph=False)
         step.get_concrete_function()()
     except tf.errors.OperatorNotAllowedInGraphError as error:
-        raise EnvError(f"{origin.name} uses a tensor in a Python `if` or loop. Use tf.where.") from error
+        raise EnvError(
+            f"{origin.name} uses a tensor in a Python `if` or loop. Use tf.where."
+        ) from error
     except tf.errors.OpError:
         return ["XLA cannot compile it, so training will be slower."]
     return []

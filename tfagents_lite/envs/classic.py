@@ -94,7 +94,9 @@ class Acrobot(_Twin):
         sin, cos = tf.sin(elbow), tf.cos(elbow)
         inertia, coupling = 3.5 + cos, 1.25 + 0.5 * cos
         outer = 4.9 * tf.sin(shoulder + elbow)
-        inner = 14.7 * tf.sin(shoulder) + outer - sin * elbow_spin * (0.5 * elbow_spin + shoulder_spin)
+        inner = (
+            14.7 * tf.sin(shoulder) + outer - sin * elbow_spin * (0.5 * elbow_spin + shoulder_spin)
+        )
         elbow_turn = (
             torque + coupling / inertia * inner - 0.5 * tf.square(shoulder_spin) * sin - outer
         ) / (1.25 - tf.square(coupling) / inertia)

@@ -36,7 +36,11 @@ def same_task_kwargs(env: Any, trained_on: str | None, kwargs: dict[str, Any]) -
     if isinstance(env, str):
         name = canonical_id(env)
     else:
-        name = "" if hasattr(env, "step") and not isinstance(env, type) else getattr(env, "__name__", "")
+        name = (
+            ""
+            if hasattr(env, "step") and not isinstance(env, type)
+            else getattr(env, "__name__", "")
+        )
     same = trained_on is not None and name.removeprefix("tf/") == trained_on.removeprefix("tf/")
     return kwargs if same else {}
 

@@ -38,7 +38,13 @@ class _Child:
         paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
         # Its own session keeps the terminal's Ctrl-C for the parent to handle.
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "tfagents_lite.envs.worker", str(theirs.fileno()), str(os.getpid())],
+            [
+                sys.executable,
+                "-m",
+                "tfagents_lite.envs.worker",
+                str(theirs.fileno()),
+                str(os.getpid()),
+            ],
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             start_new_session=True,

@@ -110,9 +110,13 @@ class Stream:
         for step in range(max(lengths)):
             rows = [row for row in self._rows if step < lengths[row]]
             for row in rows:
-                actions[row] = np.frombuffer(state[f"actions/{row}"][step].tobytes(), dtype).reshape(shape)
+                actions[row] = np.frombuffer(
+                    state[f"actions/{row}"][step].tobytes(), dtype
+                ).reshape(shape)
             taken = actions.tobytes()
-            for row, (reward, *flags) in zip(rows, self.host.step(rows, actions[rows]), strict=True):
+            for row, (reward, *flags) in zip(
+                rows, self.host.step(rows, actions[rows]), strict=True
+            ):
                 if any(flags):
                     return f"env {row} ended early when its actions were replayed"
                 self._returns[row] += reward

@@ -43,7 +43,9 @@ def hidden_layers(
             layers.append(keras.layers.Dense(size, activation, kernel_initializer=start))
             continue
         # Batch statistics would cancel a bias.
-        dense = keras.layers.Dense(size, use_bias=normalization == "layer", kernel_initializer=start)
+        dense = keras.layers.Dense(
+            size, use_bias=normalization == "layer", kernel_initializer=start
+        )
         layers += [dense, *_normalizers(normalization), keras.layers.Activation(activation)]
     return layers
 
@@ -167,7 +169,10 @@ class Encoder(keras.Model):
         return parts[0] if len(parts) == 1 else tf.concat(parts, axis=1)
 
     def get_config(self) -> dict[str, Any]:
-        return {"name": self.name, "branches": keras.saving.serialize_keras_object(self.branches[:])}
+        return {
+            "name": self.name,
+            "branches": keras.saving.serialize_keras_object(self.branches[:]),
+        }
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Encoder":

@@ -29,7 +29,11 @@ class _Packed(keras.optimizers.Optimizer):
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
         weights = self._weights()
         given = zip(trainable_variables or weights, grads, strict=True)
-        found = {id(w.value if isinstance(w, keras.Variable) else w): g for w, g in given if g is not None}
+        found = {
+            id(w.value if isinstance(w, keras.Variable) else w): g
+            for w, g in given
+            if g is not None
+        }
         if found.keys() - {id(weight.value) for weight in weights}:
             raise UsageError("This optimizer was made for other variables. Use make_optimizer.")
         parts = [found.get(id(weight.value), tf.zeros(weight.shape)) for weight in weights]

@@ -64,7 +64,9 @@ class Preprocessor(keras.Layer):
         self.width = sum(field.size for field in self._normalized())
         if self.width:
             shape = (3, self.width)
-            self.totals = self.add_weight(shape, "zeros", "float64", trainable=False, autocast=False)
+            self.totals = self.add_weight(
+                shape, "zeros", "float64", trainable=False, autocast=False
+            )
             self.statistics = self.add_weight((2, self.width), "zeros", trainable=False)
             self.statistics.assign(mean_and_scale(self.totals.value))
         self.built = True
@@ -78,7 +80,8 @@ class Preprocessor(keras.Layer):
         if not self.width:
             return tf.zeros((3, 0), tf.float64)
         columns = [
-            tf.reshape(tf.cast(fields[f.name], tf.float32), [-1, f.size]) for f in self._normalized()
+            tf.reshape(tf.cast(fields[f.name], tf.float32), [-1, f.size])
+            for f in self._normalized()
         ]
         return moments(tf.concat(columns, axis=1), weight)
 

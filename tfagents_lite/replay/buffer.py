@@ -40,9 +40,7 @@ class Layout:
         self.rows = max(-(-capacity // num_envs), rollout_length)
         self.stack = task.frame_stack
         self.shared = [f for f in task.inputs if self._is_shared(f)]
-        self.frames = (
-            math.ceil(self.rows * (1 + _SPARE_FRAMES)) + (self.stack + 1) * rollout_length
-        )
+        self.frames = math.ceil(self.rows * (1 + _SPARE_FRAMES)) + (self.stack + 1) * rollout_length
         self.tables: dict[str, dict[str, tuple[int, ...]]] = {
             "float32": {"action": tuple(action.shape), "reward": (), "terminated": (), "first": ()}
         }
@@ -160,7 +158,11 @@ class Replay:
         if self._tree is None:
             bits = tf.random.stateless_uniform([count], key, None, None, tf.uint32)
             pick = tf.bitwise.right_shift(tf.cast(bits, tf.int64) * (end - oldest) * self._envs, 32)
-            row, env, priority = oldest + pick // self._envs, tf.cast(pick % self._envs, tf.int32), None
+            row, env, priority = (
+                oldest + pick // self._envs,
+                tf.cast(pick % self._envs, tf.int32),
+                None,
+            )
         else:
             slot, priority = self._tree.sample(count, key)
             row = oldest + (tf.cast(slot // self._envs, tf.int64) - oldest) % self._rows

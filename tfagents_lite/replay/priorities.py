@@ -39,4 +39,6 @@ class SumTree:
             reached = (starts <= draw * ends[:, -1:]) & (children > 0)
             child = tf.reduce_max(tf.where(reached, slots, 0), axis=1)
             index = index * _BRANCHES + child
-        return index, tf.reduce_sum(tf.where(tf.equal(child[:, None], slots), children, 0.0), axis=1)
+        return index, tf.reduce_sum(
+            tf.where(tf.equal(child[:, None], slots), children, 0.0), axis=1
+        )

@@ -53,7 +53,9 @@ class Frames:
     def write(self, position: tf.Tensor, observation: tf.Tensor, outcome: tf.Tensor) -> None:
         """Store `[time, envs]` steps. `position` is where each outcome's newest frame goes."""
         stack, width = self._field.stack, self.variable.shape[1]
-        before, after = (tf.reshape(x, [*position.shape, stack, width]) for x in (observation, outcome))
+        before, after = (
+            tf.reshape(x, [*position.shape, stack, width]) for x in (observation, outcome)
+        )
         # Mid-episode the older frames are there already, and are rewritten unchanged.
         places = position[..., None] + tf.range(-stack, 1, dtype=tf.int64)
         slots = self._slots(places, tf.range(self._num_envs)[:, None])

@@ -31,7 +31,9 @@ class ExportedPolicy:
     def _inputs(self, observation: Any, mask: Any, batched: bool) -> Arrays:
         raise NotImplementedError
 
-    def _meet(self, env: Any, kwargs: Mapping[str, Any] | None = None, **extra: Any) -> tuple[Origin, Task]:
+    def _meet(
+        self, env: Any, kwargs: Mapping[str, Any] | None = None, **extra: Any
+    ) -> tuple[Origin, Task]:
         """The env, and the task as this policy sees it."""
         raise NotImplementedError
 
@@ -40,7 +42,9 @@ class ExportedPolicy:
         if not deterministic and "sample" not in self._run.signatures:
             raise UsageError("This policy is deterministic, so it cannot sample.")
         inputs = self._inputs(observation, action_mask, batched=False)
-        return self._member(self._run("serving_default" if deterministic else "sample", inputs)["action"][0])
+        return self._member(
+            self._run("serving_default" if deterministic else "sample", inputs)["action"][0]
+        )
 
     def _member(self, action: np.ndarray) -> Any:
         return int(action) if action.ndim == 0 and action.dtype.kind == "i" else np.asarray(action)
@@ -88,13 +92,17 @@ class _FolderPolicy(ExportedPolicy):
 
     def _inputs(self, observation: Any, mask: Any, batched: bool) -> Arrays:
         if mask is not None and not self._task.masked:
-            raise SpaceError("This policy was trained without action masks, so its export takes none.")
+            raise SpaceError(
+                "This policy was trained without action masks, so its export takes none."
+            )
         return to_wire(self._task, self._task.read(observation, mask, batched))
 
     def _member(self, action: np.ndarray) -> Any:
         return self._task.actions.member(action)
 
-    def _meet(self, env: Any, kwargs: Mapping[str, Any] | None = None, **extra: Any) -> tuple[Origin, Task]:
+    def _meet(
+        self, env: Any, kwargs: Mapping[str, Any] | None = None, **extra: Any
+    ) -> tuple[Origin, Task]:
         if kwargs is None:
             kwargs = same_task_kwargs(env, self.card["env"], self.card["settings"]["env_kwargs"])
         if not isinstance(kwargs, Mapping):
@@ -127,7 +135,11 @@ class _ServedPolicy(ExportedPolicy):
         if mask is None and isinstance(observation, Mapping):
             mask = observation.get(MASK)
         if mask is not None:
-            given[MASK] = np.concatenate(mask, axis=-1) if isinstance(mask, tuple) and np.ndim(mask[0]) else mask
+            given[MASK] = (
+                np.concatenate(mask, axis=-1)
+                if isinstance(mask, tuple) and np.ndim(mask[0])
+                else mask
+            )
         if given.keys() != wanted.keys():
             raise SpaceError(f"The served policy takes {sorted(wanted)}, not {sorted(given)}.")
         inputs = {}
@@ -147,7 +159,9 @@ class _ServedPolicy(ExportedPolicy):
             task.actions.encode(action)  # Raises if the model was made for another action space.
         return actions
 
-    def _meet(self, env: Any, kwargs: Mapping[str, Any] | None = None, **extra: Any) -> tuple[Origin, Task]:
+    def _meet(
+        self, env: Any, kwargs: Mapping[str, Any] | None = None, **extra: Any
+    ) -> tuple[Origin, Task]:
         origin = Origin(env, {**(kwargs or {}), **extra})
         wanted = {name: shape for name, (_, shape) in self._run.inputs.items()}
         stacks = {shape[0] for shape in wanted.values() if shape}
@@ -167,7 +181,9 @@ def _find_version(path: Path) -> Path:
             if not (found[-1][1] / "saved_model.pb").is_file():
                 raise NotFoundError(f"The newest version, {found[-1][1]}, is not a SavedModel.")
             return found[-1][1]
-    hint = " For a checkpoint, use tfl.load." if path.is_file() or any(path.glob("**/*.tfl")) else ""
+    hint = (
+        " For a checkpoint, use tfl.load." if path.is_file() or any(path.glob("**/*.tfl")) else ""
+    )
     raise NotFoundError(f"There is no exported policy at {path}.{hint}")
 
 
@@ -185,5 +201,7 @@ def load_policy(
     if isinstance(path_or_url, str) and "://" in path_or_url:
         if not (isinstance(timeout, int | float) and timeout > 0):
             raise SettingsError(f"timeout must be above 0 seconds, not {timeout!r}.")
-        return _ServedPolicy(Server(path_or_url, timeout, whole_number("retries", retries, least=0)))
+        return _ServedPolicy(
+            Server(path_or_url, timeout, whole_number("retries", retries, least=0))
+        )
     return _FolderPolicy(_find_version(Path(path_or_url)))

@@ -24,7 +24,9 @@ _ROWS = 8
 Run = Callable[[str, Arrays], Arrays]
 
 
-def export(policy: Policy, base: Path, card: Mapping[str, Any], kind: str, keep: int | None) -> Path:
+def export(
+    policy: Policy, base: Path, card: Mapping[str, Any], kind: str, keep: int | None
+) -> Path:
     kind = str(kind).strip().lower()
     if kind not in _MODEL_FILES:
         raise SettingsError(f"format is 'savedmodel' or 'litert', not {kind!r}.")
@@ -49,7 +51,9 @@ def _require_suitable(base: Path, kind: str) -> None:
         raise ExportError(f"{base} is itself a version. Export to its parent, {base.parent}.")
     for other, name in _MODEL_FILES.items():
         if other != kind and any(base.glob(f"[0-9]*/{name}")):
-            raise ExportError(f"{base} holds {other} versions. Give each format a folder of its own.")
+            raise ExportError(
+                f"{base} holds {other} versions. Give each format a folder of its own."
+            )
 
 
 def _culprit(policy: Policy, node_name: str) -> str:
@@ -70,7 +74,9 @@ def _require_portable(policy: Policy, function: Any) -> None:
         if node.op in PYTHON_OPS:
             return "calls back into Python, which a server does not have. Use TensorFlow ops"
         called = [library[a.func.name] for a in node.attr.values() if a.func.name in library]
-        if any("_XlaMustCompile" in x.attr and x.attr["_XlaMustCompile"].b for x in [node, *called]):
+        if any(
+            "_XlaMustCompile" in x.attr and x.attr["_XlaMustCompile"].b for x in [node, *called]
+        ):
             return (
                 "needs XLA, which a stock server has switched off. Drop jit_compile, and avoid "
                 "grouped or channels-first convolutions"
@@ -102,7 +108,9 @@ def _write_savedmodel(policy: Policy, draft: Path, fields: Arrays) -> list[str]:
         if "sample" in signatures:
             runtime("sample", to_wire(policy.task, fields))
     except (SpaceError, tf.errors.OpError) as error:
-        raise ExportError(f"The exported graph fails when run as a server runs it: {error}") from error
+        raise ExportError(
+            f"The exported graph fails when run as a server runs it: {error}"
+        ) from error
     finally:
         runtime.close()
     return signatures
@@ -128,10 +136,15 @@ def _write_litert(policy: Policy, draft: Path, fields: Arrays) -> list[str]:
 
 def _require_agreement(policy: Policy, run: Run, fields: Arrays) -> None:
     """The export must match the live policy, on a batch and on one of its rows alone."""
-    live = {k: np.asarray(x) for k, x in policy.details(tf.nest.map_structure(tf.constant, fields)).items()}
+    live = {
+        k: np.asarray(x)
+        for k, x in policy.details(tf.nest.map_structure(tf.constant, fields)).items()
+    }
     wire = to_wire(policy.task, fields)
     whole, alone = run("details", wire), run("details", {k: x[-1:] for k, x in wire.items()})
-    if not np.allclose(run("serving_default", wire)["action"], whole["action"], rtol=1e-4, atol=1e-4):
+    if not np.allclose(
+        run("serving_default", wire)["action"], whole["action"], rtol=1e-4, atol=1e-4
+    ):
         raise ExportError("The policy gives another action each time it is called.")
     for name, expected in live.items():
         # Rounding may tip a near tie, so a discrete action is judged by the scores behind it.
@@ -139,7 +152,9 @@ def _require_agreement(policy: Policy, run: Run, fields: Arrays) -> None:
             continue
         slack = 1e-3 * np.abs(expected[np.abs(expected) < 1e38]).max(initial=0.0) + 1e-5
         if not np.allclose(whole[name], expected, rtol=0, atol=slack):
-            raise ExportError(f"The export's {name} differs from the live policy's. Is a layer random?")
+            raise ExportError(
+                f"The export's {name} differs from the live policy's. Is a layer random?"
+            )
         if not np.allclose(alone[name], expected[-1:], rtol=0, atol=slack):
             raise ExportError(
                 f"A row's {name} depends on the rest of its batch, which a server mixes from many "

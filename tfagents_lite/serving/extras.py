@@ -28,13 +28,17 @@ def _message(number: int, *parts: bytes) -> bytes:
 def _prediction_log(signature: str, inputs: Mapping[str, np.ndarray]) -> bytes:
     model_spec = _message(1, _message(3, signature.encode()))
     tensors = [
-        _message(2, _message(1, name.encode()), _message(2, tf.make_tensor_proto(x).SerializeToString()))
+        _message(
+            2, _message(1, name.encode()), _message(2, tf.make_tensor_proto(x).SerializeToString())
+        )
         for name, x in inputs.items()
     ]
     return _message(6, _message(1, model_spec, *tensors))
 
 
-def write_requests(version: Path, signatures: Sequence[str], inputs: Mapping[str, np.ndarray]) -> None:
+def write_requests(
+    version: Path, signatures: Sequence[str], inputs: Mapping[str, np.ndarray]
+) -> None:
     one = {name: values[:1] for name, values in inputs.items()}
     row = {name: values[0].tolist() for name, values in one.items()}
     request = {"instances": [row if len(row) > 1 else next(iter(row.values()))]}
@@ -44,12 +48,19 @@ def write_requests(version: Path, signatures: Sequence[str], inputs: Mapping[str
             writer.write(_prediction_log(signature, one))
 
 
-def write_card(version: Path, task: Task, signatures: Sequence[str], origin: Mapping[str, Any]) -> None:
+def write_card(
+    version: Path, task: Task, signatures: Sequence[str], origin: Mapping[str, Any]
+) -> None:
     inputs = {
         f.name: {"path": list(f.path), "dtype": f.wire_dtype.name, "shape": [None, *f.shape]}
         for f in task.fields
     }
-    card = {"format_version": CARD_VERSION, **origin, "signatures": list(signatures), "inputs": inputs}
+    card = {
+        "format_version": CARD_VERSION,
+        **origin,
+        "signatures": list(signatures),
+        "inputs": inputs,
+    }
     (version / FOLDER).mkdir(exist_ok=True)
     text = json.dumps(card | {"spaces": task.describe()}, indent=2, allow_nan=False)
     (version / FOLDER / "card.json").write_text(text + "\n", "utf-8")
@@ -61,9 +72,13 @@ def read_card(version: Path) -> dict[str, Any]:
         card = dict(json.loads(path.read_text("utf-8-sig")))
         newer = card["format_version"] > CARD_VERSION
     except FileNotFoundError:
-        raise FormatError(f"{version} was not exported by tfagents_lite: it has no {FOLDER}/card.json.") from None
+        raise FormatError(
+            f"{version} was not exported by tfagents_lite: it has no {FOLDER}/card.json."
+        ) from None
     except (ValueError, KeyError, TypeError) as error:
         raise FormatError(f"{path} is corrupt: {error}.") from error
     if newer:
-        raise FormatError(f"{path} has the newer format {card['format_version']}. Upgrade tfagents_lite.")
+        raise FormatError(
+            f"{path} has the newer format {card['format_version']}. Upgrade tfagents_lite."
+        )
     return card

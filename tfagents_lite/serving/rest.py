@@ -25,7 +25,9 @@ class Server:
     def __init__(self, url: str, timeout: float, retries: int) -> None:
         self.url = url.strip().rstrip("/").removesuffix(":predict").removesuffix("/metadata")
         if not _URL.fullmatch(self.url):
-            raise SettingsError(f"{url} is not a model's address, such as http://localhost:8501/v1/models/NAME.")
+            raise SettingsError(
+                f"{url} is not a model's address, such as http://localhost:8501/v1/models/NAME."
+            )
         retry = urllib3.Retry(
             total=retries,
             redirect=False,
@@ -41,11 +43,16 @@ class Server:
         try:
             self._signatures = metadata["metadata"]["signature_def"]["signature_def"]
             self.inputs = {
-                name: (_dtype(tensor), tuple(int(d["size"]) for d in tensor["tensor_shape"]["dim"][1:]))
+                name: (
+                    _dtype(tensor),
+                    tuple(int(d["size"]) for d in tensor["tensor_shape"]["dim"][1:]),
+                )
                 for name, tensor in self._signatures["details"]["inputs"].items()
             }
         except (KeyError, TypeError, ValueError):
-            raise ServerError(f"The model at {self.url} was not exported by tfagents_lite.") from None
+            raise ServerError(
+                f"The model at {self.url} was not exported by tfagents_lite."
+            ) from None
 
     @property
     def signatures(self) -> list[str]:
@@ -80,7 +87,9 @@ class Server:
                 arrays = {name: np.array(named[name], _dtype(spec)) for name, spec in specs.items()}
             return {k: np.nan_to_num(x, nan=np.nan) for k, x in arrays.items()}
         except (KeyError, TypeError, ValueError) as error:
-            raise ServerError(f"{self.url} gave a reply that does not fit its signature.") from error
+            raise ServerError(
+                f"{self.url} gave a reply that does not fit its signature."
+            ) from error
 
     def close(self) -> None:
         self._pool.clear()

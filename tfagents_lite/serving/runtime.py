@@ -30,7 +30,9 @@ class Runtime:
         except (DecodeError, IndexError) as error:
             raise FormatError(f"{folder / 'saved_model.pb'} is corrupt.") from error
         if unsafe := {node.op for node in all_nodes(meta.graph_def)} & (PYTHON_OPS | _FILE_OPS):
-            raise FormatError(f"{folder} is not just a policy: it uses {', '.join(sorted(unsafe))}.")
+            raise FormatError(
+                f"{folder} is not just a policy: it uses {', '.join(sorted(unsafe))}."
+            )
         self._signatures = meta.signature_def
         graph = tf.Graph()
         with graph.as_default():
@@ -43,7 +45,9 @@ class Runtime:
             raise FormatError(f"The variables in {folder} are missing or corrupt.") from error
 
     def _restore(self, folder: Path, meta: meta_graph_pb2.MetaGraphDef) -> None:
-        assets = {a.tensor_info.name: str(folder / "assets" / a.filename) for a in meta.asset_file_def}
+        assets = {
+            a.tensor_info.name: str(folder / "assets" / a.filename) for a in meta.asset_file_def
+        }
         source = {meta.saver_def.filename_tensor_name: str(folder / "variables" / "variables")}
         self._session.run(meta.saver_def.restore_op_name, assets | source)
         if _INIT in self._signatures:
@@ -59,7 +63,9 @@ class Runtime:
         try:
             return dict(self._session.run({k: x.name for k, x in spec.outputs.items()}, feeds))
         except tf.errors.InvalidArgumentError as error:
-            raise SpaceError(f"The export refused this input: {error.message.strip()[-300:]}") from None
+            raise SpaceError(
+                f"The export refused this input: {error.message.strip()[-300:]}"
+            ) from None
 
     def close(self) -> None:
         self._session.close()

@@ -26,7 +26,9 @@ def _require(condition: tf.Tensor, message: str) -> Any:
 def _value_checks(task: Task, field: Field, values: tf.Tensor) -> list[Any]:
     if field.categories is None:
         finite = values.dtype.is_floating
-        return [_require(tf.math.is_finite(values), f"{field.name} is not finite")] if finite else []
+        return (
+            [_require(tf.math.is_finite(values), f"{field.name} is not finite")] if finite else []
+        )
     starts, counts = field.categories
     inside = (values >= starts) & (values < starts + counts)
     checks = [_require(inside, f"{field.name} is outside {field.space}")]
@@ -43,7 +45,9 @@ def _checked(task: Task, inputs: tuple[tf.Tensor, ...]) -> list[tf.Tensor]:
         tf.ensure_shape(x, (None, *field.shape), name=f"shape_of_{field.name}")
         for field, x in zip(task.fields, inputs, strict=True)
     ]
-    checks = [c for f, x in zip(task.fields, shaped, strict=True) for c in _value_checks(task, f, x)]
+    checks = [
+        c for f, x in zip(task.fields, shaped, strict=True) for c in _value_checks(task, f, x)
+    ]
     if len(shaped) > 1:
         rows = tf.stack([tf.shape(x)[0] for x in shaped])
         checks.append(_require(tf.equal(rows, rows[0]), "the inputs differ in batch size"))
@@ -63,7 +67,9 @@ def _serve(policy: Policy, signature: str, checked: bool, *inputs: tf.Tensor) ->
     fields = {f.name: tf.cast(x, f.dtype) for f, x in zip(task.fields, values, strict=True)}
     output = policy.network_output(fields)
     if checked:
-        with tf.control_dependencies([_require(tf.math.is_finite(output), "the policy overflowed on this input")]):
+        with tf.control_dependencies(
+            [_require(tf.math.is_finite(output), "the policy overflowed on this input")]
+        ):
             output = tf.identity(output)
     if signature == "details":
         return policy.details(fields, output)

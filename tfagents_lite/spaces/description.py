@@ -55,7 +55,9 @@ def rebuild(description: dict[str, Any]) -> spaces.Space:
     match description["type"]:
         case "Box":
             shape, dtype = tuple(description["shape"]), np.dtype(description["dtype"])
-            low, high = (np.array(description[end], object).astype(dtype) for end in ("low", "high"))
+            low, high = (
+                np.array(description[end], object).astype(dtype) for end in ("low", "high")
+            )
             low, high = (x.reshape(shape) if x.ndim else np.full(shape, x) for x in (low, high))
             return spaces.Box(low, high, shape, dtype.type)
         case "Discrete":

@@ -16,7 +16,10 @@ def _values(field: Field, unit: np.ndarray) -> np.ndarray:
     low, high = (bound.astype(np.float64) for bound in (field.space.low, field.space.high))
     wide = ~(high / 2 - low / 2 < _PLAUSIBLE_WIDTH)
     near = np.clip(0.0, low, high)
-    low, high = np.where(wide, np.maximum(low, near - 2), low), np.where(wide, np.minimum(high, near + 2), high)
+    low, high = (
+        np.where(wide, np.maximum(low, near - 2), low),
+        np.where(wide, np.minimum(high, near + 2), high),
+    )
     values = low + unit * (high - low)
     return np.asarray(values if field.space.dtype.kind == "f" else np.round(values))
 
@@ -29,6 +32,8 @@ def examples(task: Task, count: int) -> Arrays:
         for f in task.fields
     }
     if task.mask is not None and task.masked:
-        chosen = task.mask.offsets + generator.randint(task.mask.counts, size=(count, len(task.mask.counts)))
+        chosen = task.mask.offsets + generator.randint(
+            task.mask.counts, size=(count, len(task.mask.counts))
+        )
         np.put_along_axis(batch[task.mask.name], chosen, 1, axis=1)
     return batch

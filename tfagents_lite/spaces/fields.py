@@ -40,7 +40,10 @@ class Field:
         )
         if self.size == 0:
             raise SpaceError(f"{self.label} is empty: {space}.")
-        if self.categories and (abs(self.categories[0]) + self.categories[1]).max() > _EXACT_IN_FLOAT32:
+        if (
+            self.categories
+            and (abs(self.categories[0]) + self.categories[1]).max() > _EXACT_IN_FLOAT32
+        ):
             raise SpaceError(f"{self.label} has categories beyond 2**24: {space}. Use a Box.")
 
     @property

@@ -34,9 +34,15 @@ def tensor_names(paths: list[Path]) -> list[str]:
     """Unique lower-case identifiers. A path that already is one keeps it."""
     plain = ["_".join(map(str, path)) for path in paths]
     names: dict[int, str] = {}
-    for index in sorted(range(len(paths)), key=lambda i: not re.fullmatch(r"[a-z]\w*", plain[i], re.A)):
+    for index in sorted(
+        range(len(paths)), key=lambda i: not re.fullmatch(r"[a-z]\w*", plain[i], re.A)
+    ):
         base = re.sub(r"[^a-z0-9_]", "_", plain[index].lower())
-        if not base[:1].isalpha() or keyword.iskeyword(base) or base in ("self", MASK):
+        if (
+            not base[:1].isalpha()
+            or keyword.iskeyword(base)
+            or base in ("self", MASK, "member_", "weight_")
+        ):
             base = f"observation_{base}" if base else "observation"
         name, copies = base, 1
         while name in names.values():
@@ -87,12 +93,17 @@ class Task:
             raise SpaceError(f"Action masks need discrete actions, not {action_space}.")
         # Also kept for an unmasked task, since `act` accepts a mask regardless.
         self.mask = MaskField(self.actions.counts, keyed) if self.actions.discrete else None
-        self.fields: list[Field] = [*self.inputs, *([self.mask] if self.mask and self.masked else [])]
+        self.fields: list[Field] = [
+            *self.inputs,
+            *([self.mask] if self.mask and self.masked else []),
+        ]
 
     @property
     def observation_space(self) -> spaces.Space:
         """What the policy takes: the env's space, with frames stacked on a new first axis."""
-        return self.env_space if self.frame_stack == 1 else _stacked(self.env_space, self.frame_stack)
+        return (
+            self.env_space if self.frame_stack == 1 else _stacked(self.env_space, self.frame_stack)
+        )
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -167,7 +178,9 @@ class Task:
             if terminal is not None:
                 empty &= terminal == 0
             if empty.any():
-                return int(empty.argmax()), f"{MASK} allows no action in a state that is not terminal"
+                return int(
+                    empty.argmax()
+                ), f"{MASK} allows no action in a state that is not terminal"
         return None
 
     def read(self, observation: Any, mask: Any, batched: bool, terminal: bool = False) -> Arrays:

@@ -19,7 +19,9 @@ Explore = Callable[..., tuple[tf.Tensor, tf.Tensor, Any]]
 _UNROLL_UP_TO = 8
 
 
-def draws_for(draw: Draw, seed: int, step: Any, length: int, num_envs: int) -> tuple[Any, tf.Tensor]:
+def draws_for(
+    draw: Draw, seed: int, step: Any, length: int, num_envs: int
+) -> tuple[Any, tf.Tensor]:
     """The draws and the key of the rollout that starts at `step`."""
     step, key = tf.convert_to_tensor(step), stream_key(seed, "collect", step)
     offsets = np.arange(length * num_envs).reshape(length, num_envs, 1)
@@ -37,7 +39,12 @@ class Carry(NamedTuple):
 
 class Collector:
     def __init__(
-        self, source: TensorSource | HostSource, start: Carry, action: tf.TensorSpec, length: int, seed: int
+        self,
+        source: TensorSource | HostSource,
+        start: Carry,
+        action: tf.TensorSpec,
+        length: int,
+        seed: int,
     ) -> None:
         self.source, self.length, self._seed = source, length, seed
         self.num_envs = start.first.shape[0]
@@ -57,20 +64,29 @@ class Collector:
             env_key = key if on_host else fold_key(key, "env") + tf.stack([0, time * self.num_envs])
             env, result = self.source.step(carry.env, carry.observation, sent, env_key)
             row = Rollout(
-                carry.observation, action, result.reward, result.terminated, result.final, carry.first
+                carry.observation,
+                action,
+                result.reward,
+                result.terminated,
+                result.final,
+                carry.first,
             )
             return Carry(env, result.observation, result.ended, noise), row
 
         carry = tf.nest.map_structure(tf.convert_to_tensor, self.carry)
         if self.length <= (_UNROLL_UP_TO if on_host else 1) or tf.executing_eagerly():
             rows = []
-            for time, drawn in enumerate(zip(*map(tf.unstack, tf.nest.flatten(draws)), strict=True)):
+            for time, drawn in enumerate(
+                zip(*map(tf.unstack, tf.nest.flatten(draws)), strict=True)
+            ):
                 carry, row = advance(carry, time, tf.nest.pack_sequence_as(draws, drawn))
                 rows.append(row)
             return tf.nest.map_structure(lambda *xs: tf.stack(xs), *rows), carry
 
         def body(time: tf.Tensor, carry: Carry, arrays: Rollout) -> Any:
-            carry, row = advance(carry, time, tf.nest.map_structure(lambda x: tf.gather(x, time), draws))
+            carry, row = advance(
+                carry, time, tf.nest.map_structure(lambda x: tf.gather(x, time), draws)
+            )
             arrays = tf.nest.map_structure(lambda array, x: array.write(time, x), arrays, row)
             return time + 1, carry, arrays
 

@@ -58,7 +58,9 @@ def require_same_task(task: Task, origin: Origin) -> Task:
     difference = task.difference(theirs)
     if difference:
         origin.close()
-        raise SpaceError(f"This policy was made for other spaces than {origin.name}'s: {difference}.")
+        raise SpaceError(
+            f"This policy was made for other spaces than {origin.name}'s: {difference}."
+        )
     return theirs
 
 

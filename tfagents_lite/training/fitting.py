@@ -57,7 +57,9 @@ class Fit:
                 raise SettingsError(f"{callback!r} is not a keras.callbacks.Callback object.")
             if isinstance(callback, keras.callbacks.TensorBoard | keras.callbacks.ModelCheckpoint):
                 mine = type(callback).__name__.removeprefix("Model")
-                raise SettingsError(f"Keras's {type(callback).__name__} needs a model; use tfl.callbacks.{mine}.")
+                raise SettingsError(
+                    f"Keras's {type(callback).__name__} needs a model; use tfl.callbacks.{mine}."
+                )
         self._callbacks = sorted(given, key=lambda callback: getattr(callback, "_turn", 0))
         self._ours = [callback for callback in self._callbacks if isinstance(callback, Callback)]
         self._period = default_epoch(last_step - agent.steps)

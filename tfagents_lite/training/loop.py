@@ -54,6 +54,9 @@ class Loop:
     def snapshot(self) -> Arrays:
         raise NotImplementedError
 
+    def gauges(self) -> dict[str, float]:
+        return {}
+
     def close(self) -> None:
         """Stop any processes that the loop started."""
 
@@ -76,7 +79,10 @@ class _LocalLoop(Loop):
         if {k: x.shape for k, x in present.items()} != {k: x.shape for k, x in stored.items()}:
             return False
         carry = self._collector.carry
-        variables = [*carry.observation.values(), *tf.nest.flatten((carry.env, carry.first, carry.noise))]
+        variables = [
+            *carry.observation.values(),
+            *tf.nest.flatten((carry.env, carry.first, carry.noise)),
+        ]
         for variable, name in zip(variables, present, strict=True):
             variable.assign(saved[name])
         return True
@@ -149,7 +155,9 @@ def first_fault(task: Task, rollout: Rollout, done: int) -> EnvError:
             fault = unpaid[0], f"reward is {step.reward[unpaid[0]]}, which is not a finite float32"
         if fault is not None:
             return EnvError(f"Env {fault[0]}, step {done + time + 1}: {fault[1]}.")
-    return EnvError(f"After step {done} an env gave a value outside its space, and then did not again.")
+    return EnvError(
+        f"After step {done} an env gave a value outside its space, and then did not again."
+    )
 
 
 class HostLoop(_LocalLoop):

@@ -108,7 +108,9 @@ class Placement:
 
     def require_even_split(self, name: str, size: int) -> None:
         if size % len(self.devices):
-            raise SettingsError(f"{name} is {size}, which {len(self.devices)} replicas cannot share equally.")
+            raise SettingsError(
+                f"{name} is {size}, which {len(self.devices)} replicas cannot share equally."
+            )
 
     def when(self, condition: tf.Tensor, function: Callable[..., Any], *arguments: Any) -> None:
         """Run `function` if `condition` holds, from inside one replica's update."""

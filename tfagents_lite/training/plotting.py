@@ -30,7 +30,9 @@ def draw(axes: Axes, runs: Sequence[History], tag: str, smooth: bool = False, **
     table = np.array(
         [np.interp(grid, x, _running_mean(y) if smooth else y, right=np.nan) for x, y in curves]
     )
-    axes.plot(grid, np.nanmedian(table, axis=0), **({"marker": "."} if len(grid) == 1 else {}) | style)
+    axes.plot(
+        grid, np.nanmedian(table, axis=0), **({"marker": "."} if len(grid) == 1 else {}) | style
+    )
     if len(curves) > 1 and "alpha" not in style:
         low, high = np.nanmin(table, axis=0), np.nanmax(table, axis=0)
         axes.fill_between(grid, low, high, color=style["color"], alpha=0.15, linewidth=0)
@@ -65,9 +67,28 @@ def plot(groups: Mapping[str, Sequence[History]], path: str | os.PathLike[str] |
         # A dollar sign would start Matplotlib's maths mode.
         name = name.replace("$", r"\$") + (f" ({len(runs)} seeds)" if len(runs) > 1 else "")
         color, lead = f"C{index}", "" if alone else f"{name}: "
-        draw(panels[0], runs, "train/return", color=color, alpha=0.3, label="training" if alone else None)
-        draw(panels[0], runs, "train/return", True, color=color, label=f"{lead}training, running mean")
-        dots = {"marker": "o", "markersize": 3, "linestyle": "--", "color": "C1" if alone else color}
+        draw(
+            panels[0],
+            runs,
+            "train/return",
+            color=color,
+            alpha=0.3,
+            label="training" if alone else None,
+        )
+        draw(
+            panels[0],
+            runs,
+            "train/return",
+            True,
+            color=color,
+            label=f"{lead}training, running mean",
+        )
+        dots = {
+            "marker": "o",
+            "markersize": 3,
+            "linestyle": "--",
+            "color": "C1" if alone else color,
+        }
         draw(panels[0], runs, "eval/return", label=f"{lead}evaluation", **dots)
         for panel, tag in zip(panels[1:], lower, strict=True):
             draw(panel, runs, tag, color=color)

@@ -77,7 +77,9 @@ def play_in_graph(
         actions = tf.split(member_actions(policy, weights, fields), sizes)
         results = [
             env.step(state, observation, action, fold_key(key, "step") + tf.stack([0, time]))
-            for env, state, observation, action, key in zip(envs, states, seen, actions, keys, strict=True)
+            for env, state, observation, action, key in zip(
+                envs, states, seen, actions, keys, strict=True
+            )
         ]
         step = join([step for _, step in results])
         sound = (
@@ -102,7 +104,9 @@ def play_in_graph(
     def unfinished(time: Any, states: Any, seen: Any, playing: Any, played: Any, last: Any) -> Any:
         return (time < max_steps) & tf.reduce_any(playing > 0) & last[0]
 
-    states, seen = map(list, zip(*(env.reset(key) for env, key in zip(envs, keys, strict=True)), strict=True))
+    states, seen = map(
+        list, zip(*(env.reset(key) for env, key in zip(envs, keys, strict=True)), strict=True)
+    )
     fields, flags = join(seen), tf.zeros(total)
     nothing = Played(
         tf.zeros(total, tf.float64),
@@ -118,12 +122,12 @@ def play_in_graph(
 def play_on_host(
     host: Host, act: Any, rows: Sequence[int], counted: int, seeds: Sequence[int], max_steps: int
 ) -> Played:
-    """Play the members `rows`. `act` takes the fields with each row's `_member` and `_weight`."""
+    """Play the members `rows`. `act` takes the fields with each row's `member_` and `weight_`."""
     members, seen = np.array(rows, np.int32), []
 
     def choose(fields: Arrays, episode: np.ndarray, playing: np.ndarray) -> np.ndarray:
         weight = (playing & (members[episode] < counted)).astype(np.float32)
-        result = act({**fields, "_member": members[episode], "_weight": weight})
+        result = act({**fields, "member_": members[episode], "weight_": weight})
         seen[:] = [sum(seen, result["moments"])]
         return np.asarray(result["action"])
 

@@ -32,7 +32,10 @@ class Display:
             self._bar.start()
 
     def _describe(self, steps: int, score: float | None, now: float) -> str:
-        parts = [f"{steps:,}/{self._last:,} steps", f"return {'-' if score is None else f'{score:.1f}'}"]
+        parts = [
+            f"{steps:,}/{self._last:,} steps",
+            f"return {'-' if score is None else f'{score:.1f}'}",
+        ]
         # Timed from the first report, which comes after compiling.
         began, before = self._started = self._started or (now, steps)
         if steps > before and now > began:
@@ -49,7 +52,9 @@ class Display:
             self._bar.update(self._task, completed=steps - self._first, description=text)
         elif self._notebook:
             if share == 1 or now - self._shown[0] > 0.2:
-                bar = ("\N{FULL BLOCK}" * round(share * _BAR_WIDTH)).ljust(_BAR_WIDTH, "\N{LIGHT SHADE}")
+                bar = ("\N{FULL BLOCK}" * round(share * _BAR_WIDTH)).ljust(
+                    _BAR_WIDTH, "\N{LIGHT SHADE}"
+                )
                 print(f"\r{bar} {text:<70}", end="", flush=True)
                 self._shown = (now, 0)
         elif int(share * 10) > self._shown[1] or now - self._shown[0] > _SECONDS_PER_LINE:

@@ -35,7 +35,9 @@ def renderable(make: Callable[..., Origin], env: Any, mode: str) -> Origin:
     try:
         return make(env, render_mode=mode)
     except TypeError as error:
-        raise EnvError(f"The function that makes {origin.name} must take render_mode={mode!r}.") from error
+        raise EnvError(
+            f"The function that makes {origin.name} must take render_mode={mode!r}."
+        ) from error
 
 
 class Stage:
@@ -47,7 +49,9 @@ class Stage:
         group = origin.group(1)
         if origin.render_mode != mode or not isinstance(group, SerialGroup) or group.size != 1:
             group.close()
-            raise EnvError(f"To be shown, {origin.name} must be one Gymnasium env with render_mode={mode!r}.")
+            raise EnvError(
+                f"To be shown, {origin.name} must be one Gymnasium env with render_mode={mode!r}."
+            )
         self._host, self._env = Host(group, task), group.steppers[0].env
         self.fps = float(self._env.metadata.get("render_fps") or 30) / (4 if origin.atari else 1)
         self.returns: list[float] = []

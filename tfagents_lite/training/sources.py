@@ -98,5 +98,7 @@ class HostSource:
                 result.set_shape(spec.shape)
             *fields, signals = results
         half = len(self._names)
-        following, final = (dict(zip(self._names, x, strict=True)) for x in (fields[:half], fields[half:]))
+        following, final = (
+            dict(zip(self._names, x, strict=True)) for x in (fields[:half], fields[half:])
+        )
         return state, Step(following, final, *tf.unstack(signals, axis=1))

@@ -1,0 +1,1 @@
+"""Collecting on Ray workers. Only a run with `workers` imports this."""

@@ -1,0 +1,95 @@
+"""Joining a Ray cluster, or starting a private one."""
+
+import atexit
+import contextlib
+import os
+import signal
+import site
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tfagents_lite.errors import WorkerError, import_extra
+
+_users = 0
+_private_home: tempfile.TemporaryDirectory[str] | None = None
+_ours = False
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """Variables under which Ray stays on the loopback address and calls nobody.
+
+    Even with usage reports off it asks the cloud metadata addresses where it is running,
+    unless its home folder holds a cluster file.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n", "utf-8")
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "TFAGENTS_LITE_REAL_HOME": str(Path.home()),
+    }
+
+
+def restore_home() -> None:
+    """In a worker of a private cluster, give the user's env its usual home folder back."""
+    if home := os.environ.pop("TFAGENTS_LITE_REAL_HOME", None):
+        os.environ["HOME"] = home
+
+
+@contextlib.contextmanager
+def _globals_kept(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set `variables` for a while, and undo what `ray.init` does to the process."""
+    before = {name: os.environ.get(name) for name in variables}
+    handler, hook = signal.getsignal(signal.SIGTERM), sys.excepthook
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name) if value is None else os.environ.update({name: value})
+        sys.excepthook = hook
+        if threading.current_thread() is threading.main_thread() and handler is not None:
+            signal.signal(signal.SIGTERM, handler)
+
+
+def connect() -> Any:
+    """Returns the `ray` module, connected. Each call needs one of `disconnect`."""
+    global _users, _private_home, _ours
+    if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+        address = os.environ.get("RAY_ADDRESS") or "local"
+        options: dict[str, Any] = {"configure_logging": False, "log_to_driver": False}
+        variables = {}
+        if address == "local":
+            _private_home = tempfile.TemporaryDirectory(prefix="tfagents-lite-ray-")
+            atexit.register(_private_home.cleanup)
+            variables = private_environment(Path(_private_home.name))
+            options |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+        with _globals_kept(variables):
+            try:
+                import_extra("ray", "Training on workers", "ray").init(address, **options)
+            except ConnectionError as error:
+                raise WorkerError(f"Cannot reach the Ray cluster at {address}: {error}") from error
+        _ours = True
+    _users += 1
+    return sys.modules["ray"]
+
+
+def disconnect() -> None:
+    """The last user ends a connection that was made here, and with it a private cluster."""
+    global _users, _ours
+    _users -= 1
+    if _ours and not _users:
+        _ours = False
+        with _globals_kept({}):
+            sys.modules["ray"].shutdown()
+        if _private_home is not None:
+            _private_home.cleanup()
+
+
+def is_private() -> bool:
+    return _ours and (os.environ.get("RAY_ADDRESS") or "local") == "local"

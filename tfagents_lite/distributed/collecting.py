@@ -1,0 +1,176 @@
+"""The training loop with its collection on workers."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.distributed.crew import Crew
+from tfagents_lite.distributed.shipping import Parcel
+from tfagents_lite.envs.host import Totals
+from tfagents_lite.envs.origin import Origin
+from tfagents_lite.policies.policy import Policy
+from tfagents_lite.replay.rollout import Rollout
+from tfagents_lite.spaces.task import Arrays
+from tfagents_lite.training import metrics
+from tfagents_lite.training.collector import draws_for
+from tfagents_lite.training.loop import Learner, Loop, warn_of_new_episodes
+
+
+class _Piece(NamedTuple):
+    """One worker's rollout. `serial` counts its rollouts, and `version` dates its policy."""
+
+    worker: int
+    serial: int
+    version: int
+    rollout: Rollout
+
+
+def _pack(learner: Learner, policy: Policy, envs_each: int, noise_size: int) -> Parcel:
+    def drawn(step: Any) -> Any:
+        return draws_for(
+            learner.draw, learner.seed, step, learner.rollout_length, learner.num_envs
+        )[0]
+
+    example = drawn(tf.constant(0, tf.int64))
+
+    def explore(fields: Any, noise: tf.Tensor, first: tf.Tensor, draws: list[tf.Tensor]) -> Any:
+        given = noise if noise_size else ()
+        action, sent, after = learner.explore(
+            fields, given, first, tf.nest.pack_sequence_as(example, draws)
+        )
+        return action, sent, after if noise_size else noise
+
+    specs = [
+        {f.name: tf.TensorSpec((envs_each, *f.shape), f.dtype) for f in learner.task.fields},
+        tf.TensorSpec((envs_each, noise_size)),
+        tf.TensorSpec((envs_each,)),
+        [tf.TensorSpec((envs_each, *x.shape[2:]), x.dtype) for x in tf.nest.flatten(example)],
+    ]
+    draw = (lambda step: tf.nest.flatten(drawn(step)), [tf.TensorSpec((), tf.int64)])
+    return Parcel({"draw": draw, "explore": (explore, specs)}, policy.variables)
+
+
+class RemoteLoop(Loop):
+    """The learner takes one piece per worker at a time, as one rollout of all the envs.
+
+    With `staleness` None the workers move in step with it. Otherwise they run ahead, and it
+    takes the oldest pieces whoever made them. A piece is dropped if the learner has taken
+    more than `staleness` rollouts since its policy was sent out.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        origin: Origin,
+        policy: Policy,
+        saved: Arrays | None,
+        settings: Any,
+        staleness: int | None,
+    ) -> None:
+        self._learner, self._staleness = learner, staleness
+        self._rollout_steps = learner.num_envs * learner.rollout_length
+        noise_size = learner.noise.shape[1] if tf.is_tensor(learner.noise) else 0
+        self._parcel = _pack(learner, policy, learner.num_envs // settings.workers, noise_size)
+        self._started = int(learner.steps.numpy())
+        self._crew = Crew(
+            self._parcel, origin, learner.task, settings, learner.seed, noise_size, self._started
+        )
+        self._queue: collections.deque[_Piece] = collections.deque()
+        self._version = self._dropped = 0
+        self._turns = [-1] * settings.workers
+        self._serials = [0] * settings.workers
+        self._sent_at = [0] * settings.workers
+        # The piece that last filled each worker's columns of the rollout.
+        self._lanes: list[tuple[int, int] | None] = [None] * settings.workers
+        self._weights: Any = None
+        if saved:
+            warn_of_new_episodes("episodes are not recorded on workers")
+
+    def snapshot(self) -> Arrays:
+        return {"on_workers": np.array(True)}
+
+    def _send(self, worker: int, info_keys: Sequence[str]) -> None:
+        if self._weights is None:
+            self._weights = self._crew.share(self._parcel.values())
+        # Ahead of the learner, each piece still needs a step count of its own for its draws.
+        turn = max(self._version, self._turns[worker] + 1)
+        self._turns[worker], self._sent_at[worker] = turn, self._version
+        step = self._started + turn * self._rollout_steps
+        size = self._rollout_steps // self._crew.size
+        self._crew.assign(worker, size, "collect", self._weights, step, info_keys)
+
+    def _receive(self, results: dict[int, Any], totals: Totals) -> None:
+        for worker, (fields, episodes) in results.items():
+            self._serials[worker] += 1
+            self._queue.append(
+                _Piece(worker, self._serials[worker], self._sent_at[worker], Rollout(*fields))
+            )
+            metrics.merge(totals, episodes)
+
+    def _fill(self, totals: Totals, info_keys: Sequence[str]) -> None:
+        """Wait until the queue holds a whole rollout."""
+        crew = self._crew
+        if self._staleness is None:
+            for worker in range(crew.size):
+                self._send(worker, info_keys)
+            self._receive(dict(enumerate(crew.gather())), totals)
+            return
+        block = False
+        while True:
+            self._receive(crew.finished(block), totals)
+            fresh = [p for p in self._queue if self._version - p.version <= self._staleness]
+            self._dropped += len(self._queue) - len(fresh)
+            self._queue = collections.deque(fresh)
+            # Room for one rollout to learn from, and one more unless that would be too stale.
+            room = crew.size * min(self._staleness + 1, 2) - len(self._queue)
+            for worker in crew.idle()[: max(room, 0)]:
+                self._send(worker, info_keys)
+            if len(self._queue) >= crew.size:
+                return
+            block = True
+
+    def _assemble(self, pieces: list[_Piece]) -> Rollout:
+        """Put each piece after its predecessor if it can be, and otherwise mark a break."""
+        placed: dict[int, _Piece] = {}
+        for piece in pieces:
+            if (piece.worker, piece.serial - 1) in self._lanes:
+                placed[self._lanes.index((piece.worker, piece.serial - 1))] = piece
+        strays = [p for p in pieces if not any(p is q for q in placed.values())]
+        free = [lane for lane in range(len(pieces)) if lane not in placed]
+        for lane, piece in zip(free, strays, strict=True):
+            first = piece.rollout.first.copy()
+            first[0] = 1.0
+            placed[lane] = piece._replace(rollout=piece.rollout._replace(first=first))
+        ordered = [placed[lane] for lane in range(len(pieces))]
+        self._lanes = [(piece.worker, piece.serial) for piece in ordered]
+        return Rollout(
+            *tf.nest.map_structure(
+                lambda *x: tf.constant(np.concatenate(x, axis=1)), *(p.rollout for p in ordered)
+            )
+        )
+
+    def run(self, rollouts: int, info_keys: Sequence[str]) -> Totals:
+        totals: Totals = {}
+        self._weights = None  # A callback may have changed them.
+        for _ in range(rollouts):
+            self._fill(totals, info_keys)
+            waiting = len(self._queue)
+            pieces = [self._queue.popleft() for _ in range(self._crew.size)]
+            age = sum(self._version - piece.version for piece in pieces)
+            metrics.merge(
+                totals, {"workers/queue": (waiting, 1), "workers/staleness": (age, len(pieces))}
+            )
+            self._learner.learn(self._assemble(pieces))
+            self._version, self._weights = self._version + 1, None
+            if not self._learner.healthy():
+                break
+        return totals
+
+    def gauges(self) -> dict[str, float]:
+        return {"workers/replaced": self._crew.replaced, "workers/dropped": self._dropped}
+
+    def close(self) -> None:
+        self._crew.close()

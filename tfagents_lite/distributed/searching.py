@@ -1,0 +1,54 @@
+"""A population's episodes, spread over workers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.distributed.crew import Crew
+from tfagents_lite.distributed.shipping import Parcel
+from tfagents_lite.envs.host import Totals
+from tfagents_lite.envs.origin import Origin
+from tfagents_lite.spaces.task import Task
+from tfagents_lite.training import metrics
+from tfagents_lite.training.population import Played
+
+
+class RemotePopulation:
+    """Each episode's seed belongs to its member, so it does not matter who plays it."""
+
+    def __init__(
+        self,
+        act: Callable[..., Any],
+        variables: Sequence[Any],
+        origin: Origin,
+        task: Task,
+        settings: Any,
+    ) -> None:
+        rows = settings.num_envs // settings.workers
+        specs = {f.name: tf.TensorSpec((rows, *f.shape), f.dtype) for f in task.fields}
+        specs |= {"member_": tf.TensorSpec((rows,), tf.int32), "weight_": tf.TensorSpec((rows,))}
+        self._parcel = Parcel({"act": (act, [specs])}, variables)
+        self._crew = Crew(self._parcel, origin, task, settings)
+        self._steps = 0
+
+    def play(
+        self, counted: int, seeds: Sequence[int], max_steps: int, info_keys: Sequence[str]
+    ) -> tuple[Played, Totals]:
+        weights = self._crew.share(self._parcel.values())
+        shares = [rows.tolist() for rows in np.array_split(np.arange(len(seeds)), self._crew.size)]
+        for worker, rows in enumerate(filter(None, shares)):
+            self._crew.assign(
+                worker, self._steps, "play", weights, info_keys, rows, counted, seeds, max_steps
+            )
+        parts, logs = zip(*self._crew.gather(), strict=True)
+        returns, lengths, moments = zip(*parts, strict=True)
+        totals: Totals = {"workers/replaced": (self._crew.replaced, 1)}
+        for more in logs:
+            metrics.merge(totals, more)
+        self._steps = min(int(part.sum()) for part in lengths)
+        return Played(np.concatenate(returns), np.concatenate(lengths), sum(moments)), totals
+
+    def close(self) -> None:
+        self._crew.close()

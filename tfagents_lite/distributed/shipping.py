@@ -1,0 +1,62 @@
+"""Sending a policy to workers as a traced graph.
+
+A worker thus needs neither the user's model classes nor the agent's, and whatever
+can be traced can be sent.
+"""
+
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+Specs = Sequence[Any]
+
+
+class Parcel:
+    """Functions, and the variables whose values must follow them."""
+
+    def __init__(
+        self, functions: Mapping[str, tuple[Callable[..., Any], Specs]], variables: Sequence[Any]
+    ) -> None:
+        self._variables = [v.value if isinstance(v, keras.Variable) else v for v in variables]
+        module = tf.Module()
+        module.shipped = list(self._variables)
+        for name, (function, specs) in functions.items():
+            wrapped = tf.function(
+                lambda *x, f=function: f(*x), input_signature=specs, autograph=False
+            )
+            setattr(module, name, wrapped)
+        with tempfile.TemporaryDirectory() as name:
+            tf.saved_model.save(module, name, signatures={})
+            files = (path for path in Path(name).rglob("*") if path.is_file())
+            self.files = {path.relative_to(name).as_posix(): path.read_bytes() for path in files}
+        self._read = tf.function(self._read_all, autograph=False).get_concrete_function()
+
+    def _read_all(self) -> list[tf.Tensor]:
+        return [tf.convert_to_tensor(variable) for variable in self._variables]
+
+    def values(self) -> list[np.ndarray]:
+        return [tensor.numpy() for tensor in self._read()]
+
+
+class Unpacked:
+    """The other end of a `Parcel`."""
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in files.items():
+                (Path(folder) / name).parent.mkdir(exist_ok=True)
+                (Path(folder) / name).write_bytes(content)
+            self._module = tf.saved_model.load(folder)
+
+    def assign(self, values: Sequence[np.ndarray]) -> None:
+        for variable, value in zip(self._module.shipped, values, strict=True):
+            variable.assign(value)
+
+    def __call__(self, name: str, *arguments: Any) -> Any:
+        results = getattr(self._module, name)(*arguments)
+        return tf.nest.map_structure(lambda tensor: tensor.numpy(), results)
