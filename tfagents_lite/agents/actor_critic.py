@@ -1,7 +1,7 @@
 """What DDPG, TD3 and SAC share: an actor, and Q-critics with targets."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import keras
 import tensorflow as tf
@@ -13,14 +13,13 @@ from tfagents_lite.errors import SettingsError
 from tfagents_lite.networks.builders import action_critic
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.policies.preprocessing import Tensors
-from tfagents_lite.values import Count, Sizes, Word
+from tfagents_lite.values import Sizes, Word
 
 Normalization = Annotated[Literal["batch", "layer", "none"], Word]
 
 
 class ActorCriticSettings(ReplaySettings):
     hidden_units: Sizes = (128, 128)
-    batch_size: Count = 128
     normalization: Normalization = "none"
     actor: Model = None
     critic: Model = None
@@ -34,7 +33,7 @@ def q_of(
 
 
 class ActorCritic(ReplayAgent):
-    Settings: type[ActorCriticSettings] = ActorCriticSettings
+    Settings: ClassVar[type[ActorCriticSettings]] = ActorCriticSettings
 
     def _build(
         self, kind: type[Policy], actor_sizes: Sequence[int], twin: bool, target_actor: bool
@@ -59,7 +58,7 @@ class ActorCritic(ReplayAgent):
         def critic() -> keras.Model:
             # Plain batch-norm learns badly here: it would train on batch statistics of replayed
             # actions, then judge the actor's with moving ones. Renormalisation makes them agree.
-            kind = "renorm" if settings.normalization == "batch" else settings.normalization
+            kind: Any = "renorm" if settings.normalization == "batch" else settings.normalization
             return action_critic(features.shape[1], actions.size, *body, kind)
 
         self.actor = self._network("actor", actor, features, actor_sizes)

@@ -149,9 +149,15 @@ class Agent(Learner):
         return self._call("details", self.policy.details, fields)
 
     def value(self, observations: Any, action_mask: Any = None) -> np.ndarray:
-        """The critic's estimate for each of a batch: max Q, V, or Q(s, policy(s))."""
+        """The critic's estimate for each of a batch: max Q, V, or Q(s, policy(s)).
+
+        It is in the units of the env's rewards, also under `normalize_rewards`.
+        """
         fields = self._task.read(observations, action_mask, batched=True)
-        return self._call("value", lambda x: {"value": self._value(x)}, fields)["value"]
+        return self._call("value", lambda x: {"value": self._raw_value(x)}, fields)["value"]
+
+    def _raw_value(self, fields: Tensors) -> tf.Tensor:
+        return self._value(fields)
 
     def _value(self, fields: Tensors) -> tf.Tensor:
         raise UsageError(f"{type(self).__name__} has no critic, so it estimates no value.")

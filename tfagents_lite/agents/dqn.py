@@ -24,11 +24,12 @@ class DQN(ReplayAgent):
         hidden_units: Sizes = (128, 128)
         rollout_length: Count = 2
         max_gradient_norm: Positive | None = 10.0
+        normalize_observations: Flag = True
         tau: Fraction = 1.0
         double: Flag = True
         dueling: Flag = False
-        loss: Annotated[Literal["huber", "squared"], Word] = "huber"
-        epsilon: ScheduledFraction = Linear(1.0, 0.05, 10_000)
+        loss: Annotated[Literal["huber", "squared"], Word] = "squared"
+        epsilon: ScheduledFraction = Linear(1.0, 0.02, 10_000)
         q_network: Model = None
         target_network: Flag = True
         target_update_steps: Count = 250

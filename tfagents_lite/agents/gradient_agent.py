@@ -1,7 +1,7 @@
 """Agents that learn from gradients: their loop, and its stand-in for the user's own."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -24,7 +24,7 @@ _SATURATED = 0.99
 
 
 class GradientAgent(Agent):
-    Settings: type[GradientSettings] = GradientSettings
+    Settings: ClassVar[type[GradientSettings]] = GradientSettings
     # Whether workers may act with a policy that is a little out of date.
     _off_policy = False
 
@@ -47,6 +47,9 @@ class GradientAgent(Agent):
         output = self.policy.network_output(self._task.zeros(1))
         best = self.policy.best(output, None)
         return tf.TensorSpec(best.shape[1:], best.dtype)
+
+    def _raw_value(self, fields: Tensors) -> tf.Tensor:
+        return self._scale_reward.unscaled(self._value(fields))
 
     def _noise_size(self) -> int:
         """How many numbers exploration remembers per env."""
@@ -212,14 +215,8 @@ class GradientAgent(Agent):
         follows = bool(self._previous) and all(
             np.array_equal(self._previous[name], before[name]) for name in before
         )
-        row = Rollout(
-            before,
-            held[None],
-            np.float32([reward]),
-            np.float32([terminated]),
-            after,
-            np.float32([not follows]),
-        )
+        paid, ended, first = np.array([[reward], [terminated], [not follows]], np.float32)
+        row = Rollout(before, held[None], paid, ended, after, first)
         self._take(tf.nest.map_structure(lambda x: np.array(x[None]), row))
         self._previous = {} if terminated or truncated else {k: x.copy() for k, x in after.items()}
         if terminated or truncated:

@@ -208,7 +208,7 @@ class Learner:
             return function
         if name not in self._programs:
             self._programs[name] = Traced(function, jit=self._jit >= level)
-        return self._programs[name]  # type: ignore[no-any-return]
+        return self._programs[name]
 
     def _run(self, work: Callable[[], Any]) -> tuple[Any, Totals]:
         """Call `work`, without XLA if XLA refuses it. Returns its result and what it logged."""
@@ -221,8 +221,9 @@ class Learner:
                     raise
                 node = re.search(r"\{\{node ([^}]+)\}\}", error.message)
                 warnings.warn(
-                    f"XLA cannot compile {node[1] if node else 'a part of this agent'}, so training "
-                    "goes on without it, more slowly. Set jit_compile=False to skip the attempt.",
+                    f"XLA cannot compile {node[1] if node else 'a part of this agent'}, so "
+                    "training goes on without it, more slowly. Set jit_compile=False to skip "
+                    "the attempt.",
                     stacklevel=4,
                 )
                 self._drop_programs()
@@ -239,8 +240,8 @@ class Learner:
     def _require_health(self, doing: str) -> None:
         if self._diverged:
             raise DivergedError(
-                f"Cannot {doing}: {type(self).__name__} diverged by step {self.steps:,}, when a loss "
-                "or a gradient stopped being finite. That update was not applied. Lower "
+                f"Cannot {doing}: {type(self).__name__} diverged by step {self.steps:,}, when a "
+                "loss or a gradient stopped being finite. That update was not applied. Lower "
                 "learning_rate, set max_gradient_norm, or normalise observations and rewards; "
                 "then start again, load a checkpoint, or call set_weights."
             )

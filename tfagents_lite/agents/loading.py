@@ -69,7 +69,8 @@ def _agent_class(name: str, custom_objects: Mapping[str, Any]) -> type[Agent]:
     if not (isinstance(kind, type) and issubclass(kind, Agent)):
         raise FormatError(
             f"This checkpoint is of the agent class {short}. Register it with "
-            f"keras.saving.register_keras_serializable, or pass custom_objects={{{short!r}: {short}}}."
+            "keras.saving.register_keras_serializable, or pass "
+            f"custom_objects={{{short!r}: {short}}}."
         )
     return kind
 
@@ -143,5 +144,6 @@ def _fill(agent: Agent, archive: Archive) -> None:
         slack = 1e-2 * np.abs(expected).max() + 1e-4
         if not np.allclose(saving.behaviour(agent), expected, atol=slack, equal_nan=True):
             raise FormatError(
-                f"The models rebuilt from {archive.path} do not compute what the saved ones did. {_GIVE_MODELS}"
+                f"The models rebuilt from {archive.path} do not compute what the saved ones did. "
+                f"{_GIVE_MODELS}"
             )

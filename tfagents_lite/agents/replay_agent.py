@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import keras
 import pydantic
@@ -48,7 +48,7 @@ class ReplaySettings(GradientSettings):
     replay_capacity: Count = 100_000
     warmup_steps: Whole = 1000
     updates_per_rollout: Count = 1
-    n_step: Annotated[Count, pydantic.Field(le=100)] = 1
+    n_step: Annotated[Count, pydantic.Field(le=100)] = 3
     prioritized: Flag = False
     priority_exponent: Fraction = 0.6
     importance_exponent: ScheduledFraction = 0.5
@@ -57,7 +57,7 @@ class ReplaySettings(GradientSettings):
 
 
 class ReplayAgent(GradientAgent):
-    Settings: type[ReplaySettings] = ReplaySettings
+    Settings: ClassVar[type[ReplaySettings]] = ReplaySettings
     _off_policy = True
 
     def _prepare(self) -> None:
@@ -73,9 +73,10 @@ class ReplayAgent(GradientAgent):
         )
         if layout.bytes > free_bytes() or layout.rows * layout.num_envs >= 2**30:
             raise CapacityError(
-                f"A replay_capacity of {settings.replay_capacity:,} needs {layout.bytes / 1e9:,.1f} "
-                f"GB, and {free_bytes() / 1e9:,.1f} GB are free. Lower it, or shrink the "
-                "observations: bytes take a quarter of floats, and frame_stack shares frames."
+                f"A replay_capacity of {settings.replay_capacity:,} needs "
+                f"{layout.bytes / 1e9:,.1f} GB, and {free_bytes() / 1e9:,.1f} GB are free. Lower "
+                "it, or shrink the observations: bytes take a quarter of floats, and "
+                "frame_stack shares frames."
             )
         self._replay_apart = not self._placement.on_cpu and layout.bytes > _LARGEST_ON_DEVICE
         exponent = settings.priority_exponent if settings.prioritized else None

@@ -1,6 +1,6 @@
 """Agents that learn from their latest rollout and then drop it."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import keras
 import numpy as np
@@ -54,7 +54,7 @@ def _map(function: Any, *batches: Any) -> Any:
 
 
 class RolloutAgent(GradientAgent):
-    Settings: type[RolloutSettings] = RolloutSettings
+    Settings: ClassVar[type[RolloutSettings]] = RolloutSettings
     policy: CategoricalPolicy | GaussianPolicy
 
     def build(self) -> None:

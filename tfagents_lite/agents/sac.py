@@ -17,7 +17,8 @@ class SAC(ActorCritic):
     """Learns a stochastic continuous policy that is paid for its entropy as well."""
 
     class Settings(ActorCriticSettings):
-        temperature: Positive = 1.0
+        normalize_observations: Flag = True
+        temperature: Positive = 0.2
         learn_temperature: Flag = True
         target_entropy: Real | None = None
 

@@ -178,7 +178,7 @@ class SearchAgent(Agent):
                 f"member must be below {self.settings.population_size}, not {member}."
             )
         fields = self._task.read(observation, action_mask, batched=False)
-        row = {"member_": np.int32([member]), "weight_": np.float32([1])}
+        row = {"member_": np.array([member], np.int32), "weight_": np.ones(1, np.float32)}
         result = self._act_as_members(fields | row)
         self._seen += result["moments"]
         self._draws += 1

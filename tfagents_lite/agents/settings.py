@@ -121,7 +121,7 @@ class AgentSettings(pydantic.BaseModel):
                 keras.optimizers.schedules.deserialize(rate) if isinstance(rate, dict) else rate
             )
         try:
-            return cls(**values)
+            return cls.model_validate(values)
         except pydantic.ValidationError as error:
             found = {str(e["loc"][0]) if e["loc"] else "": e for e in reversed(error.errors())}
             lines = {name: cls._explain(agent, name, values, e) for name, e in found.items()}

@@ -7,7 +7,7 @@ from tfagents_lite.agents.actor_critic import Normalization
 from tfagents_lite.agents.ddpg import DDPG
 from tfagents_lite.agents.replay_agent import ReplayBatch
 from tfagents_lite.policies.kinds import SquashedPolicy
-from tfagents_lite.values import Count, NonNegative
+from tfagents_lite.values import Count, Flag, NonNegative
 
 
 class TD3(DDPG):
@@ -15,6 +15,7 @@ class TD3(DDPG):
 
     class Settings(DDPG.Settings):
         normalization: Normalization = "none"
+        normalize_observations: Flag = True
         policy_delay: Count = 2
         target_noise: NonNegative = 0.2
         target_noise_clip: NonNegative = 0.5

@@ -98,7 +98,8 @@ class World:
             )
         if settings.workers and settings.num_envs % settings.workers:
             raise SettingsError(
-                f"num_envs is {settings.num_envs}, which {settings.workers} workers cannot share equally."
+                f"num_envs is {settings.num_envs}, which {settings.workers} workers cannot "
+                "share equally."
             )
 
     @property
@@ -130,12 +131,12 @@ class World:
                 raise UsageError("This agent has no env of its own, so pass env.")
         elif env is not mine:
             kwargs = same_task_kwargs(env, self.name, kwargs)
-        if self._origin is not None and not self._origin.copyable:
-            if getattr(env, "unwrapped", env) is getattr(mine, "unwrapped", mine):
-                raise UsageError(
-                    "This agent trains on an env object, and playing in it would change its "
-                    "training. Pass another one as env, or build the agent on an id or a function."
-                )
+        same = getattr(env, "unwrapped", env) is getattr(mine, "unwrapped", mine)
+        if same and self._origin is not None and not self._origin.copyable:
+            raise UsageError(
+                "This agent trains on an env object, and playing in it would change its "
+                "training. Pass another one as env, or build the agent on an id or a function."
+            )
         return Origin(env, {**kwargs, **extra_kwargs})
 
     def evaluator(self, env: Any) -> Evaluator:

@@ -28,7 +28,7 @@ def _require_shallow(text: str, where: str) -> None:
     for number, line in enumerate(text.split("\n"), 1):
         bare = _QUOTED.sub("", line)
         deepest = depth + bare.split("=")[0].count(".") * (
-            "=" in bare or bare.lstrip()[:1] == "[" and not depth
+            "=" in bare or (bare.lstrip()[:1] == "[" and not depth)
         )
         for character in bare:
             depth += (character in "[{") - (character in "]}")

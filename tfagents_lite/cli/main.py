@@ -234,7 +234,7 @@ def presets(agent: AgentName = None, env: OptionalEnv = None) -> None:
             print(f"{preset.agent:<5} {preset.env_id:<26} {preset.steps:>10,} steps")
     else:
         preset = find(names, env)
-        run = {"agent": preset.agent, "env": preset.env_id, "steps": preset.steps}
+        run = {"agent": preset.agent, "env": preset.env_id, **preset.run}
         print(tomli_w.dumps({**run, "settings": dict(preset.settings)}), end="")
 
 

@@ -89,7 +89,7 @@ class Plan:
         recorded = config is not None and config.is_record
         preset = presets.lookup(run["agent"], run["env"]) if use_preset and not recorded else None
         if preset is not None:
-            run, settings = {"steps": preset.steps} | run, preset.with_overrides(settings)
+            run, settings = preset.run | run, preset.with_overrides(settings)
         return cls(**run, settings=settings, preset=preset is not None, sources=sources)
 
     def trusted_env(self) -> str:

@@ -170,7 +170,8 @@ def _carry_out(plan: Plan, agent: Any, run: Path, verbose: Any) -> int:
             agent.fit(plan.steps - agent._requested, callbacks, verbose, epoch)
     if signals.received:
         print(
-            f"Stopped and saved at step {agent.steps:,}. Continue with: tfagents-lite resume {quoted}"
+            f"Stopped and saved at step {agent.steps:,}. "
+            f"Continue with: tfagents-lite resume {quoted}"
         )
         return 128 + signals.received
     if (run / RESULT).exists():

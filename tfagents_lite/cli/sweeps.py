@@ -128,7 +128,8 @@ def sweep(plan: Plan, seeds_text: str, grid_arguments: Sequence[str], out: Path 
             if not (folders[label] / f"seed-{seed}" / runs.RESULT).exists()
         ]
         print(
-            f"{len(todo)} of {len(plans) * len(seeds)} runs to do. To continue later, add --out {shlex.quote(str(shown))}"
+            f"{len(todo)} of {len(plans) * len(seeds)} runs to do. "
+            f"To continue later, add --out {shlex.quote(str(shown))}"
         )
         jobs = {
             folders[x] / f"seed-{seed}.log": _command(plans[x], folders[x], seed)
@@ -137,7 +138,8 @@ def sweep(plan: Plan, seeds_text: str, grid_arguments: Sequence[str], out: Path 
         failures = _run_all(jobs) if jobs else 0
         _report(folders, seeds, out, f"{plan.agent} on {plan.env}")
     print(
-        f"Wrote results.csv and curves.png. Compare with: tensorboard --logdir {shlex.quote(str(shown))}"
+        "Wrote results.csv and curves.png. "
+        f"Compare with: tensorboard --logdir {shlex.quote(str(shown))}"
     )
     return int(failures > 0)
 
@@ -168,7 +170,8 @@ def _run_all(jobs: dict[Path, list[str]]) -> int:
 
 def _report(folders: dict[str, Path], seeds: Sequence[int], out: Path, title: str) -> None:
     header = ["settings", "seeds", "median", "interquartile mean", "95% low", "95% high"]
-    rows, curves = [], {}
+    rows: list[list[Any]] = []
+    curves = {}
     for label, folder in folders.items():
         done = [
             folder / f"seed-{s}" for s in seeds if (folder / f"seed-{s}" / runs.RESULT).exists()

@@ -30,7 +30,7 @@ class _Player:
         unfinished = (path / "checkpoints").is_dir() and not (path / "savedmodel").is_dir()
         saved = path.is_file() or unfinished or any(path.glob("step-*.tfl"))
         self._checkpoint = "://" not in source and saved
-        self.policy = tfl.load(path) if self._checkpoint else tfl.load_policy(source)
+        self.policy: Any = tfl.load(path) if self._checkpoint else tfl.load_policy(source)
         self.env, self._kwargs = resolve_env(env), dict(env_kwargs)
         self.task: Task
 
@@ -42,7 +42,7 @@ class _Player:
             self.task = self.policy._task
             return Origin(env, trained | self._kwargs | extra)
         origin, self.task = self.policy._meet(env, None, **self._kwargs, **extra)
-        return origin  # type: ignore[no-any-return]
+        return origin
 
     def act(self, fields: Any) -> Any:
         if self._checkpoint:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-
 import sys
 import time
 import warnings
@@ -86,7 +85,7 @@ class Crew:
 
     def _hire(self, seat: _Seat) -> None:
         seat.actor, seat.job, seat.pulse, seat.progress = self._class.remote(), None, None, 0
-        # Number its episodes past any that an earlier run or worker played, so that no seed repeats.
+        # Number its episodes past any that were played before, so that no seed repeats.
         episodes = self._steps + (self.replaced << 40)
         seat.starting = seat.actor.start.remote(self._brief, seat.index, episodes)
         seat.since, seat.good_steps = time.monotonic(), 0

@@ -16,6 +16,10 @@ import tensorflow as tf
 Specs = Sequence[Any]
 
 
+def _fixed(function: Callable[..., Any], specs: Specs) -> Any:
+    return tf.function(lambda *x: function(*x), input_signature=specs, autograph=False)
+
+
 class Parcel:
     """Functions, and the variables whose values must follow them."""
 
@@ -26,10 +30,7 @@ class Parcel:
         module = tf.Module()
         module.shipped = list(self._variables)
         for name, (function, specs) in functions.items():
-            wrapped = tf.function(
-                lambda *x, f=function: f(*x), input_signature=specs, autograph=False
-            )
-            setattr(module, name, wrapped)
+            setattr(module, name, _fixed(function, specs))
         with tempfile.TemporaryDirectory() as name:
             tf.saved_model.save(module, name, signatures={})
             files = (path for path in Path(name).rglob("*") if path.is_file())

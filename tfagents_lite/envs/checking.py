@@ -117,7 +117,8 @@ def check_env(env: Any, steps: int = 1000, env_kwargs: Mapping[str, Any] | None 
         notes = _tensor_warnings(origin, task) if origin.tensor_env else []
         with contextlib.closing(origin.group(_TENSOR_ENVS if origin.tensor_env else 1)) as group:
             stream, rng = Stream(Host(group, task), 0, record=True), np.random.default_rng(0)
-            seen, strays = stream.start(), {}
+            seen = stream.start()
+            strays: dict[str, str] = {}
             for _ in range(steps):
                 strays = _out_of_bounds(task, seen) | strays
                 seen, _, _ = stream.step(_random_actions(task, seen, group.size, rng))

@@ -63,7 +63,7 @@ def _refusal(env: VectorEnv, mode: AutoresetMode | None, cause: str) -> EnvError
     return EnvError(
         f"Cannot use {type(env).__name__} in autoreset mode {mode.value if mode else 'unknown'}: "
         f"{cause}. Pass the env's id or a function that makes one env, with num_envs. Or use "
-        "gymnasium.make_vec(id, n, vectorization_mode='sync'), with any wrappers on the single envs."
+        "gymnasium.make_vec(id, n, vectorization_mode='sync'), with any wrappers on each env."
     )
 
 

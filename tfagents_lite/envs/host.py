@@ -94,6 +94,8 @@ class Host:
         """Step `rows` with one action each. Returns each one's reward and two flags."""
         spec = self.task.actions
         members = actions.tolist() if spec.single else list(actions.astype(spec.dtype))
+        if not (spec.single or spec.shape):
+            members = list(map(np.array, members))  # A Box holds arrays, even with no axes.
         batch = {name: values.copy() for name, values in self.observation.items()}
         for field in self._stacked:
             batch[field.name][rows, :-1] = self.observation[field.name][rows, 1:]

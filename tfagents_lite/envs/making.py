@@ -51,7 +51,8 @@ def find_spec(name: str) -> EnvSpec:
 def portable(spec: EnvSpec) -> EnvSpec:
     """A spec that another process can make, even if the env lives in the user's script."""
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+        creator: Any = load_env_creator(spec.entry_point)
+        return dataclasses.replace(spec, entry_point=creator)
     return spec
 
 

@@ -106,7 +106,7 @@ class TensorGroup(Group):
         return tf.nest.map_structure(lambda values: values[row], batch)
 
     def _advance(self, state: Any, action: tf.Tensor, key: tf.Tensor) -> Any:
-        return self._env.step(state, action, key), key + [0, 1]  # noqa: RUF005
+        return self._env.step(state, action, key), key + [0, 1]
 
     def start(self, seeds: Sequence[int]) -> list[Reply]:
         self._key = stream_key(seeds[0], "step", 0)

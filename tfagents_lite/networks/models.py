@@ -4,7 +4,7 @@ import contextlib
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.ops import moving_average
 
-Recipe = keras.Layer | Callable[[], keras.Layer]
+Recipe: TypeAlias = keras.Layer | Callable[[], keras.Layer]
 _global_random = threading.RLock()
 
 
@@ -49,7 +49,7 @@ def realize(name: str, recipe: Recipe, inputs: Any, sizes: Sequence[int] = ()) -
     rows = tf.nest.flatten(inputs)[0].shape[0]
     fits = tf.is_tensor(outputs) and len(outputs.shape) == 2 and outputs.shape[0] == rows
     if not fits or (sizes and outputs.shape[1] not in sizes):
-        expected = " or ".join(f"(batch, {size})" for size in sizes or ["features"])
+        expected = " or ".join(f"(batch, {size})" for size in sizes) or "(batch, features)"
         raise SettingsError(f"The {name} must give {expected}, but it gives {_shapes(outputs)}.")
     return model
 

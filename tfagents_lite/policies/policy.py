@@ -27,13 +27,20 @@ class Policy(keras.Model):
     stochastic: ClassVar[bool] = False
 
     def __init__(
-        self, preprocessor: Preprocessor, encoder: keras.Layer, network: keras.Layer, **kwargs: Any
+        self,
+        preprocessor: Preprocessor,
+        encoder: keras.Layer,
+        network: keras.Layer,
+        network_size: int | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(dtype="float32", **kwargs)
         self.preprocessor, self.encoder, self.network = preprocessor, encoder, network
         self.task = preprocessor.task
         self.actions = self.task.actions
-        self.add_own_weights(self.network_output(self.task.zeros(1)).shape[1])
+        # While Keras loads a file, the networks cannot be called yet.
+        self._network_size = network_size or self.network_output(self.task.zeros(1)).shape[1]
+        self.add_own_weights(self._network_size)
         self.built = True
 
     def add_own_weights(self, network_size: int) -> None:
@@ -104,7 +111,7 @@ class Policy(keras.Model):
         return self.details(fields)
 
     def get_config(self) -> dict[str, Any]:
-        parts = [self.preprocessor, self.encoder, self.network]
+        parts = [self.preprocessor, self.encoder, self.network, self._network_size]
         return {"name": self.name, "parts": keras.saving.serialize_keras_object(parts)}
 
     @classmethod
@@ -112,4 +119,4 @@ class Policy(keras.Model):
         return cls(*keras.saving.deserialize_keras_object(config["parts"]), name=config["name"])
 
     def build_from_config(self, config: Any) -> None:
-        """The constructor has built everything."""
+        """The parts are built from their own configs."""

@@ -36,5 +36,11 @@ class RewardScaler:
         reward = self._clipped(reward)
         if not self._normalize:
             return reward
-        scale = mean_and_scale(tf.convert_to_tensor(self.variables["totals"]))[1, 0]
-        return tf.clip_by_value(reward * scale, -CLIP, CLIP)
+        return tf.clip_by_value(reward * self._scale(), -CLIP, CLIP)
+
+    def _scale(self) -> tf.Tensor:
+        return mean_and_scale(tf.convert_to_tensor(self.variables["totals"]))[1, 0]
+
+    def unscaled(self, value: tf.Tensor) -> tf.Tensor:
+        """A value that was learnt from scaled rewards, in the units of the env's own."""
+        return value / self._scale() if self._normalize else value

@@ -16,7 +16,15 @@ class Preset:
     agent: str
     env_id: str
     steps: int
+    # How many episodes the command line plays at each evaluation, where 20 would be wasteful.
+    eval_episodes: int | None
     settings: Mapping[str, Any]
+
+    @property
+    def run(self) -> dict[str, int]:
+        """What the preset says about a run of the command line, beside the settings."""
+        episodes = {} if self.eval_episodes is None else {"eval_episodes": self.eval_episodes}
+        return {"steps": self.steps, **episodes}
 
     def with_overrides(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         settings = dict(self.settings)
@@ -31,8 +39,8 @@ class Preset:
 def presets_of(agent: str) -> list[Preset]:
     text = importlib.resources.files(__name__).joinpath(f"{agent.lower()}.toml").read_text("utf-8")
     return [
-        Preset(agent, env_id, settings.pop("steps"), settings)
-        for env_id, settings in tomllib.loads(text).items()
+        Preset(agent, env_id, table.pop("steps"), table.pop("eval_episodes", None), table)
+        for env_id, table in tomllib.loads(text).items()
     ]
 
 

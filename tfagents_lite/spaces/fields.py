@@ -140,4 +140,4 @@ class MaskField(Field):
 
     def empty_rows(self, batch: np.ndarray) -> np.ndarray:
         """Which rows leave some choice without a legal value."""
-        return ~np.maximum.reduceat(batch, self.offsets, axis=-1).all(axis=-1)
+        return np.asarray(~np.maximum.reduceat(batch, self.offsets, axis=-1).all(axis=-1))

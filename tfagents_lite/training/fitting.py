@@ -94,7 +94,8 @@ class Fit:
                 cleanup.callback(callback._release)
             self._tell("on_train_begin", {})
             if self._verbose:
-                title = f"{type(agent).__name__} on {agent._world.name}, seed {agent.seed}, on {agent.device}"
+                task = f"{type(agent).__name__} on {agent._world.name}"
+                title = f"{task}, seed {agent.seed}, on {agent.device}"
                 self._display = Display(title, agent.steps, self._last, plain=self._verbose == 2)
                 cleanup.callback(self._display.close)
             try:

@@ -1,14 +1,14 @@
 """One safe optimizer step."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
 from tfagents_lite.errors import UsageError
 
-Trainable = keras.Layer | keras.Variable
+Trainable: TypeAlias = keras.Layer | keras.Variable
 
 
 def as_list(model: Trainable | Sequence[Trainable]) -> list[Trainable]:

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.envs.host import Host
+from tfagents_lite.envs.host import Host, Totals
 from tfagents_lite.envs.origin import Origin
-from tfagents_lite.envs.host import Totals
 from tfagents_lite.envs.stream import Stream
 from tfagents_lite.envs.tensors import FlatEnvironment
 from tfagents_lite.errors import EnvError

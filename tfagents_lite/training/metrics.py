@@ -34,7 +34,10 @@ class Metrics:
             slot = np.arange(_SLOTS) == self._tags.index(tag)
             pair = tf.where([[True], [False]], tf.reduce_mean(tf.cast(value, tf.float32)), 1.0)
             change = tf.where(slot, pair, change)
-        self._totals.assign_add(change)
+        if tf.distribute.in_cross_replica_context():
+            tf.distribute.get_strategy().run(self._totals.assign_add, (change,))
+        else:
+            self._totals.assign_add(change)
 
     def add_update(self, finite: tf.Tensor, scalars: Mapping[str, Any]) -> None:
         self.add({_FAILURES: ~finite, **scalars})

@@ -30,9 +30,9 @@ def draw(axes: Axes, runs: Sequence[History], tag: str, smooth: bool = False, **
     table = np.array(
         [np.interp(grid, x, _running_mean(y) if smooth else y, right=np.nan) for x, y in curves]
     )
-    axes.plot(
-        grid, np.nanmedian(table, axis=0), **({"marker": "."} if len(grid) == 1 else {}) | style
-    )
+    if len(grid) == 1:
+        style.setdefault("marker", ".")
+    axes.plot(grid, np.nanmedian(table, axis=0), **style)
     if len(curves) > 1 and "alpha" not in style:
         low, high = np.nanmin(table, axis=0), np.nanmax(table, axis=0)
         axes.fill_between(grid, low, high, color=style["color"], alpha=0.15, linewidth=0)
@@ -83,7 +83,7 @@ def plot(groups: Mapping[str, Sequence[History]], path: str | os.PathLike[str] |
             color=color,
             label=f"{lead}training, running mean",
         )
-        dots = {
+        dots: dict[str, Any] = {
             "marker": "o",
             "markersize": 3,
             "linestyle": "--",

@@ -123,7 +123,8 @@ def play_on_host(
     host: Host, act: Any, rows: Sequence[int], counted: int, seeds: Sequence[int], max_steps: int
 ) -> Played:
     """Play the members `rows`. `act` takes the fields with each row's `member_` and `weight_`."""
-    members, seen = np.array(rows, np.int32), []
+    members = np.array(rows, np.int32)
+    seen: list[np.ndarray] = []
 
     def choose(fields: Arrays, episode: np.ndarray, playing: np.ndarray) -> np.ndarray:
         weight = (playing & (members[episode] < counted)).astype(np.float32)

@@ -101,7 +101,7 @@ def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
         import imageio.v2 as imageio
 
         buffer = io.BytesIO()
-        writer = imageio.get_writer(buffer, format="mp4", fps=fps, macro_block_size=2)  # type: ignore[arg-type]
+        writer = imageio.get_writer(buffer, format="mp4", fps=fps, macro_block_size=2)
         with contextlib.closing(writer):
             for frame in frames:
                 writer.append_data(frame)

@@ -1,0 +1,61 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+
+.PHONY: setup demo test lint docs bench results test-old-server test-wheel pins
+
+setup: .venv/ready
+
+.venv/ready: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+	$(INSTALL) --python $(BIN)/python --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+demo: setup
+	$(BIN)/tfagents-lite train dqn CartPole-v1 --seed 0
+
+test: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: setup
+	$(BIN)/mkdocs build --strict
+
+# Servers are usually older than the exporter. This environment has only TensorFlow 2.18.
+.venv-old/ready: | setup
+	$(BIN)/uv venv --quiet --clear --python $(or $(OLD_PYTHON),$(PYTHON)) .venv-old
+	$(INSTALL) --python .venv-old/bin/python "tensorflow-cpu==2.18.*"
+	touch $@
+
+test-old-server: .venv-old/ready
+	OLD_TENSORFLOW_PYTHON=.venv-old/bin/python $(BIN)/pytest tests/serving/test_old_server.py
+
+# Installs the wheel away from the checkout and runs the README there. Try PYTHON=python3.13.
+test-wheel: setup
+	tests/wheel.sh $(PYTHON)
+
+.venv-peers/ready: benchmarks/requirements.txt | setup
+	$(BIN)/uv venv --quiet --clear --python $(PYTHON) .venv-peers
+	$(INSTALL) --python .venv-peers/bin/python --requirement benchmarks/requirements.txt
+	touch $@
+
+bench: .venv-peers/ready
+	$(BIN)/python benchmarks/compare.py --peers .venv-peers/bin/python
+	$(BIN)/python benchmarks/costs.py
+	$(BIN)/python benchmarks/speed_report.py
+
+results: setup
+	$(BIN)/python benchmarks/scores.py
+	$(BIN)/python benchmarks/scores_report.py
+
+pins: setup
+	$(INSTALL) --python $(BIN)/python --upgrade --editable ".[dev]"
+	head -n 1 constraints.txt > constraints.new
+	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable --exclude pip --exclude uv >> constraints.new
+	mv constraints.new constraints.txt

@@ -1,0 +1,22 @@
+"""Putting measured tables into the docs, between `<!-- name -->` and `<!-- end -->`."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def fill(page: str, **blocks: str) -> None:
+    text = (DOCS / page).read_text("utf-8")
+    for name, content in blocks.items():
+        start = f"<!-- {name} -->"
+        before, rest = text.split(start)
+        after = rest.partition("<!-- end -->")[2]
+        text = f"{before}{start}\n\n{content}\n\n<!-- end -->{after}"
+    (DOCS / page).write_text(text, "utf-8")

@@ -1,0 +1,90 @@
+"""The rows of docs/results.md: what is trained, and what it is compared with."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    table: str
+    agent: str
+    # Where it trains. It is always scored on the Gymnasium env.
+    env: str
+    target: float | None = None
+    published: str = ""
+    options: tuple[str, ...] = ()
+    variant: str = ""
+
+    @property
+    def task(self) -> str:
+        return self.env.removeprefix("tf/")
+
+    @property
+    def name(self) -> str:
+        parts = (self.agent, self.task.split("-")[0], self.variant)
+        return "-".join(filter(None, parts)).lower()
+
+    @property
+    def seeds(self) -> range:
+        return range(3 if self.task.endswith("-v5") or self.table == "defaults" else 5)
+
+    @property
+    def episodes(self) -> int:
+        # Pendulum's mean over 100 episodes moves by about 9 with the starting states.
+        return 1000 if self.task == "Pendulum-v1" else 100
+
+
+# Sources: Z is RL Baselines3 Zoo, T is Tianshou, S is SLM Lab, P is pgpelib.
+_PRESETS = [
+    ("DQN", "CartPole-v1", 500, "500 (Z, 50k)"),
+    ("DQN", "tf/Acrobot-v1", -80, "-76.6 (Z, 100k)"),
+    ("DQN", "tf/MountainCar-v0", -105, "-100.8 (Z, 120k)"),
+    ("DQN", "LunarLander-v3", 250, "154.4 (Z, 100k); 265.9 (S, 300k)"),
+    ("DQN", "Taxi-v4", 7, ""),
+    ("A2C", "CartPole-v1", 500, "500 (Z, 500k)"),
+    ("A2C", "tf/Acrobot-v1", -85, "-83.4 (Z, 500k)"),
+    ("A2C", "tf/Pendulum-v1", -180, "-163.0 (Z, 1M)"),
+    ("A2C", "LunarLander-v3", 200, "155.8 (Z, 200k)"),
+    ("DDPG", "Pendulum-v1", -150, "-152.1 (Z, 20k)"),
+    ("DDPG", "tf/MountainCarContinuous-v0", 93, "93.5 (Z, 300k)"),
+    ("DDPG", "LunarLanderContinuous-v3", 240, "230.2 (Z, 300k)"),
+    ("DDPG", "HalfCheetah-v5", 6000, "11,719 (T, 1M)"),
+    ("DDPG", "Hopper-v5", None, "2,197 (T, 1M)"),
+    ("PGPE", "tf/CartPole-v1", 500, "500 (P)"),
+    ("PGPE", "tf/Acrobot-v1", -85, "-82.9 (Z, ARS, 500k)"),
+    ("PGPE", "tf/MountainCarContinuous-v0", 95, "96.7 (Z, ARS, 500k)"),
+    ("PGPE", "Swimmer-v5", 330, "355.3 (Z, ARS, 2M)"),
+    ("TD3", "Pendulum-v1", -150, "-151.9 (Z, 20k)"),
+    ("TD3", "HalfCheetah-v5", 5500, "10,201 (T, 1M)"),
+    ("SAC", "Pendulum-v1", -150, "-157.0 (Z, 20k)"),
+    ("SAC", "HalfCheetah-v5", 5500, "12,139 (T, 1M)"),
+    ("PPO", "CartPole-v1", 500, "500 (Z, 100k)"),
+    ("PPO", "tf/Acrobot-v1", -80, "-73.5 (Z, 1M)"),
+    ("PPO", "LunarLander-v3", 250, "242.1 (Z, 1M)"),
+]
+_DISCRETE = ("CartPole-v1", "Acrobot-v1", "MountainCar-v0")
+_CONTINUOUS = ("Pendulum-v1", "MountainCarContinuous-v0")
+_DEFAULTS = [
+    ("DQN", _DISCRETE, 100_000),
+    ("A2C", _DISCRETE + _CONTINUOUS, 500_000),
+    ("PPO", _DISCRETE + _CONTINUOUS, 200_000),
+    ("PGPE", _DISCRETE + _CONTINUOUS, 1_000_000),
+    *((agent, _CONTINUOUS, 20_000) for agent in ("DDPG", "TD3", "SAC")),
+]
+
+
+def _rows() -> list[Row]:
+    rows = [Row("presets", *row) for row in _PRESETS]
+    for task in ("Pendulum-v1", "HalfCheetah-v5", "Hopper-v5"):
+        for kind in ("layer", "none"):
+            options = (f"--set=normalization={kind}",)
+            rows.append(Row("normalization", "DDPG", task, options=options, variant=kind))
+    for agent, tasks, steps in _DEFAULTS:
+        options = ("--no-preset", f"--steps={steps}", f"--eval-every={steps // 10}")
+        rows += [
+            Row("defaults", agent, f"tf/{task}", options=options, variant="defaults")
+            for task in tasks
+        ]
+    return rows
+
+
+ROWS = {row.name: row for row in _rows()}

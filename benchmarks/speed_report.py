@@ -1,0 +1,209 @@
+"""Write the measured tables and the chart of the docs, from the files in benchmarks/results."""
+
+import json
+from pathlib import Path
+from statistics import median
+
+from matplotlib.figure import Figure
+from pages import DOCS, fill, table
+
+from tfagents_lite.training.plotting import save_figure
+
+RESULTS = Path(__file__).parent / "results"
+SPEED, COSTS = (json.loads((RESULTS / f"{x}.json").read_text()) for x in ("speed", "costs"))
+RACE = SPEED.pop("race")
+NAMES = {
+    "tfl": "tfagents_lite",
+    "tfl-tf": "tfagents_lite, TensorFlow env",
+    "sb3": "Stable-Baselines3",
+    "sbx": "SBX",
+    "rejax": "rejax, JAX env",
+}
+SHORT = {"sb3": "SB3", "sbx": "SBX", "rejax": "rejax"}
+# The workload, our way of running it, the peers of which the faster counts, and the ratio aimed at.
+TARGETS = [
+    ("dqn-small", "tfl", ("sb3", "sbx"), 3),
+    ("dqn-small", "tfl-tf", ("sb3",), 25),
+    ("dqn-small", "tfl-tf", ("rejax",), 8),
+    ("a2c", "tfl", ("sb3",), 3),
+    ("a2c", "tfl-tf", ("sb3",), 40),
+    ("a2c", "tfl-tf", ("rejax",), 1.3),
+    ("ddpg-small", "tfl", ("sbx",), 1.7),
+    ("ddpg-small", "tfl-tf", ("sbx",), 3.5),
+    ("ddpg-cheetah", "tfl", ("sbx",), 1.15),
+    ("ppo", "tfl", ("sbx",), 1.1),
+    ("ppo", "tfl-tf", ("rejax",), 1.2),
+    ("sac-cheetah", "tfl", ("sbx",), 1.1),
+    ("dqn-pong", "tfl", ("sb3", "sbx"), 1.2),
+]
+CHEETAH_GFLOP_PER_UPDATE = 0.66
+
+
+def middle(runs: list[dict], key: str = "steps_per_second") -> float:
+    return median(run[key] for run in runs)
+
+
+def spread(runs: list[dict], key: str = "steps_per_second") -> str:
+    values = [run[key] for run in runs]
+    return f"{min(values):,.0f} to {max(values):,.0f}"
+
+
+def aim(target: str, met: bool) -> str:
+    return target if met else f"{target}, **missed**"
+
+
+def ratio_lines() -> list[list[str]]:
+    lines = []
+    for name, ours, peers, target in TARGETS:
+        ratio = middle(SPEED[name][ours]) / max(middle(SPEED[name][peer]) for peer in peers)
+        against = " and ".join(SHORT[peer] for peer in peers)
+        lines.append(
+            [
+                f"`{name}`",
+                "Gymnasium" if ours == "tfl" else "TensorFlow",
+                "the faster of " * (len(peers) > 1) + against,
+                f"**{ratio:.2f}\N{MULTIPLICATION SIGN}**",
+                aim(str(target), ratio >= target),
+            ]
+        )
+    return lines
+
+
+def speed_lines() -> list[list[str]]:
+    return [
+        [
+            f"`{name}`",
+            NAMES[library],
+            f"{middle(runs):,.0f}",
+            spread(runs),
+            f"{middle(runs, 'startup_seconds'):.1f}",
+            f"{middle(runs, 'peak_megabytes'):,.0f}",
+        ]
+        for name, libraries in SPEED.items()
+        for library, runs in libraries.items()
+    ]
+
+
+def cost_lines() -> list[list[str]]:
+    ours, theirs = (middle(RACE[library], "seconds") for library in ("tfl", "sb3"))
+    gflops, replay, pgpe = COSTS["matmul"]["gflops"], COSTS["replay"], COSTS["pgpe"]
+    share = middle(SPEED["ddpg-cheetah"]["tfl"]) * CHEETAH_GFLOP_PER_UPDATE / gflops
+    act, watching = COSTS["act"]["microseconds"], COSTS["watching"]["percent"]
+    slowest = max(pgpe[f"seconds {seed}"] for seed in range(3))
+    worst = min(pgpe[f"score {seed}"] for seed in range(3))
+    lines = [
+        [
+            "From the shell prompt to 475 on CartPole-v1, median of five seeds",
+            f"{ours:.1f} s ({spread(RACE['tfl'], 'seconds')}); "
+            f"SB3 {theirs:.1f} s ({spread(RACE['sb3'], 'seconds')})",
+            aim("half of SB3", ours <= theirs / 2),
+        ],
+        [
+            f"`ddpg-cheetah` against the matrix-multiply limit, {gflops:.0f} GFLOP/s",
+            f"{share:.0%}",
+            aim("70%", share >= 0.7),
+        ],
+    ]
+    for size in ("small", "cheetah"):
+        plain, normed = (COSTS[f"batch_norm_{size}"][kind] for kind in ("none", "batch"))
+        measured = f"+{normed / plain - 1:.0%} ({plain:,.0f} to {normed:,.0f} µs)"
+        what = f"Batch-norm in an update of `ddpg-{size}`"
+        lines.append([what, measured, aim("+35%", normed <= 1.35 * plain)])
+    for kind, target in (("uniform", "flat"), ("prioritized", "logarithmic")):
+        measured = f"{replay[f'{kind} 10000']:.1f} and {replay[f'{kind} 1000000']:.1f} µs"
+        lines.append(
+            [f"A step with a full {kind} replay of 10,000 and 1,000,000", measured, target]
+        )
+    memory, pong, usage = COSTS["memory"], COSTS["pong"], COSTS["command_help"]["seconds"]
+    return [
+        *lines,
+        ["`act` with a 64-by-64 policy", f"{act:.0f} µs", aim("400 µs", act < 400)],
+        [
+            "Memory at 50k and at 500k steps, with a full replay",
+            f"{memory['50000']:,.0f} and {memory['500000']:,.0f} MB",
+            "flat",
+        ],
+        [
+            "A replay of 100,000 Pong transitions; the whole process after 20k steps",
+            f"{pong['replay_megabytes']:,.0f} MB; {pong['process_megabytes']:,.0f} MB",
+            aim("replay under 1 GB", pong["replay_megabytes"] < 1000),
+        ],
+        ["Logs and checkpoints in DQN's CartPole run", f"{watching:.1f}%", aim("5%", watching < 5)],
+        ["`tfagents-lite --help`", f"{usage:.2f} s", aim("1 s", usage < 1)],
+        [
+            "Linear PGPE on `tf/CartPole-v1` after compiling, the worst of three seeds",
+            f"{worst:.0f} in {slowest:.1f} s",
+            aim("500 in 3 s", worst == 500 and slowest < 3),
+        ],
+    ]
+
+
+def worker_lines() -> list[list[str]]:
+    workers, ceiling = COSTS["workers"], COSTS["ceiling"]
+    return [
+        [
+            "Steps per second on an env that waits 20 ms a step: 1 worker, 8 workers",
+            f"{workers['1']:.0f}, {workers['8']:.0f}: {workers['8'] / workers['1']:.1f} times as many",
+        ],
+        ["The same with `subprocess=True` and 8 envs", f"{workers['subprocess']:.0f}"],
+        [
+            "A worker's resident memory",
+            f"{workers['megabytes']:.0f} MB, of which {workers['own_megabytes']:.0f} are not shared",
+        ],
+        *(
+            [
+                f"The learner's ceiling: {name}, {pace}",
+                f"{ceiling[name]:,.0f} a second, or {ceiling[name] * 0.02:.0f} workers at 20 ms",
+            ]
+            for name, pace in (("DQN", "an update per 4 steps"), ("DDPG", "an update per step"))
+        ),
+        [
+            "DDPG with batch-norm and 4 workers, on Pendulum-v1 after 20k steps: seeds 0 to 2",
+            " / ".join(f"{score:.0f}" for score in COSTS["ddpg_on_workers"].values()),
+        ],
+    ]
+
+
+def draw_chart() -> None:
+    figure = Figure(figsize=(8, 6.5), layout="constrained")
+    axes, place, ticks = figure.subplots(), 0, []
+    for libraries in SPEED.values():
+        ticks.append(place + (len(libraries) - 1) / 2)
+        for library, runs in libraries.items():
+            color = ["#e8710a", "#f6b26b", "#5f6368", "#4285f4", "#a8c7fa"][
+                list(NAMES).index(library)
+            ]
+            ratio = middle(runs) / middle(libraries["sb3"])
+            bar = axes.barh(place, ratio, color=color, label=None if ticks[1:] else NAMES[library])
+            axes.bar_label(bar, [f"{ratio:.1f}"], padding=3, fontsize="small")
+            place += 1
+        place += 1
+    axes.set(xscale="log", xlabel="steps per second, as a multiple of Stable-Baselines3's")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_yticks(ticks, list(SPEED))
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    save_figure(figure, DOCS / "images" / "speed.png")
+
+
+def main() -> None:
+    columns = ["Steps/s", "Range", "Start-up, s", "Peak MB"]
+    fill(
+        "performance.md",
+        ratios=table(["Workload", "Our env", "Against", "Measured", "Target"], ratio_lines()),
+        speeds=table(["Workload", "Library", *columns], speed_lines()),
+        costs=table(["What", "Measured", "Target"], cost_lines()),
+    )
+    fill("workers.md", workers=table(["What", "Measured"], worker_lines()))
+    exports = COSTS["export"]
+    lines = [
+        [f"`{name}`", *(f"{exports[f'{name} {key}']:.0f}" for key in ("kilobytes", 1, 256))]
+        for name in dict.fromkeys(key.split()[0] for key in exports)
+    ]
+    fill("serving.md", exports=table(["Policy", "kB", "Batch of 1, µs", "Of 256, µs"], lines))
+    draw_chart()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+site_name: tfagents_lite
+theme:
+  name: material
+  font: false
+hooks: [docs/hooks.py]
+exclude_docs: "*.py"
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_bases: false
+            show_source: false
+            filters: ["!^_"]
+nav:
+  - index.md
+  - choosing.md
+  - Agents: [agents/dqn.md, agents/a2c-ppo.md, agents/ddpg-td3-sac.md, agents/pgpe.md]
+  - own-envs.md
+  - own-models.md
+  - command-line.md
+  - monitoring.md
+  - checkpoints.md
+  - serving.md
+  - gpu.md
+  - workers.md
+  - not-learning.md
+  - migrating.md
+  - results.md
+  - performance.md
+  - api.md
+  - architecture.md
+  - contributing.md

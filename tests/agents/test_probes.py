@@ -1,0 +1,66 @@
+"""Tasks whose right answers are known, for every agent."""
+
+import functools
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import tfagents_lite as tfl
+from tests.helpers.agents import CONTINUOUS, GRADIENT, XLA, actions_for, replayed, small, train
+from tests.helpers.envs import Bandit, Constant
+from tfagents_lite.schedules import Linear
+
+QUICK = {
+    "DQN": {"tau": 0.2},
+    "DDPG": {"tau": 0.2},
+    "TD3": {"tau": 0.4},
+    "SAC": {"tau": 0.2, "temperature": 1e-4, "learn_temperature": False},
+}
+
+
+@pytest.mark.parametrize(("terminates", "length", "expected"), [(False, 5, 10), (True, 1, 1)])
+@pytest.mark.parametrize("name", GRADIENT)
+def test_time_limits_bootstrap_and_terminations_do_not(name, terminates, length, expected):
+    env = functools.partial(Constant, length, terminates, actions_for(name))
+    rate = Linear(0.05, 0, 4000)
+    agent = small(
+        name, env, gamma=0.9, learning_rate=rate, jit_compile=not terminates, **QUICK.get(name, {})
+    )
+    train(agent, 4000)
+    assert agent.value([[1.0]]) == pytest.approx([expected], rel=0.03)
+
+
+@pytest.mark.parametrize("name", ["DQN", "A2C", "PPO", "PGPE"])
+def test_the_paying_action_is_found_from_a_negative_start(name):
+    env = Bandit(spaces.Discrete(3, start=-1), lambda action: action == -1)
+    agent = small(name, env, learning_rate=0.02)
+    train(agent, 400)
+    assert set(env.actions) == {-1, 0, 1}
+    agent.save("agent.tfl")
+    for policy in (agent, tfl.load("agent.tfl"), tfl.load_policy(agent.export("out"))):
+        assert policy.act([1.0]) == -1
+    assert agent.act([1.0], action_mask=[0, 0, 1]) == 1
+
+
+@pytest.mark.parametrize("name", [*CONTINUOUS, "A2C", "PPO", "PGPE"])
+def test_the_best_action_is_found_inside_lopsided_bounds(name):
+    box = spaces.Box(np.float32([0, -3]), np.float32([10, -1]))
+    env = Bandit(box, lambda action: -np.square((action - [2, -2.5]) / [5, 1]).sum())
+    settings = {"learning_rate": Linear(0.01, 0, 5000), "hidden_units": (32, 32)}
+    if name in CONTINUOUS:
+        settings |= {"batch_size": 32, "warmup_steps": 300}
+    if name == "PGPE":
+        settings |= {"hidden_units": (), "population_size": 16}
+    agent = small(name, env, **settings, **XLA)
+    train(agent, 5000)
+    assert (agent.act([1.0]) - [2, -2.5]) / [5, 1] == pytest.approx([0, 0], abs=0.12)
+
+
+def test_huge_noise_stays_in_bounds_and_replay_holds_what_was_done():
+    env = Bandit(spaces.Box(np.float32([0, -3]), np.float32([10, -1])), lambda action: action[0])
+    agent = small("DDPG", env, noise_scale=100, noise="ou")
+    train(agent, 100)
+    drawn = replayed(agent)
+    assert {0, 10} <= {action[0] for action in env.actions}
+    assert 5 + 5 * drawn.action[:, 0] == pytest.approx(drawn.reward, abs=1e-5)

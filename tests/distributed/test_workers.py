@@ -1,0 +1,198 @@
+"""Workers on real Ray. Every cluster here is private to this machine's loopback address."""
+
+import contextlib
+import csv
+import functools
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import keras
+import numpy as np
+import psutil
+import pytest
+import tensorflow as tf
+
+import tfagents_lite as tfl
+from tests.helpers.agents import child_environment, python, small, train
+from tests.helpers.commands import run
+from tests.helpers.envs import Counter, die, hang, once
+from tests.helpers.server import free_port
+from tfagents_lite.distributed import cluster
+
+
+def ray_processes():
+    def is_ray(process):
+        with contextlib.suppress(psutil.Error):
+            return any("ray" in part for part in process.cmdline()[:3])
+
+    return list(filter(is_ray, psutil.Process().children(recursive=True)))
+
+
+def assert_gone(processes):
+    assert processes
+    left = psutil.wait_procs(processes, timeout=20)[1]
+    assert [p for p in left if p.status() != psutil.STATUS_ZOMBIE] == []
+
+
+class Numbered(Counter):
+    """Each step pays a number that no other step pays, in any process."""
+
+    def reset(self, *, seed=None, options=None):
+        self.episode = seed % 2**20
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.episode * 8 + self.count, *rest
+
+
+def assert_replay_is_whole(agent):
+    rows = agent._replay._read(tf.range(len(agent._replay)))
+    reward, before, after = (
+        rows[name].numpy().ravel() for name in ("reward", "before/observation", "after/observation")
+    )
+    assert len(set(reward)) == len(reward) == agent.steps
+    assert (after == before + 1).all()
+    assert (reward % 8 == after).all()
+
+
+def test_a_local_run_never_imports_ray():
+    code = "from tests.helpers.agents import *; train(small('A2C'), 8);"
+    assert python("-c", code + "print('ray' in sys.modules)").stdout.strip() == "False"
+
+
+def test_synchronous_updates_do_not_depend_on_the_number_of_workers():
+    class Local(keras.Layer):
+        def call(self, x):
+            return 2 * x
+
+    handler = signal.getsignal(signal.SIGTERM)
+    cluster.connect()
+    processes = ray_processes()
+    try:
+        for name, env, workers in (("PPO", "Pendulum-v1", 2), ("PGPE", "CartPole-v1", 2)):
+            weights = []
+            for count in (0, workers):
+                settings = {"workers": count, "encoder": Local}
+                with small(name, env, num_envs=4, **settings) as agent:
+                    train(agent, 1000 if name == "PPO" else 200)
+                weights.append(np.concatenate([w.ravel() for w in agent.get_weights()]))
+            np.testing.assert_allclose(*weights, rtol=1e-3, atol=1e-3)
+    finally:
+        cluster.disconnect()
+    assert_gone(processes)
+    assert signal.getsignal(signal.SIGTERM) == handler
+
+
+@pytest.mark.parametrize(("act", "cause"), [(die, "being replaced"), (hang, "took no step")])
+def test_a_worker_that_fails_is_replaced_and_no_transition_is_doubled(act, cause, tmp_path):
+    env = functools.partial(Numbered, 5, trouble=once(tmp_path / "struck", 21, act))
+    settings = {"workers": 2, "worker_timeout": 3, "max_staleness": 2, "replay_capacity": 10**5}
+    with small("DQN", env, **settings) as agent, pytest.warns(UserWarning, match=cause):
+        logs = {}
+        while not sum(logs.get("workers/replaced", [])):
+            logs = train(agent, 200)
+        logs = train(agent, 200)
+        processes = ray_processes()
+    assert_gone(processes)
+    assert max(logs["workers/staleness"]) <= 2
+    assert max(logs["workers/queue"]) <= 4
+    assert agent.updates == (agent.steps - 12) // 4
+    assert_replay_is_whole(agent)
+
+
+def test_a_worker_that_keeps_failing_ends_the_run_after_a_checkpoint():
+    def my_trouble(env):
+        raise LookupError("the licence server is down")
+
+    def flaky(env):
+        return my_trouble(env) if env.total > 8 or Path(marker).exists() else None
+
+    marker = Path("failed").resolve()
+    stamp = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: marker.touch())
+    agent = small("A2C", lambda: Counter(trouble=flaky), workers=1)
+    with (
+        pytest.warns(UserWarning, match="being replaced"),
+        pytest.raises(tfl.Error, match="(?s)my_trouble.*the licence server is down"),
+    ):
+        train(agent, 800, stamp, tfl.callbacks.Checkpoint("saved"), steps_per_epoch=8)
+    resumed = tfl.load("saved", Counter, workers=2)
+    assert resumed.steps == 8
+
+    def interrupt(*_):
+        processes.extend(ray_processes())
+        signal.raise_signal(signal.SIGINT)
+
+    processes = []
+    with pytest.warns(UserWarning, match="new episodes"), pytest.raises(KeyboardInterrupt):
+        train(
+            resumed, 800, keras.callbacks.LambdaCallback(on_epoch_end=interrupt), steps_per_epoch=8
+        )
+    assert resumed.steps == 16
+    assert_gone(processes)
+
+
+def kill_tree(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(process.pid)
+        for member in [*parent.children(recursive=True), parent]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
+
+
+def test_training_goes_on_when_a_cluster_loses_a_node(tmp_path, monkeypatch):
+    address = f"127.0.0.1:{free_port()}"
+    quick = {"RAY_health_check_period_ms": "300", "RAY_health_check_initial_delay_ms": "0"}
+    variables = child_environment(**cluster.private_environment(tmp_path), **quick)
+
+    def start_node(stack, name, *options):
+        command = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1"]
+        command += ["--node-ip-address=127.0.0.1", "--disable-usage-stats", *options]
+        own = variables | {"NODE": name, "PYTHONUNBUFFERED": "1"}
+        with Path(name).open("w") as log:
+            node = subprocess.Popen(command, env=own, stdout=log, stderr=log)
+        stack.callback(kill_tree, node)
+        while "Ray runtime started" not in Path(name).read_text():
+            assert node.poll() is None, Path(name).read_text()
+            time.sleep(0.1)
+        return node
+
+    def where(env):
+        return {"info": {"second": os.environ["NODE"] == "second"}}
+
+    with contextlib.ExitStack() as stack:
+        port = address.split(":")[1]
+        start_node(stack, "head", "--head", f"--port={port}", "--include-dashboard=false")
+        second = start_node(stack, "second", f"--address={address}")
+        monkeypatch.setenv("RAY_ADDRESS", address)
+        env = functools.partial(Numbered, 5, trouble=where)
+        agent = stack.enter_context(small("DQN", env, workers=2, replay_capacity=10**5))
+        board = tfl.callbacks.TensorBoard(info_keys=["second"])
+        while not train(agent, 200, board)["info/second"][-1]:
+            assert agent.steps < 50_000, "no worker was placed on the second node"
+        kill_tree(second)
+        with pytest.warns(UserWarning, match="being replaced"):
+            while not train(agent, 200)["workers/replaced"][-1]:
+                pass
+        assert train(agent, 400, board)["info/second"][-1] < 0.05
+    assert_replay_is_whole(agent)
+
+
+def test_a_sweep_reports_and_picks_up_where_it_stopped(capsys):
+    command = ["sweep", "a2c", "CartPole-v1", "--steps=64", "--no-preset", "--out=s"]
+    command += ["--set=jit_compile=false", "--set=eval_episodes=2", "--seeds=0"]
+    assert run(*command, "--grid=gamma=0.5") == 0
+    (result,) = Path("s").glob("*/seed-0/result.json")
+    written = result.stat().st_mtime_ns
+    assert run(*command, "--grid=gamma=0.5,0.9") == 0
+    assert "1 of 2 runs to do" in capsys.readouterr().out
+    assert result.stat().st_mtime_ns == written
+    with Path("s/results.csv").open() as file:
+        assert {row["settings"] for row in csv.DictReader(file)} == {"gamma=0.5", "gamma=0.9"}
+    assert {tfl.load(path).settings.gamma for path in Path("s").glob("*/seed-0")} == {0.5, 0.9}
+    assert Path("s/curves.png").exists()

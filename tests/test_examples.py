@@ -1,0 +1,51 @@
+import runpy
+
+import numpy as np
+import pytest
+
+from tests.helpers.agents import ROOT
+from tests.helpers.graph import Graph
+
+# Far above an untrained policy, and with room for the rounding of another CPU.
+LEAST = {
+    "a2c": 400,
+    "channels": 0.93,
+    "ddpg": -300,
+    "dqn": 400,
+    "new_algorithm": 200,
+    "own_environment": -5,
+    "own_loop": 100,
+    "pgpe": 475,
+    "pixels": 0.8,
+    "ppo": -130,
+    "sac": -300,
+    "td3": -300,
+}
+
+
+def run(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+
+
+def test_every_example_is_tested():
+    assert {path.stem for path in ROOT.glob("examples/*.py")} == {*LEAST, "inventory"}
+
+
+@pytest.mark.parametrize("name", LEAST)
+def test_an_example_learns(name):
+    assert run(name)["score"] >= LEAST[name]
+
+
+def test_the_inventory_agent_beats_the_rule_and_its_export_makes_the_same_decisions():
+    names = run("inventory")
+    assert names["score"] > names["rule_score"]
+    agent, env, seen, decisions = names["agent"], names["Inventory"](), [], []
+    for step in range(10_000):
+        if step % 50 == 0:
+            observation, _ = env.reset(seed=step)
+        seen.append(observation)
+        decisions.append(agent.act(observation))
+        observation, *_ = env.step(decisions[-1])
+    batch = {key: np.array([row[key] for row in seen]) for key in observation}
+    assert Graph(names["version"]).run(batch)["action"].tolist() == decisions
+    assert len(set(decisions)) > 2
