@@ -5,8 +5,10 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 from workloads import WORKLOADS
@@ -15,29 +17,50 @@ HERE = Path(__file__).parent
 RESULTS = HERE / "results" / "speed.json"
 
 
-def run(python: str, script: str, *arguments: Any) -> dict[str, float]:
-    command = [python, str(HERE / script), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
+class Contender:
+    """A process that has one library ready on one workload, and sleeps between its turns."""
+
+    def __init__(self, python: str, *arguments: Any) -> None:
+        command = [python, str(HERE / "measure.py"), *map(str, arguments)]
+        self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            command, stdin=PIPE, stdout=PIPE, stderr=self.log, text=True
+        )
+
+    def turn(self, seconds: float) -> dict[str, float]:
+        print(seconds, file=self.process.stdin, flush=True)
+        for line in self.process.stdout:
+            if line.startswith("{"):
+                return json.loads(line)
+        self.log.seek(0)
+        sys.exit(f"{' '.join(self.process.args)} failed:\n{self.log.read()}")
+
+    def close(self) -> None:
+        self.process.communicate()
+        self.log.close()
+
+
+def fastest(library: str, name: str, peers: str) -> Contender:
+    """A peer tries one thread and all of them, in a turn that does not count."""
+    ours, tried = library.startswith("tfl"), {}
+    for threads in [0] if ours else {1, os.cpu_count()}:
+        contender = Contender(sys.executable if ours else peers, library, name, threads)
+        tried[contender] = contender.turn(1)["steps_per_second"]
+    best, *others = sorted(tried, key=tried.get, reverse=True)
+    for other in others:
+        other.close()
+    return best
 
 
 def throughput(name: str, peers: str, rounds: int, seconds: float) -> dict[str, list[dict]]:
-    """In the first round each peer tries one thread and all; afterwards it keeps the faster."""
-    results: dict[str, list[dict]] = {library: [] for library in WORKLOADS[name].libraries}
-    for _ in range(rounds):
-        for library, earlier in results.items():
-            ours = library.startswith("tfl")
-            choices = [0] if ours else [earlier[0]["threads"]] if earlier else {1, os.cpu_count()}
-            python = sys.executable if ours else peers
-            tried = [
-                {"threads": threads, **run(python, "measure.py", library, name, threads, seconds)}
-                for threads in choices
-            ]
-            earlier.append(max(tried, key=lambda result: result["steps_per_second"]))
-            print(f"{name} {library}: {earlier[-1]['steps_per_second']:,.0f} steps/s", flush=True)
-    return results
+    contenders = {library: fastest(library, name, peers) for library in WORKLOADS[name].libraries}
+    turns = [{library: x.turn(seconds) for library, x in contenders.items()} for _ in range(rounds)]
+    for library, contender in contenders.items():
+        contender.close()
+        print(
+            name, library, [round(turn[library]["steps_per_second"]) for turn in turns], flush=True
+        )
+    return {library: [turn[library] for turn in turns] for library in contenders}
 
 
 def race(peers: str) -> dict[str, list[dict]]:
@@ -46,7 +69,8 @@ def race(peers: str) -> dict[str, list[dict]]:
     for seed in range(5):
         for library, python in (("tfl", sys.executable), ("sb3", peers)):
             began = time.perf_counter()
-            result = run(python, "race.py", library, seed)
+            text = subprocess.check_output([python, HERE / "race.py", library, str(seed)])
+            result = json.loads(text.splitlines()[-1])
             results[library].append({**result, "seconds": time.perf_counter() - began})
             print(f"race {library}: {results[library][-1]}", flush=True)
     return results
@@ -57,7 +81,7 @@ if __name__ == "__main__":
     parser.add_argument("workloads", nargs="*", default=[*WORKLOADS, "race"])
     parser.add_argument("--peers", required=True, help="a Python with benchmarks/requirements.txt")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--seconds", type=float, default=2)
     given = parser.parse_args()
     for name in given.workloads:
         if name == "race":

@@ -1,8 +1,8 @@
-"""Time one library on one workload, in this process, and print the result as JSON.
+"""Time one library on one workload, once for each line of input, and print each result as JSON.
 
-    python benchmarks/measure.py LIBRARY WORKLOAD THREADS [SECONDS]
+    echo 3 | python benchmarks/measure.py LIBRARY WORKLOAD THREADS
 
-Our own library ignores THREADS and sets them as its command line does.
+A line gives the seconds to aim at. Our own library sets its threads as its command line does.
 """
 
 import json
@@ -10,7 +10,7 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from workloads import REPLAY_CAPACITY, TARGET_UPDATE_STEPS, WORKLOADS, Workload
@@ -157,7 +157,7 @@ def rejax_trainer(w: Workload) -> Trainer:
     return train, lambda: int((state.q_ts if w.algorithm == "DQN" else state.critic_ts).step)
 
 
-def measure(library: str, w: Workload, threads: int, seconds: float) -> dict[str, float]:
+def measure(library: str, w: Workload, threads: int) -> Iterator[dict[str, float]]:
     if library.startswith("tfl"):
         train, updates = ours(w, twin=library == "tfl-tf")
     elif library == "rejax":
@@ -176,20 +176,24 @@ def measure(library: str, w: Workload, threads: int, seconds: float) -> dict[str
     rollouts = 1
     while (elapsed := timed(rollouts)) < 0.2:
         rollouts *= 4
-    rollouts = max(2, round(rollouts * seconds / elapsed))
-    before, elapsed = updates(), timed(rollouts)
-    made, expected = updates() - before, rollouts * w.updates_per_rollout
-    if made != expected:
-        raise SystemExit(f"{library} made {made} updates on {w.name}, not {expected}")
-    return {
-        "steps_per_second": rollouts * w.rollout_steps / elapsed,
-        "startup_seconds": startup,
-        "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-    }
+    pace = rollouts / elapsed
+    for line in sys.stdin:
+        rollouts = max(2, round(pace * float(line)))
+        before, elapsed = updates(), timed(rollouts)
+        made, expected = updates() - before, rollouts * w.updates_per_rollout
+        if made != expected:
+            raise SystemExit(f"{library} made {made} updates on {w.name}, not {expected}")
+        yield {
+            "threads": threads,
+            "steps_per_second": rollouts * w.rollout_steps / elapsed,
+            "startup_seconds": startup,
+            "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        }
 
 
 if __name__ == "__main__":
     library, name, threads = sys.argv[1], sys.argv[2], int(sys.argv[3])
     if library in ("sbx", "rejax") and threads == 1:
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # JAX sizes its pools from this.
-    print(json.dumps(measure(library, WORKLOADS[name], threads, float([*sys.argv, 3][4]))))
+    for result in measure(library, WORKLOADS[name], threads):
+        print(json.dumps(result), flush=True)

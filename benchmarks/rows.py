@@ -64,10 +64,10 @@ _PRESETS = [
 _DISCRETE = ("CartPole-v1", "Acrobot-v1", "MountainCar-v0")
 _CONTINUOUS = ("Pendulum-v1", "MountainCarContinuous-v0")
 _DEFAULTS = [
-    ("DQN", _DISCRETE, 100_000),
-    ("A2C", _DISCRETE + _CONTINUOUS, 500_000),
-    ("PPO", _DISCRETE + _CONTINUOUS, 200_000),
-    ("PGPE", _DISCRETE + _CONTINUOUS, 1_000_000),
+    ("DQN", _DISCRETE, 50_000),
+    ("A2C", _DISCRETE + _CONTINUOUS, 300_000),
+    ("PPO", _DISCRETE + _CONTINUOUS, 100_000),
+    ("PGPE", _DISCRETE + _CONTINUOUS, 500_000),
     *((agent, _CONTINUOUS, 20_000) for agent in ("DDPG", "TD3", "SAC")),
 ]
 

@@ -89,7 +89,7 @@ def test_equal_bounds_give_that_constant(name):
 
 @pytest.mark.parametrize(("noise", "correlation"), [("ou", 0.85), ("gaussian", 0)])
 def test_exploration_noise_has_its_scale_and_its_memory(noise, correlation):
-    agent = primed("DDPG", noise=noise, noise_scale=0.2)
+    agent = primed("DDPG", noise=noise, noise_scale=0.2, noise_theta=0.15)
     actions = np.ravel([agent.act([0], deterministic=False) for _ in range(3000)])
     assert actions.std() == pytest.approx(0.2, rel=0.12)
     assert np.corrcoef(actions[1:], actions[:-1])[0, 1] == pytest.approx(correlation, abs=0.06)

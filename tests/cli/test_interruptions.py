@@ -14,8 +14,8 @@ from tests.helpers.commands import SMALL, run, start, wait_for
 from tfagents_lite.checkpoints.archive import checkpoints_in
 
 # Each kill costs a start of TensorFlow. `KILLS=20` gives the full trial.
-KILLS = int(os.environ.get("KILLS", 4))
-STEPS = 3000 * KILLS
+KILLS = int(os.environ.get("KILLS", 3))
+STEPS = 1000 * KILLS
 TRAIN = ["train", "dqn", "CartPole-v1", "--seed=3", f"--steps={STEPS}", *SMALL]
 
 

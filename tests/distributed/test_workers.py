@@ -136,6 +136,16 @@ def test_a_worker_that_keeps_failing_ends_the_run_after_a_checkpoint():
     assert_gone(processes)
 
 
+# The `ray` command, which with several nodes would otherwise listen on the outward address.
+RAY_ON_LOOPBACK = """
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.node_ip_address_from_perspective = lambda *_: "127.0.0.1"
+main()
+"""
+
+
 def kill_tree(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         parent = psutil.Process(process.pid)
@@ -151,9 +161,9 @@ def test_training_goes_on_when_a_cluster_loses_a_node(tmp_path, monkeypatch):
     variables = child_environment(**cluster.private_environment(tmp_path), **quick)
 
     def start_node(stack, name, *options):
-        command = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1"]
+        command = [sys.executable, "-uc", RAY_ON_LOOPBACK, "start", "--block", "--num-cpus=1"]
         command += ["--node-ip-address=127.0.0.1", "--disable-usage-stats", *options]
-        own = variables | {"NODE": name, "PYTHONUNBUFFERED": "1"}
+        own = variables | {"NODE": name}
         with Path(name).open("w") as log:
             node = subprocess.Popen(command, env=own, stdout=log, stderr=log)
         stack.callback(kill_tree, node)

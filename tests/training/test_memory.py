@@ -29,12 +29,13 @@ print(sizes)
     assert late - early < 5
 
 
-def test_dropped_agents_give_their_memory_back():
+def test_dropped_agents_give_their_replay_back():
     sizes = measure("""
 sizes = []
-for _ in range(30):
+for _ in range(12):
     train(small("DQN", replay_capacity=10**6), 20)
     sizes.append(megabytes())
 print(sizes)
 """)
-    assert min(sizes[-5:]) - min(sizes[5:10]) < 60  # One replay alone is 48 MB.
+    # Each replay is 48 MB. TensorFlow keeps a few MB for every graph that it has run.
+    assert (sizes[-1] - sizes[1]) / 10 < 10

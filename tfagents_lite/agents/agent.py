@@ -87,6 +87,9 @@ class Agent(Learner):
         """Train for about `steps` steps: at least one rollout, and no needless further one."""
         raise NotImplementedError
 
+    def _stop_workers(self) -> None:
+        """Leave no Ray process behind. The next `fit` starts new ones."""
+
     def _gauges(self, steps: int) -> dict[str, float]:
         """Values that are logged as they stand, not averaged over an epoch."""
         return {}
@@ -127,6 +130,9 @@ class Agent(Learner):
         self._score = None
         try:
             return run.run()
+        except BaseException:
+            self._stop_workers()
+            raise
         finally:
             # What was asked for but not done is forgotten; what was done in excess is credited.
             self._requested = min(self._requested, self.steps)

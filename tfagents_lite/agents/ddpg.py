@@ -9,7 +9,7 @@ from tfagents_lite.agents.actor_critic import ActorCritic, ActorCriticSettings, 
 from tfagents_lite.agents.replay_agent import ReplayBatch
 from tfagents_lite.agents.settings import Scheduled
 from tfagents_lite.policies.kinds import SquashedPolicy
-from tfagents_lite.schedules import value_at
+from tfagents_lite.schedules import Linear, value_at
 from tfagents_lite.values import Fraction, Word
 
 
@@ -18,9 +18,9 @@ class DDPG(ActorCritic):
 
     class Settings(ActorCriticSettings):
         normalization: Normalization = "batch"
-        noise: Annotated[Literal["gaussian", "ou"], Word] = "gaussian"
-        noise_scale: Scheduled = 0.1
-        noise_theta: Fraction = 0.15
+        noise: Annotated[Literal["gaussian", "ou"], Word] = "ou"
+        noise_scale: Scheduled = Linear(0.8, 0.1, 20_000)
+        noise_theta: Fraction = 0.05
 
     def build(self) -> None:
         self._build(SquashedPolicy, [self._task.actions.size], twin=False, target_actor=True)

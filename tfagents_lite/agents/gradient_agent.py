@@ -135,12 +135,7 @@ class GradientAgent(Agent):
                 self._loop, self._saved_loop = self._make_loop(), None
             return self._loop.run(-(-steps // self._rollout_steps), info_keys)
 
-        try:
-            episodes, totals = self._run(work)
-        except BaseException:
-            if self.settings.workers:
-                self._drop_programs()  # Leaves no process behind; the next `fit` starts new ones.
-            raise
+        episodes, totals = self._run(work)
         self._previous = {}
         metrics.merge(totals, episodes)
         return totals
@@ -149,6 +144,10 @@ class GradientAgent(Agent):
         if self._loop is None or not self.settings.workers:
             return {}
         return self._loop.gauges() | {"workers/updates_per_step": self.updates / max(steps, 1)}
+
+    def _stop_workers(self) -> None:
+        if self.settings.workers:
+            self._drop_programs()
 
     def _drop_programs(self) -> None:
         super()._drop_programs()

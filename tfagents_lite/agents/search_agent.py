@@ -111,11 +111,7 @@ class SearchAgent(Agent):
             for row in rows
         ]
         if settings.workers:
-            try:
-                played, totals = self._remote().play(size, seeds, self._max_steps, info_keys)
-            except BaseException:
-                self._dismiss()
-                raise
+            played, totals = self._remote().play(size, seeds, self._max_steps, info_keys)
         else:
             host = self._world.host
             host.group.info_keys = info_keys
@@ -224,11 +220,11 @@ class SearchAgent(Agent):
         if arrays["asked"]:
             self.ask()
 
-    def _dismiss(self) -> None:
+    def _stop_workers(self) -> None:
         if self._crew is not None:
             self._crew.close()
             self._crew = None
 
     def close(self) -> None:
-        self._dismiss()
+        self._stop_workers()
         super().close()

@@ -3,6 +3,8 @@
 import atexit
 import contextlib
 import os
+import secrets
+import shutil
 import signal
 import site
 import sys
@@ -19,6 +21,16 @@ _private_home: tempfile.TemporaryDirectory[str] | None = None
 _ours = False
 
 
+def _usual_token() -> Path:
+    """The file that Ray itself would make on its first start."""
+    path = Path.home() / ".ray" / "auth_token"
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        path.touch(mode=0o600, exist_ok=False)
+        path.write_text(secrets.token_hex(32), "utf-8")
+    return path
+
+
 def private_environment(home: Path) -> dict[str, str]:
     """Variables under which Ray stays on the loopback address and calls nobody.
 
@@ -26,6 +38,10 @@ def private_environment(home: Path) -> dict[str, str]:
     unless its home folder holds a cluster file.
     """
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n", "utf-8")
+    # A process reads Ray's access token once, so all its clusters must share the usual one.
+    with contextlib.suppress(OSError):
+        (home / ".ray").mkdir(mode=0o700)
+        shutil.copy(_usual_token(), home / ".ray")
     return {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),

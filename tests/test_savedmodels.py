@@ -1,0 +1,33 @@
+import re
+
+import pytest
+
+import tfagents_lite as tfl
+from tests.helpers.agents import ALL, ROOT
+from tests.helpers.graph import Graph
+
+FOLDER = ROOT / "savedmodels"
+# Each policy's env, how many episodes to play, and the least that it should average.
+SHIPPED = {
+    "a2c_acrobot": ("Acrobot-v1", 20, -100),
+    "ddpg_pendulum": ("Pendulum-v1", 40, -200),
+    "dqn_cartpole": ("CartPole-v1", 5, 475),
+    "pgpe_mountaincarcontinuous": ("MountainCarContinuous-v0", 10, 90),
+    "ppo_lunarlander": ("LunarLander-v3", 20, 200),
+    "sac_halfcheetah": ("HalfCheetah-v5", 3, 5000),
+    "td3_pendulum": ("Pendulum-v1", 40, -200),
+}
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shipped_policy_is_small_servable_and_good(name):
+    env, episodes, least = SHIPPED[name]
+    assert sum(path.stat().st_size for path in (FOLDER / name).rglob("*")) < 1e6
+    assert Graph(FOLDER / name / "1").faults() == []
+    assert tfl.load_policy(FOLDER / name).evaluate(env, episodes, seed=0).mean_return >= least
+
+
+def test_the_servers_config_lists_one_policy_per_agent():
+    config = (FOLDER / "models.config").read_text()
+    assert set(re.findall(r'name: "(\w+)" base_path: "/models/\1"', config)) == set(SHIPPED)
+    assert {name.split("_")[0].upper() for name in SHIPPED} == set(ALL)
