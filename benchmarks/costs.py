@@ -51,7 +51,7 @@ def megabytes(process: psutil.Process | None = None) -> float:
 def _batch_norm(workload: str, rollouts: int) -> Figures:
     w = WORKLOADS[workload]
     settings = our_settings(w) | {"updates_per_rollout": 50, "warmup_steps": 0}
-    prepare_process(threads_for(settings, w.env))
+    prepare_process(threads_for(settings))
     kinds = ("none", "batch")
     agents = {k: tfl.DDPG(w.env, seed=0, **settings | {"normalization": k}) for k in kinds}
     return {k: 1e6 * t / (50 * rollouts) for k, t in interleaved(agents, rollouts).items()}

@@ -55,12 +55,13 @@ def ours(w: Workload, twin: bool) -> Trainer:
     from tfagents_lite.cli.process import prepare_process, threads_for
 
     settings = our_settings(w)
-    prepare_process(threads_for(settings, w.env))
+    prepare_process(threads_for(settings, images=not w.hidden))
     import tfagents_lite as tfl
 
     agent = getattr(tfl, w.algorithm)(("tf/" if twin else "") + w.env, seed=0, **settings)
     optimizer = getattr(agent, "critic_optimizer", agent.optimizer)
-    return lambda steps: agent.fit(steps, verbose=0), lambda: int(optimizer.iterations)
+    # One long epoch, since the peers log nothing either.
+    return lambda steps: agent.fit(steps, (), 0, steps_per_epoch=10**9), lambda: int(optimizer.iterations)
 
 
 def _peer_env(w: Workload) -> Any:

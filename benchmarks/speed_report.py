@@ -143,12 +143,13 @@ def worker_lines() -> list[list[str]]:
     return [
         [
             "Steps per second on an env that waits 20 ms a step: 1 worker, 8 workers",
-            f"{workers['1']:.0f}, {workers['8']:.0f}: {workers['8'] / workers['1']:.1f} times as many",
+            f"{workers['1']:.0f}, {workers['8']:.0f}: "
+            f"{workers['8'] / workers['1']:.1f} times as many",
         ],
         ["The same with `subprocess=True` and 8 envs", f"{workers['subprocess']:.0f}"],
         [
             "A worker's resident memory",
-            f"{workers['megabytes']:.0f} MB, of which {workers['own_megabytes']:.0f} are not shared",
+            f"{workers['megabytes']:.0f} MB, {workers['own_megabytes']:.0f} of them its own",
         ],
         *(
             [

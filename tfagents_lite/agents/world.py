@@ -55,6 +55,7 @@ class World:
                 "An agent needs an env, or both observation_space and action_space."
             )
         self._check_processes()
+        self._check_shares(resumed=stored is not None)
 
     def _adapt(self, size: int | None, atari: bool) -> None:
         """Fill in the defaults that depend on the env."""
@@ -96,11 +97,17 @@ class World:
                 "subprocess and workers need a Gymnasium id, or a function that makes one "
                 "Gymnasium env. A TensorFlow env is faster inside the loop."
             )
-        if settings.workers and settings.num_envs % settings.workers:
-            raise SettingsError(
-                f"num_envs is {settings.num_envs}, which {settings.workers} workers cannot "
-                "share equally."
-            )
+
+    def _check_shares(self, resumed: bool) -> None:
+        size, workers = self.settings.num_envs, self.settings.workers
+        if hasattr(self.settings, "max_staleness"):
+            # Replay keeps its width, and any number of workers can take turns at filling it.
+            if workers and size % workers and not resumed:
+                raise SettingsError(
+                    f"num_envs is {size}, which {workers} workers cannot share equally."
+                )
+        elif workers > size:
+            raise SettingsError(f"num_envs is {size}, which is too few for {workers} workers.")
 
     @property
     def origin(self) -> Origin:

@@ -1,5 +1,6 @@
 """The commands and their arguments. TensorFlow is imported only once one of them runs."""
 
+import io
 import sys
 import warnings
 from pathlib import Path
@@ -261,6 +262,8 @@ def sweep(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A narrow locale must not end a run.
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         app(prog_name="tfagents-lite")

@@ -14,9 +14,9 @@ from tfagents_lite.backend import require_tensorflow_backend
 _WORTH_THREADS = 8_000_000
 
 
-def threads_for(settings: Mapping[str, Any], env: str) -> int:
+def threads_for(settings: Mapping[str, Any], images: bool = False) -> int:
     """How many threads TensorFlow should use within one op. Zero means all cores."""
-    if env.lower().startswith("ale/"):
+    if images:
         return 0
     units = sorted(settings.get("hidden_units", ()))[-2:]
     rows = settings.get("batch_size") or settings.get("num_envs", 1) * settings.get(
@@ -53,12 +53,19 @@ def _keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, 256 * 2**20)
 
 
+def has_display() -> bool:
+    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
+
+
 def prepare_process(threads: int | None = None) -> None:
     """Import TensorFlow quietly, and let it take GPU memory only as it needs it."""
     require_tensorflow_backend()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if not has_display():
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     _keep_freed_memory()
     with _muted_stderr():
         import tensorflow as tf

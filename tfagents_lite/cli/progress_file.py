@@ -35,7 +35,7 @@ def read_history(run: Path) -> History:
         raise NotFoundError(f"{run} has no {NAME}. Give a folder that `train` wrote.")
     history = History()
     for row in _rows(run / NAME):
-        history.add(int(row[_STEPS]), row)
+        history._add(int(row[_STEPS]), row)
     return history
 
 

@@ -20,6 +20,7 @@ from tfagents_lite.cli.envs import resolve_env
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.process import set_threads, threads_for
 from tfagents_lite.cli.progress_file import ProgressFile, read_history
+from tfagents_lite.envs.origin import Origin
 from tfagents_lite.errors import NotFoundError, SettingsError, StorageError
 from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
 from tfagents_lite.seeds import derive_seed
@@ -47,8 +48,11 @@ def check_settings(plan: Plan) -> Any:
 
 def _prepare(plan: Plan) -> Any:
     """Check the settings and choose the threads, before TensorFlow starts. Returns the env."""
-    set_threads(threads_for(dict(check_settings(plan)), plan.env))
-    return resolve_env(plan.trusted_env())
+    settings, env = check_settings(plan), resolve_env(plan.trusted_env())
+    with contextlib.closing(Origin(env, settings.env_kwargs)) as origin:
+        images = any(field.image_axes for field in origin.task(1).inputs)
+    set_threads(threads_for(dict(settings), images))
+    return env
 
 
 def _require_unused(out: Path) -> None:

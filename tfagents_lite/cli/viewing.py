@@ -3,15 +3,14 @@
 import collections
 import contextlib
 import itertools
-import os
 import secrets
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tfagents_lite as tfl
 from tfagents_lite.cli.envs import resolve_env
+from tfagents_lite.cli.process import has_display
 from tfagents_lite.cli.progress_file import read_history
 from tfagents_lite.cli.runs import SETTINGS, read_plan
 from tfagents_lite.envs.origin import Origin, same_task_kwargs
@@ -59,10 +58,6 @@ def evaluate(source: str, env: str, env_kwargs: Mapping[str, Any], *arguments: A
         return evaluator.run(player.act, *arguments)
 
 
-def _has_display() -> bool:
-    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
-
-
 def play(
     source: str,
     env: str,
@@ -75,15 +70,13 @@ def play(
     episodes = whole_number("episodes", episodes)
     seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
     max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
-    if out is None and not _has_display():
+    if out is None and not has_display():
         names = (Path(f"episode-{number}.gif") for number in itertools.count(1))
         out = next(name for name in names if not name.exists())
         print("There is no display, so this is recorded instead.")
     mode = "human" if out is None else "rgb_array"
     if out is not None:
         recording.require_video_name(out)
-        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     player = _Player(source, env, env_kwargs)
     origin = recording.renderable(player.meet, player.env, mode)
     with player.policy, contextlib.closing(recording.Stage(origin, player.task, mode)) as stage:

@@ -1,13 +1,14 @@
 """The training loop with its collection on workers."""
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.distributed.crew import Crew
+from tfagents_lite.distributed.crew import Crew, shares
 from tfagents_lite.distributed.shipping import Parcel
 from tfagents_lite.envs.host import Totals
 from tfagents_lite.envs.origin import Origin
@@ -28,7 +29,7 @@ class _Piece(NamedTuple):
     rollout: Rollout
 
 
-def _pack(learner: Learner, policy: Policy, envs_each: int, noise_size: int) -> Parcel:
+def _pack(learner: Learner, policy: Policy, noise_size: int) -> Parcel:
     def drawn(step: Any) -> Any:
         return draws_for(
             learner.draw, learner.seed, step, learner.rollout_length, learner.num_envs
@@ -44,17 +45,17 @@ def _pack(learner: Learner, policy: Policy, envs_each: int, noise_size: int) -> 
         return action, sent, after if noise_size else noise
 
     specs = [
-        {f.name: tf.TensorSpec((envs_each, *f.shape), f.dtype) for f in learner.task.fields},
-        tf.TensorSpec((envs_each, noise_size)),
-        tf.TensorSpec((envs_each,)),
-        [tf.TensorSpec((envs_each, *x.shape[2:]), x.dtype) for x in tf.nest.flatten(example)],
+        {f.name: tf.TensorSpec((None, *f.shape), f.dtype) for f in learner.task.fields},
+        tf.TensorSpec((None, noise_size)),
+        tf.TensorSpec((None,)),
+        [tf.TensorSpec((None, *x.shape[2:]), x.dtype) for x in tf.nest.flatten(example)],
     ]
     draw = (lambda step: tf.nest.flatten(drawn(step)), [tf.TensorSpec((), tf.int64)])
     return Parcel({"draw": draw, "explore": (explore, specs)}, policy.variables)
 
 
 class RemoteLoop(Loop):
-    """The learner takes one piece per worker at a time, as one rollout of all the envs.
+    """The learner joins several workers' pieces into one rollout of all the envs.
 
     With `staleness` None the workers move in step with it. Otherwise they run ahead, and it
     takes the oldest pieces whoever made them. A piece is dropped if the learner has taken
@@ -73,18 +74,31 @@ class RemoteLoop(Loop):
         self._learner, self._staleness = learner, staleness
         self._rollout_steps = learner.num_envs * learner.rollout_length
         noise_size = learner.noise.shape[1] if tf.is_tensor(learner.noise) else 0
-        self._parcel = _pack(learner, policy, learner.num_envs // settings.workers, noise_size)
+        self._parcel = _pack(learner, policy, noise_size)
         self._started = int(learner.steps.numpy())
+        self._sizes = shares(learner.num_envs, settings.workers)
+        self._width = settings.workers
+        if staleness is not None:
+            # Any piece must fit any lane, also after a resume with another number of workers.
+            size = next(n for n in itertools.count(self._sizes[0]) if learner.num_envs % n == 0)
+            self._sizes, self._width = [size] * settings.workers, learner.num_envs // size
         self._crew = Crew(
-            self._parcel, origin, learner.task, settings, learner.seed, noise_size, self._started
+            self._parcel,
+            origin,
+            learner.task,
+            self._sizes,
+            settings.worker_timeout,
+            learner.seed,
+            noise_size,
+            self._started,
         )
         self._queue: collections.deque[_Piece] = collections.deque()
         self._version = self._dropped = 0
-        self._turns = [-1] * settings.workers
+        self._turns = [-1] * self._width
         self._serials = [0] * settings.workers
         self._sent_at = [0] * settings.workers
-        # The piece that last filled each worker's columns of the rollout.
-        self._lanes: list[tuple[int, int] | None] = [None] * settings.workers
+        # The piece that last filled each lane, which is one piece's columns of the rollout.
+        self._lanes: list[tuple[int, int] | None] = [None] * self._width
         self._weights: Any = None
         if saved:
             warn_of_new_episodes("episodes are not recorded on workers")
@@ -96,10 +110,11 @@ class RemoteLoop(Loop):
         if self._weights is None:
             self._weights = self._crew.share(self._parcel.values())
         # Ahead of the learner, each piece still needs a step count of its own for its draws.
-        turn = max(self._version, self._turns[worker] + 1)
-        self._turns[worker], self._sent_at[worker] = turn, self._version
+        lane = worker % self._width
+        turn = max(self._version, self._turns[lane] + 1)
+        self._turns[lane], self._sent_at[worker] = turn, self._version
         step = self._started + turn * self._rollout_steps
-        size = self._rollout_steps // self._crew.size
+        size = self._sizes[worker] * self._learner.rollout_length
         self._crew.assign(worker, size, "collect", self._weights, step, info_keys)
 
     def _receive(self, results: dict[int, Any], totals: Totals) -> None:
@@ -125,10 +140,10 @@ class RemoteLoop(Loop):
             self._dropped += len(self._queue) - len(fresh)
             self._queue = collections.deque(fresh)
             # Room for one rollout to learn from, and one more unless that would be too stale.
-            room = crew.size * min(self._staleness + 1, 2) - len(self._queue)
+            room = self._width * min(self._staleness + 1, 2) - len(self._queue)
             for worker in crew.idle()[: max(room, 0)]:
                 self._send(worker, info_keys)
-            if len(self._queue) >= crew.size:
+            if len(self._queue) >= self._width:
                 return
             block = True
 
@@ -158,7 +173,7 @@ class RemoteLoop(Loop):
         for _ in range(rollouts):
             self._fill(totals, info_keys)
             waiting = len(self._queue)
-            pieces = [self._queue.popleft() for _ in range(self._crew.size)]
+            pieces = [self._queue.popleft() for _ in range(self._width)]
             age = sum(self._version - piece.version for piece in pieces)
             metrics.merge(
                 totals, {"workers/queue": (waiting, 1), "workers/staleness": (age, len(pieces))}

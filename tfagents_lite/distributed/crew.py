@@ -48,6 +48,11 @@ def _dismiss(ray: Any, seats: list[_Seat]) -> None:
     cluster.disconnect()
 
 
+def shares(total: int, workers: int) -> list[int]:
+    """`total` in parts that differ by at most one."""
+    return [(total + index) // workers for index in reversed(range(workers))]
+
+
 class Crew:
     """Each worker has at most one job. If the worker fails, its replacement gets the job again."""
 
@@ -56,16 +61,17 @@ class Crew:
         parcel: Parcel,
         origin: Origin,
         task: Task,
-        settings: Any,
+        sizes: list[int],
+        timeout: float,
         seed: int = 0,
         noise_size: int = 0,
         steps: int = 0,
     ) -> None:
-        self.size, self._timeout, self._steps = settings.workers, settings.worker_timeout, steps
+        self.size, self._timeout, self._steps = len(sizes), timeout, steps
         paths = [str(Path(path).resolve()) for path in sys.path]
-        factory, envs_each = pickle_factory(origin.factory), settings.num_envs // self.size
+        factory = pickle_factory(origin.factory)
         brief = Brief(
-            paths, factory, origin.ask_for_mask, task, parcel.files, envs_each, seed, noise_size
+            paths, factory, origin.ask_for_mask, task, parcel.files, sizes, seed, noise_size
         )
         origin.close()
         self.replaced = 0

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.distributed.crew import Crew
+from tfagents_lite.distributed.crew import Crew, shares
 from tfagents_lite.distributed.shipping import Parcel
 from tfagents_lite.envs.host import Totals
 from tfagents_lite.envs.origin import Origin
@@ -26,19 +26,19 @@ class RemotePopulation:
         task: Task,
         settings: Any,
     ) -> None:
-        rows = settings.num_envs // settings.workers
-        specs = {f.name: tf.TensorSpec((rows, *f.shape), f.dtype) for f in task.fields}
-        specs |= {"member_": tf.TensorSpec((rows,), tf.int32), "weight_": tf.TensorSpec((rows,))}
+        specs = {f.name: tf.TensorSpec((None, *f.shape), f.dtype) for f in task.fields}
+        specs |= {"member_": tf.TensorSpec((None,), tf.int32), "weight_": tf.TensorSpec((None,))}
         self._parcel = Parcel({"act": (act, [specs])}, variables)
-        self._crew = Crew(self._parcel, origin, task, settings)
+        sizes = shares(settings.num_envs, settings.workers)
+        self._crew = Crew(self._parcel, origin, task, sizes, settings.worker_timeout)
         self._steps = 0
 
     def play(
         self, counted: int, seeds: Sequence[int], max_steps: int, info_keys: Sequence[str]
     ) -> tuple[Played, Totals]:
         weights = self._crew.share(self._parcel.values())
-        shares = [rows.tolist() for rows in np.array_split(np.arange(len(seeds)), self._crew.size)]
-        for worker, rows in enumerate(filter(None, shares)):
+        dealt = [rows.tolist() for rows in np.array_split(np.arange(len(seeds)), self._crew.size)]
+        for worker, rows in enumerate(filter(None, dealt)):
             self._crew.assign(
                 worker, self._steps, "play", weights, info_keys, rows, counted, seeds, max_steps
             )

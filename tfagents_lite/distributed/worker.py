@@ -23,7 +23,8 @@ class Brief(NamedTuple):
     ask_for_mask: bool
     task: Task
     files: Mapping[str, bytes]
-    num_envs: int
+    # How many envs each worker has.
+    sizes: list[int]
     seed: int
     noise_size: int
 
@@ -42,9 +43,9 @@ class Worker:
         tf.config.threading.set_intra_op_parallelism_threads(1)
         tf.config.threading.set_inter_op_parallelism_threads(1)
         self._policy = Unpacked(brief.files)
-        make, size = pickle.loads(brief.factory), brief.num_envs
+        make, size = pickle.loads(brief.factory), brief.sizes[index]
         group = SerialGroup([make() for _ in range(size)], brief.ask_for_mask, owned=True)
-        self._host = Host(group, brief.task, first_env=index * size)
+        self._host = Host(group, brief.task, first_env=sum(brief.sizes[:index]))
         self._stream = Stream(self._host, brief.seed, record=False)
         self._stream.episodes = [episodes] * size
         self._first: np.ndarray | None = None
@@ -60,13 +61,12 @@ class Worker:
         if self._first is None:
             self._stream.start()
             self._first = np.ones(host.size, np.float32)
-        mine = slice(host.first_env, host.first_env + host.size)
+        mine = range(host.first_env, host.first_env + host.size)
         rows = []
         for draws in zip(*self._policy("draw", np.int64(step)), strict=True):
             seen, first = host.observation, self._first
-            action, sent, self._noise = self._policy(
-                "explore", seen, self._noise, first, [x[mine] for x in draws]
-            )
+            own = [x.take(mine, axis=0, mode="wrap") for x in draws]
+            action, sent, self._noise = self._policy("explore", seen, self._noise, first, own)
             _, final, signals = self._stream.step(sent)
             rows.append((seen, action, signals[:, 0], signals[:, 1], final, first))
             self._first = signals[:, 2]

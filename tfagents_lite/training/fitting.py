@@ -101,7 +101,7 @@ class Fit:
             try:
                 while self._steps < self._last and not agent.stop_training:
                     logs = self._epoch(self._steps // self._period)
-                    history.add(self._steps, logs)
+                    history._add(self._steps, logs)
             except WorkerError:
                 self._store()
                 raise
