@@ -61,7 +61,9 @@ def ours(w: Workload, twin: bool) -> Trainer:
     agent = getattr(tfl, w.algorithm)(("tf/" if twin else "") + w.env, seed=0, **settings)
     optimizer = getattr(agent, "critic_optimizer", agent.optimizer)
     # One long epoch, since the peers log nothing either.
-    return lambda steps: agent.fit(steps, (), 0, steps_per_epoch=10**9), lambda: int(optimizer.iterations)
+    return lambda steps: agent.fit(steps, (), 0, steps_per_epoch=10**9), lambda: int(
+        optimizer.iterations
+    )
 
 
 def _peer_env(w: Workload) -> Any:

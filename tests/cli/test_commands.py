@@ -19,7 +19,15 @@ CARTPOLE = ROOT / "savedmodels" / "dqn_cartpole"
 def finished(tmp_path_factory):
     """A run's folder, and all that its process printed."""
     out = tmp_path_factory.mktemp("runs") / "a run $x"
-    process = start("train", "dqn", "cartpole-v1", "--steps=2k", f"--out={out}", *SMALL, PYTHONIOENCODING="ascii")
+    process = start(
+        "train",
+        "dqn",
+        "cartpole-v1",
+        "--steps=2k",
+        f"--out={out}",
+        *SMALL,
+        PYTHONIOENCODING="ascii",
+    )
     text = process.communicate()[0]
     assert process.returncode == 0, text
     return out, text
