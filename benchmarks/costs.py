@@ -4,7 +4,6 @@ python benchmarks/costs.py [NAME ...]
 """
 
 import json
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -24,7 +23,7 @@ from workloads import WORKLOADS
 import tfagents_lite as tfl
 from tfagents_lite.cli.process import prepare_process, threads_for
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results" / "costs.json"
 Figures = dict[str, float]
 
@@ -235,9 +234,8 @@ def record(name: str) -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or MEASUREMENTS:
-        process = multiprocessing.get_context("spawn").Process(target=record, args=(name,))
-        process.start()
-        process.join()
-        if process.exitcode:
-            sys.exit(f"{name} failed")
+    if len(sys.argv) == 2:
+        record(sys.argv[1])
+    else:
+        for name in sys.argv[1:] or MEASUREMENTS:
+            subprocess.run([sys.executable, __file__, name], check=True)

@@ -3,6 +3,10 @@
 import dataclasses
 
 
+# Seed 0 had a say in these presets, so it is not reported.
+_FIRST_UNTUNED_SEED = {"dqn-lunarlander": 1}
+
+
 @dataclasses.dataclass(frozen=True)
 class Row:
     table: str
@@ -25,7 +29,9 @@ class Row:
 
     @property
     def seeds(self) -> range:
-        return range(3 if self.task.endswith("-v5") or self.table == "defaults" else 5)
+        first = _FIRST_UNTUNED_SEED.get(self.name, 0)
+        few = self.task.endswith("-v5") or self.table == "defaults"
+        return range(first, first + (3 if few else 5))
 
     @property
     def episodes(self) -> int:

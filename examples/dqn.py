@@ -6,7 +6,7 @@ agent = tfl.DQN.from_preset("CartPole-v1", seed=0)
 agent.fit(
     callbacks=[
         tfl.callbacks.Evaluate(every=2000, episodes=20, restore_best_weights=True),
-        tfl.callbacks.StopAtReturn(500),
+        tfl.callbacks.StopAtReturn(475),
         tfl.callbacks.TensorBoard("runs/dqn"),
     ]
 )

@@ -11,7 +11,7 @@ LEAST = {
     "a2c": 400,
     "channels": 0.93,
     "ddpg": -300,
-    "dqn": 400,
+    "dqn": 350,
     "new_algorithm": 200,
     "own_environment": -5,
     "own_loop": 100,

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 import tfagents_lite as tfl
 from tests.helpers.agents import small, train
-from tests.helpers.envs import UNIT
+from tests.helpers.envs import UNIT, Bandit
 from tfagents_lite.agents.rollout_agent import RolloutBatch
 
 
@@ -69,6 +69,13 @@ def test_rewards_are_normalised_for_the_loss_but_logged_raw():
     history = train(agent, 800)
     assert history["train/return"][0] < -700
     assert abs(agent._scale_reward(tf.constant(-8.0))) < 0.2
+
+
+def test_rewards_that_barely_differ_are_not_clipped_alike():
+    agent = small("A2C", Bandit(spaces.Discrete(2), lambda action: 100 + action))
+    train(agent, 40)
+    low, high = agent._scale_reward(tf.constant([100.0, 101.0])).numpy()
+    assert high / low == pytest.approx(1.01)
 
 
 def test_ppo_clips_only_the_gains_that_would_take_it_further():

@@ -50,7 +50,9 @@ def assert_resumes(agents):
 def test_a_new_process_continues_bit_for_bit(name):
     make = functools.partial(small, name, **EVERYTHING, **EXTRAS.get(name, {}))
     twin = make("tf/" + task_for(name), jit_compile=name in ("DQN", "PGPE"))
-    assert_resumes({101: make(task_for(name), **XLA), 103: twin})
+    assert_resumes(
+        {101: make(task_for(name), jit_compile=name in ("DQN", "A2C", "DDPG")), 103: twin}
+    )
 
 
 def test_it_holds_on_mujoco_and_at_an_episodes_boundary():

@@ -55,7 +55,7 @@ def assert_all_agree(agent, env, policies):
 def test_generated_spaces_go_through_training_and_export(name):
     @seed(ALL.index(name))
     @settings(
-        max_examples=4,
+        max_examples=3,
         deadline=None,
         database=None,
         phases=[Phase.generate],

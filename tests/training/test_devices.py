@@ -43,6 +43,15 @@ def test_everything_lives_on_the_chosen_device(name, env):
     assert_lives_on("CPU:1", small(name, env, device="cpu:1", jit_compile=name in ("DQN", "DDPG")))
 
 
+def test_a_large_replay_stays_in_host_memory(monkeypatch):
+    monkeypatch.setattr("tfagents_lite.agents.replay_agent._LARGEST_ON_DEVICE", 1000)
+    agent = small("DQN", device="cpu:1", prioritized=True, **XLA)
+    train(agent, 40)
+    assert devices_of(agent._replay.variables.values()) == {"CPU:0"}
+    assert devices_of(agent.q_network.weights) == {"CPU:1"}
+    assert agent.updates > 0
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("twin", ["", "tf/"])
 @pytest.mark.parametrize("name", ALL)

@@ -78,7 +78,7 @@ class ReplayAgent(GradientAgent):
                 "it, or shrink the observations: bytes take a quarter of floats, and "
                 "frame_stack shares frames."
             )
-        self._replay_apart = not self._placement.on_cpu and layout.bytes > _LARGEST_ON_DEVICE
+        self._replay_apart = self._placement.device != HOST and layout.bytes > _LARGEST_ON_DEVICE
         exponent = settings.priority_exponent if settings.prioritized else None
         self._replay = self._placement.unreplicated(
             lambda: Replay(layout, exponent), HOST if self._replay_apart else None

@@ -39,7 +39,11 @@ class RewardScaler:
         return tf.clip_by_value(reward * self._scale(), -CLIP, CLIP)
 
     def _scale(self) -> tf.Tensor:
-        return mean_and_scale(tf.convert_to_tensor(self.variables["totals"]))[1, 0]
+        mean, scale = tf.unstack(
+            mean_and_scale(tf.convert_to_tensor(self.variables["totals"]))[:, 0]
+        )
+        # Returns that barely differ would otherwise all be scaled past the clip, and look alike.
+        return tf.minimum(scale, 0.8 * CLIP / tf.abs(mean))
 
     def unscaled(self, value: tf.Tensor) -> tf.Tensor:
         """A value that was learnt from scaled rewards, in the units of the env's own."""

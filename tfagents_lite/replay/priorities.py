@@ -2,6 +2,8 @@
 
 import tensorflow as tf
 
+from tfagents_lite.ops.targets import select
+
 _BRANCHES = 16
 
 
@@ -23,8 +25,8 @@ class SumTree:
 
     def clear(self, index: tf.Tensor, chosen: tf.Tensor) -> None:
         """Zero the priority of those of `index` where `chosen` is true."""
-        place = tf.stack([index // _BRANCHES, index % _BRANCHES], axis=1)
-        self.set(index, tf.where(chosen, 0.0, self.levels[0].gather_nd(place)))
+        siblings = tf.gather(self.levels[0], index // _BRANCHES)
+        self.set(index, tf.where(chosen, 0.0, select(siblings, index % _BRANCHES)))
 
     def sample(self, count: int, key: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Draw `count` indices, and return them with their priorities."""

@@ -205,8 +205,10 @@ class HostLoop(_LocalLoop):
     def _rollout(self) -> tf.Tensor:
         learner = self._learner
         rollout, carry = self._collector.collect(learner.draw, learner.explore, learner.steps)
-        self._collector.keep(carry)
-        learner.learn(rollout)
+        # Otherwise a counter, which needs no data, could move before an env has failed.
+        with tf.control_dependencies([rollout.reward]):
+            self._collector.keep(carry)
+            learner.learn(rollout)
         return learner.healthy()
 
     def run(self, rollouts: int, info_keys: Sequence[str]) -> Totals:
