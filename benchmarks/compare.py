@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 from subprocess import PIPE
 from typing import Any
 
@@ -15,13 +16,16 @@ from workloads import WORKLOADS
 
 HERE = Path(__file__).parent
 RESULTS = HERE / "results" / "speed.json"
+TURNS = 3
 
 
 class Contender:
     """A process that has one library ready on one workload, and sleeps between its turns."""
 
-    def __init__(self, python: str, *arguments: Any) -> None:
-        command = [python, str(HERE / "measure.py"), *map(str, arguments)]
+    def __init__(self, library: str, name: str, threads: int, peers: str) -> None:
+        python = sys.executable if library.startswith("tfl") else peers
+        command = [python, str(HERE / "measure.py"), library, name, str(threads)]
+        self.threads = threads
         self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.process = subprocess.Popen(
             command, stdin=PIPE, stdout=PIPE, stderr=self.log, text=True
@@ -40,27 +44,44 @@ class Contender:
         self.log.close()
 
 
+def take_turns(contenders: dict[Any, Contender], seconds: float) -> dict[Any, dict[str, float]]:
+    """Share out each one's `seconds` in short turns, so that a slow spell hits all alike."""
+    turns = [{key: x.turn(seconds / TURNS) for key, x in contenders.items()} for _ in range(TURNS)]
+    speeds = {key: median(turn[key]["steps_per_second"] for turn in turns) for key in contenders}
+    return {key: turns[-1][key] | {"steps_per_second": speed} for key, speed in speeds.items()}
+
+
 def fastest(library: str, name: str, peers: str) -> Contender:
-    """A peer tries one thread and all of them, in a turn that does not count."""
-    ours, tried = library.startswith("tfl"), {}
-    for threads in [0] if ours else {1, os.cpu_count()}:
-        contender = Contender(sys.executable if ours else peers, library, name, threads)
-        tried[contender] = contender.turn(1)["steps_per_second"]
-    best, *others = sorted(tried, key=tried.get, reverse=True)
-    for other in others:
+    """Start a library while nothing else runs. A peer tries one thread and all of them."""
+    tried = {}
+    for threads in [0] if library.startswith("tfl") else {1, os.cpu_count()}:
+        tried[threads] = Contender(library, name, threads, peers)
+        tried[threads].turn(0)
+    trial = take_turns(tried, 1)
+    best = tried.pop(max(trial, key=lambda threads: trial[threads]["steps_per_second"]))
+    for other in tried.values():
         other.close()
     return best
 
 
 def throughput(name: str, peers: str, rounds: int, seconds: float) -> dict[str, list[dict]]:
+    """Each round has new processes: two of one program can differ by a third, for life."""
     contenders = {library: fastest(library, name, peers) for library in WORKLOADS[name].libraries}
-    turns = [{library: x.turn(seconds) for library, x in contenders.items()} for _ in range(rounds)]
-    for library, contender in contenders.items():
-        contender.close()
-        print(
-            name, library, [round(turn[library]["steps_per_second"]) for turn in turns], flush=True
-        )
-    return {library: [turn[library] for turn in turns] for library in contenders}
+    results = []
+    for done in range(rounds):
+        if done:
+            contenders = {k: Contender(k, name, x.threads, peers) for k, x in contenders.items()}
+            for contender in contenders.values():
+                contender.turn(0)
+        results.append(take_turns(contenders, seconds))
+        for contender in contenders.values():
+            contender.close()
+    for result in results[1:]:
+        for figures in result.values():
+            del figures["startup_seconds"]  # These started side by side.
+    for library in contenders:
+        print(name, library, [round(x[library]["steps_per_second"]) for x in results], flush=True)
+    return {library: [result[library] for result in results] for library in contenders}
 
 
 def race(peers: str) -> dict[str, list[dict]]:

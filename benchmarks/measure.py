@@ -181,7 +181,7 @@ def measure(library: str, w: Workload, threads: int) -> Iterator[dict[str, float
         rollouts *= 4
     pace = rollouts / elapsed
     for line in sys.stdin:
-        rollouts = max(2, round(pace * float(line)))
+        rollouts = max(1, round(pace * float(line)))
         before, elapsed = updates(), timed(rollouts)
         made, expected = updates() - before, rollouts * w.updates_per_rollout
         if made != expected:

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-
 # Seed 0 had a say in these presets, so it is not reported.
 _FIRST_UNTUNED_SEED = {"dqn-lunarlander": 1}
 

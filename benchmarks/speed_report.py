@@ -76,7 +76,7 @@ def speed_lines() -> list[list[str]]:
             NAMES[library],
             f"{middle(runs):,.0f}",
             spread(runs),
-            f"{middle(runs, 'startup_seconds'):.1f}",
+            f"{runs[0]['startup_seconds']:.1f}",
             f"{middle(runs, 'peak_megabytes'):,.0f}",
         ]
         for name, libraries in SPEED.items()

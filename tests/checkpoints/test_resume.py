@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tfagents_lite as tfl
-from tests.helpers.agents import ALL, XLA, python, replayed, small, task_for, train, whole_state
+from tests.helpers.agents import ALL, python, replayed, small, task_for, train, whole_state
 from tests.helpers.envs import Counter
 from tfagents_lite.schedules import Linear
 

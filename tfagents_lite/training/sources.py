@@ -57,18 +57,35 @@ class HostSource:
         self._failure: BaseException | None = None
         self._names = [field.name for field in task.fields]
         fields = [tf.TensorSpec((num_envs, *f.shape), f.dtype) for f in task.fields]
-        self._specs = [*fields, *fields, tf.TensorSpec((num_envs, 3))]
+        self._specs = [*fields, *fields, *[tf.TensorSpec((num_envs,))] * 3]
+        # TensorFlow spends longer on each array that Python returns than a small env does on
+        # a step. So all that share a dtype cross as one.
+        self._by_dtype: dict[tf.DType, list[int]] = {}
+        for index, spec in enumerate(self._specs):
+            self._by_dtype.setdefault(spec.dtype, []).append(index)
 
     def _step(self, action: np.ndarray) -> list[np.ndarray]:
         assert self.stream is not None
         observation, final, signals = self.stream.step(action)
-        return [*observation.values(), *final.values(), signals]
+        return [*observation.values(), *final.values(), *signals.T]
+
+    def _unpack(self, packed: list[tf.Tensor]) -> list[tf.Tensor]:
+        parts = {}
+        for vector, indices in zip(packed, self._by_dtype.values(), strict=True):
+            sizes = [self._specs[index].shape.num_elements() for index in indices]
+            vector.set_shape([sum(sizes)])
+            parts |= dict(zip(indices, tf.split(vector, sizes), strict=True))
+        return [
+            parts[index] if spec.shape.rank == 1 else tf.reshape(parts[index], spec.shape)
+            for index, spec in enumerate(self._specs)
+        ]
 
     def _step_for_graph(self, action: np.ndarray) -> list[np.ndarray]:
         try:
             if threading.get_ident() != self.thread:
                 raise WrongThreadError
-            return self._step(action)
+            parts = self._step(action)
+            return [np.concatenate([parts[i] for i in x], None) for x in self._by_dtype.values()]
         except BaseException as error:
             self._failure = error
         # TensorFlow would wrap the real error, and logs every other kind than this one.
@@ -90,15 +107,13 @@ class HostSource:
         self, state: Any, observation: Tensors, action: tf.Tensor, key: tf.Tensor
     ) -> tuple[Any, Step]:
         if tf.executing_eagerly():
-            *fields, signals = map(tf.constant, self._step(action.numpy()))
+            parts = list(map(tf.constant, self._step(action.numpy())))
         else:
-            dtypes = [spec.dtype for spec in self._specs]
-            results = tf.numpy_function(self._step_for_graph, [action], dtypes)
-            for result, spec in zip(results, self._specs, strict=True):
-                result.set_shape(spec.shape)
-            *fields, signals = results
+            parts = self._unpack(
+                tf.numpy_function(self._step_for_graph, [action], list(self._by_dtype))
+            )
         half = len(self._names)
         following, final = (
-            dict(zip(self._names, x, strict=True)) for x in (fields[:half], fields[half:])
+            dict(zip(self._names, x, strict=True)) for x in (parts[:half], parts[half:-3])
         )
-        return state, Step(following, final, *tf.unstack(signals, axis=1))
+        return state, Step(following, final, *parts[-3:])
