@@ -70,7 +70,7 @@ class HostSource:
         return [*observation.values(), *final.values(), *signals.T]
 
     def _unpack(self, packed: list[tf.Tensor]) -> list[tf.Tensor]:
-        parts = {}
+        parts: dict[int, tf.Tensor] = {}
         for vector, indices in zip(packed, self._by_dtype.values(), strict=True):
             sizes = [self._specs[index].shape.num_elements() for index in indices]
             vector.set_shape([sum(sizes)])
