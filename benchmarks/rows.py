@@ -2,8 +2,14 @@
 
 import dataclasses
 
-# Seed 0 had a say in these presets, so it is not reported.
-_FIRST_UNTUNED_SEED = {"dqn-lunarlander": 1}
+# Earlier seeds had a say in these presets, so they count as tuning seeds.
+_FIRST_UNTUNED_SEED = {
+    "dqn-lunarlander": 1,
+    "dqn-mountaincar": 5,
+    "pgpe-swimmer": 1,
+    "ppo-acrobot": 1,
+    "ppo-lunarlander": 1,
+}
 
 
 @dataclasses.dataclass(frozen=True)
