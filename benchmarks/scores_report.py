@@ -49,7 +49,7 @@ def preset_line(row: Row) -> list[str]:
         row.env,
         f"**{number(score)}**",
         number(worst),
-        f"{len(runs_of(row))}",
+        f"{runs_of(row)[0]['seed']} to {runs_of(row)[-1]['seed']}",
         "" if row.target is None else f"{row.target:,}" + " **missed**" * missed,
         steps_of(row),
         f"{middle(row, 'seconds'):.0f} s ({middle(row, 'cpu_seconds'):.0f} s)",

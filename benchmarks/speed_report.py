@@ -48,6 +48,13 @@ def spread(runs: list[dict], key: str = "steps_per_second") -> str:
     return f"{min(values):,.0f} to {max(values):,.0f}"
 
 
+def ratios(name: str, library: str, peers: tuple[str, ...]) -> list[float]:
+    """Each round's speed over the faster peer's. The machine drifts less within a round."""
+    rounds = zip(*(SPEED[name][each] for each in (library, *peers)), strict=True)
+    speeds = ([run["steps_per_second"] for run in runs] for runs in rounds)
+    return [own / max(others) for own, *others in speeds]
+
+
 def aim(target: str, met: bool) -> str:
     return target if met else f"{target}, **missed**"
 
@@ -55,7 +62,8 @@ def aim(target: str, met: bool) -> str:
 def ratio_lines() -> list[list[str]]:
     lines = []
     for name, ours, peers, target in TARGETS:
-        ratio = middle(SPEED[name][ours]) / max(middle(SPEED[name][peer]) for peer in peers)
+        each = ratios(name, ours, peers)
+        ratio = median(each)
         against = " and ".join(SHORT[peer] for peer in peers)
         lines.append(
             [
@@ -63,6 +71,7 @@ def ratio_lines() -> list[list[str]]:
                 "Gymnasium" if ours == "tfl" else "TensorFlow",
                 "the faster of " * (len(peers) > 1) + against,
                 f"**{ratio:.2f}\N{MULTIPLICATION SIGN}**",
+                f"{min(each):.2f} to {max(each):.2f}",
                 aim(str(target), ratio >= target),
             ]
         )
@@ -168,13 +177,13 @@ def worker_lines() -> list[list[str]]:
 def draw_chart() -> None:
     figure = Figure(figsize=(8, 6.5), layout="constrained")
     axes, place, ticks = figure.subplots(), 0, []
-    for libraries in SPEED.values():
+    for name, libraries in SPEED.items():
         ticks.append(place + (len(libraries) - 1) / 2)
-        for library, runs in libraries.items():
+        for library in libraries:
             color = ["#e8710a", "#f6b26b", "#5f6368", "#4285f4", "#a8c7fa"][
                 list(NAMES).index(library)
             ]
-            ratio = middle(runs) / middle(libraries["sb3"])
+            ratio = median(ratios(name, library, ("sb3",)))
             bar = axes.barh(place, ratio, color=color, label=None if ticks[1:] else NAMES[library])
             axes.bar_label(bar, [f"{ratio:.1f}"], padding=3, fontsize="small")
             place += 1
@@ -192,7 +201,7 @@ def main() -> None:
     columns = ["Steps/s", "Range", "Start-up, s", "Peak MB"]
     fill(
         "performance.md",
-        ratios=table(["Workload", "Our env", "Against", "Measured", "Target"], ratio_lines()),
+        ratios=table(["Workload", "Our env", "Against", "Median", "Range", "Target"], ratio_lines()),
         speeds=table(["Workload", "Library", *columns], speed_lines()),
         costs=table(["What", "Measured", "Target"], cost_lines()),
     )
