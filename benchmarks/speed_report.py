@@ -201,7 +201,9 @@ def main() -> None:
     columns = ["Steps/s", "Range", "Start-up, s", "Peak MB"]
     fill(
         "performance.md",
-        ratios=table(["Workload", "Our env", "Against", "Median", "Range", "Target"], ratio_lines()),
+        ratios=table(
+            ["Workload", "Our env", "Against", "Median", "Range", "Target"], ratio_lines()
+        ),
         speeds=table(["Workload", "Library", *columns], speed_lines()),
         costs=table(["What", "Measured", "Target"], cost_lines()),
     )
