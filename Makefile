@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
-.PHONY: setup demo test lint docs bench results test-old-server test-wheel pins
+.PHONY: setup demo test lint docs bench results test-ray test-old-server test-wheel pins
 
 setup: .venv/ready
 
@@ -16,7 +16,11 @@ demo: setup
 	$(BIN)/tfagents-lite train dqn CartPole-v1 --seed 0
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/distributed
+
+# These start real Ray clusters, which takes minutes.
+test-ray: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/distributed
 
 lint: setup
 	$(BIN)/ruff check .
