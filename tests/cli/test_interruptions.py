@@ -12,6 +12,7 @@ import tfagents_lite as tfl
 from tests.helpers.agents import same_weights
 from tests.helpers.commands import SMALL, run, start, wait_for
 from tfagents_lite.checkpoints.archive import checkpoints_in
+from tfagents_lite.cli.progress_file import read_history
 
 # Each kill costs a start of TensorFlow. `KILLS=20` gives the full trial.
 KILLS = int(os.environ.get("KILLS", 3))
@@ -24,13 +25,21 @@ def newest():
 
 
 def curve(folder):
-    rows = [line.split(",") for line in Path(folder, "progress.csv").read_text().splitlines()]
-    timing = rows[0].index("train/steps_per_second")
-    return [row[:timing] + row[timing + 1 :] for row in rows]
+    history = read_history(Path(folder))
+    del history.history["train/steps_per_second"]
+    return history
+
+
+def assert_same_curve(first, second):
+    assert first.steps == second.steps
+    # An epoch's float32 sums are made in calls sized by the clock, so they round differently.
+    for tag, values in first.history.items():
+        assert values == pytest.approx(second.history[tag], rel=1e-5, abs=1e-6), tag
 
 
 def test_kills_at_random_moments_resume_to_the_unbroken_runs_weights():
-    rng, command = random.Random(0), [*TRAIN, "--checkpoint-every=40", "--out=cut"]
+    rng = random.Random(0)
+    command = [*TRAIN, "--set=warmup_steps=40", "--checkpoint-every=40", "--out=cut"]
     run(*command[:-1], "--out=whole")
     for _ in range(KILLS):
         before, process = newest(), start(*command)
@@ -44,7 +53,7 @@ def test_kills_at_random_moments_resume_to_the_unbroken_runs_weights():
         command = ["resume", "cut"]
     assert run(*command) == 0
     assert same_weights(tfl.load("cut"), tfl.load("whole"))
-    assert curve("cut") == curve("whole")
+    assert_same_curve(curve("cut"), curve("whole"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
