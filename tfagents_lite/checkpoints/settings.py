@@ -7,48 +7,22 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
-import numpy as np
 
+from tfagents_lite.checkpoints.plain import Unsaved, for_people, from_json, to_json
 from tfagents_lite.errors import FormatError
 from tfagents_lite.schedules import Schedule
 
+__all__ = ["Unsaved", "decode_settings", "encode_settings", "readable"]
+
+_UNSTORABLE = (TypeError, ValueError, NotImplementedError, RecursionError)
 _KERAS_KINDS = (keras.Layer, keras.Optimizer, keras.optimizers.schedules.LearningRateSchedule)
-
-
-def _plain(value: Any) -> Any:
-    """JSON values, with tuples and arrays marked so that they come back as they were."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, tuple):
-        return {"$tuple": _plain(list(value))}
-    if isinstance(value, np.ndarray) and value.dtype.kind in "fiub":
-        return {"$array": value.tolist(), "dtype": value.dtype.name}
-    if isinstance(value, dict) and all(isinstance(k, str) and k[:1] != "$" for k in value):
-        return {key: _plain(item) for key, item in value.items()}
-    raise TypeError(f"{type(value).__name__} is not plain data")
-
-
-def _unplain(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_unplain(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if "$tuple" in value:
-        return tuple(_unplain(value["$tuple"]))
-    if "$array" in value:
-        return np.array(value["$array"], value["dtype"])
-    return {key: _unplain(item) for key, item in value.items()}
 
 
 def _encode(value: Any, built: keras.Layer | None) -> Any:
     if isinstance(value, Schedule):
         return str(value)
     if built is None and not isinstance(value, _KERAS_KINDS):
-        return _plain(value)
+        return to_json(value)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         config = keras.saving.serialize_keras_object(value if built is None else built)
@@ -56,7 +30,19 @@ def _encode(value: Any, built: keras.Layer | None) -> Any:
     text = json.dumps(config)
     if '"__lambda__"' in text:
         raise TypeError("it holds a lambda, and checkpoints hold no code")
-    return {"$keras": json.loads(text), "builder": not isinstance(value, _KERAS_KINDS)}
+    return {"$keras": to_json(json.loads(text)), "builder": not isinstance(value, _KERAS_KINDS)}
+
+
+def _unsaved(error: Exception) -> Unsaved:
+    return Unsaved((str(error).strip() or type(error).__name__).splitlines()[0])
+
+
+def _storable(value: Any) -> Any:
+    try:
+        to_json(value)
+    except _UNSTORABLE as error:
+        return _unsaved(error)
+    return value
 
 
 def encode_settings(
@@ -66,26 +52,23 @@ def encode_settings(
     encoded = {}
     for name, value in settings.items():
         try:
-            encoded[name] = _encode(value, built.get(name))
-        except (TypeError, ValueError, NotImplementedError) as error:
-            encoded[name] = {"$unsaved": str(error).strip().splitlines()[0]}
+            if name == "env_kwargs":
+                encoded[name] = to_json({key: _storable(item) for key, item in value.items()})
+            else:
+                encoded[name] = _encode(value, built.get(name))
+        except _UNSTORABLE as error:
+            encoded[name] = to_json(_unsaved(error))
     return encoded
 
 
 def readable(encoded: Mapping[str, Any]) -> dict[str, Any]:
     """Encoded settings for people to read: a Keras object shrinks to its class's name."""
-
-    def short(value: Any) -> Any:
-        if isinstance(value, dict) and ("$keras" in value or "$unsaved" in value):
-            return f"<{value.get('$keras', {}).get('class_name', 'custom')}>"
-        if isinstance(value, dict):
-            parts = value.get("$tuple", value.get("$array"))
-            return {k: short(v) for k, v in value.items()} if parts is None else short(parts)
-        if isinstance(value, float) and not np.isfinite(value):
-            return str(value)
-        return [short(item) for item in value] if isinstance(value, list) else value
-
-    return {name: short(value) for name, value in encoded.items()}
+    return {
+        name: f"<{value['$keras'].get('class_name', 'custom')}>"
+        if isinstance(value, dict) and "$keras" in value
+        else for_people(from_json(value))
+        for name, value in encoded.items()
+    }
 
 
 def _require_known(config: Any, custom_objects: Mapping[str, Any]) -> None:
@@ -108,15 +91,23 @@ def _require_known(config: Any, custom_objects: Mapping[str, Any]) -> None:
         _require_known(item, custom_objects)
 
 
+def _decode_env_kwargs(value: Any) -> Any:
+    kwargs = from_json(value)
+    # Earlier releases dropped all the kwargs if one could not be stored.
+    return {"*": kwargs} if isinstance(kwargs, Unsaved) else kwargs
+
+
 def _decode(value: Any, custom_objects: Mapping[str, Any]) -> Any:
     if isinstance(value, dict) and "$unsaved" in value:
         raise LookupError(f"it could not be saved ({value['$unsaved']})")
     if not (isinstance(value, dict) and "$keras" in value):
-        return _unplain(value)
-    _require_known(value["$keras"], custom_objects)
+        return from_json(value)
+    # As plain JSON again, so that no marker can hide a module from the check.
+    text = json.dumps(from_json(value["$keras"]))
+    _require_known(json.loads(text), custom_objects)
 
     def build() -> Any:
-        config = json.loads(json.dumps(value["$keras"]))
+        config = json.loads(text)
         return keras.saving.deserialize_keras_object(config, dict(custom_objects), safe_mode=True)
 
     first = build()
@@ -129,8 +120,12 @@ def decode_settings(
     settings = {}
     for name, value in encoded.items():
         try:
-            settings[name] = _decode(value, custom_objects)
-        except (LookupError, TypeError, ValueError) as error:
+            settings[name] = (
+                _decode_env_kwargs(value)
+                if name == "env_kwargs"
+                else _decode(value, custom_objects)
+            )
+        except (LookupError, TypeError, ValueError, OverflowError) as error:
             cause = str(error).strip().splitlines()[-1]
             raise FormatError(
                 f"Cannot rebuild the setting {name}: {cause}. Give tfl.load the classes in "
