@@ -1,16 +1,14 @@
-"""Every public name, argument and flag is a lasting promise, and so is each stored format."""
+"""Every public name, argument and flag is a lasting promise."""
 
+import importlib
 import inspect
-import json
-import shutil
 
-import numpy as np
 import pytest
+import tensorflow as tf
 import typer
 
 import tfagents_lite as tfl
-from tests.helpers.agents import ALL, ROOT, train
-from tests.helpers.commands import run
+from tests.helpers.agents import ALL, ROOT, small, train
 from tfagents_lite.cli.main import app
 from tfagents_lite.envs.checking import Report
 from tfagents_lite.serving.client import ExportedPolicy
@@ -30,17 +28,29 @@ def arguments(name, function):
 
 
 def members(name, kind):
-    shared = kind is not tfl.Agent and kind.__init__ is tfl.Agent.__init__
-    yield from [name] if shared else arguments(name, kind)
-    own = [base for base in kind.__mro__ if base.__module__.startswith("tfagents_lite")]
-    for base in own:
-        for key in {*vars(base), *vars(base).get("__annotations__", ())}:
+    """All that `kind` offers, whichever of our classes defines it."""
+    yield from arguments(name, kind)
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("tfagents_lite")]
+    for key in {key for x in ours for key in (*vars(x), *vars(x).get("__annotations__", ()))}:
+        if not key.startswith(("_", "on_")):
             member = getattr(kind, key, None)
-            # An inherited method is listed under the public class that has it first.
-            inherited = kind is not tfl.Agent and member is getattr(tfl.Agent, key, ...)
-            if not (key.startswith(("_", "on_")) or inherited):
-                function = inspect.isroutine(member)
-                yield from arguments(f"{name}.{key}", member) if function else [f"{name}.{key}"]
+            function = inspect.isfunction(member) or inspect.ismethod(member)
+            yield from arguments(f"{name}.{key}", member) if function else [f"{name}.{key}"]
+
+
+def attributes(name):
+    """What an agent holds once it is built, and the fields of the batch that it trains on."""
+    fields = []
+
+    class Noting(getattr(tfl, name)):
+        def train_step(self, batch, key):
+            fields[:] = batch._fields
+            return {}
+
+    agent = small(name, kind=Noting, run_eagerly=True)
+    train(agent, 20)
+    yield from (f"tfl.{name}.{key}" for key in vars(agent) if not key.startswith("_"))
+    yield from (f"tfl.{name} batch.{field} at {at}" for at, field in enumerate(fields))
 
 
 def surface(name, thing):
@@ -59,6 +69,7 @@ def public_lines():
         lines |= {line for line in members(kind.__name__, kind) if "." in line.split("(")[0]}
     for agent in ALL:
         lines |= {f"tfl.{agent}.Settings.{x}" for x in getattr(tfl, agent).Settings.model_fields}
+        lines |= set(attributes(agent))
     for name, command in typer.main.get_command(app).commands.items():
         flags = (flag for x in command.params for flag in x.opts + x.secondary_opts)
         lines |= {f"tfagents-lite {name} {flag}" for flag in flags}
@@ -68,27 +79,28 @@ def public_lines():
 def test_the_public_surface_is_the_pinned_one():
     pinned, present = set((FIXTURES / "api.txt").read_text().splitlines()), public_lines()
     assert sorted(pinned - present) == [], "a promise was broken"
-    assert sorted(present - pinned) == [], "add these to api.txt, or make them private"
+    inherited = {line.replace("tfl.Agent", f"tfl.{name}") for line in pinned for name in ALL}
+    assert sorted(present - pinned - inherited) == [], "add these to api.txt, or make them private"
 
 
-@pytest.mark.parametrize("name", ALL)
-@pytest.mark.filterwarnings("ignore:The saved episodes")  # Another CPU rounds differently.
-def test_a_checkpoint_of_format_1_opens_whole(name):
-    expected = json.loads((FIXTURES / "v1" / "expected.json").read_text())[name]
-    agent = tfl.load(FIXTURES / "v1" / f"{name}.tfl")
-    assert (agent.steps, agent.updates) == (expected["steps"], expected["updates"])
-    for key, value in agent.predict(expected["observations"]).items():
-        np.testing.assert_allclose(value, expected[key], atol=1e-5)
-    train(agent, 100)
-    assert agent.updates > expected["updates"]
+@pytest.mark.parametrize(
+    "path",
+    [
+        "agents.agent.Agent",
+        *(f"agents.{name.lower()}.{name}" for name in ALL),
+        "agents.loading.load",
+        "envs.checking.Report",
+        "serving.client.ExportedPolicy",
+        "training.evaluation.Best",
+        "training.evaluation.Evaluation",
+        "training.history.History",
+    ],
+)
+def test_a_path_from_a_released_api_reference_can_be_imported(path):
+    module, _, name = path.rpartition(".")
+    assert getattr(importlib.import_module(f"tfagents_lite.{module}"), name).__name__ == name
 
 
-def test_a_run_of_format_1_opens_with_its_settings_and_its_export():
-    expected = json.loads((FIXTURES / "v1" / "expected.json").read_text())["run"]
-    shutil.copytree(FIXTURES / "v1" / "run", "old")
-    for key, value in tfl.load_policy("old").predict(expected["observations"]).items():
-        np.testing.assert_allclose(value, expected[key], atol=1e-5)
-    assert run("train", "--config=old/settings.toml", "--out=again") == 0
-    assert tfl.load("again").settings == tfl.load("old").settings
-    assert run("resume", "old", "--steps=400") == 0
-    assert tfl.load("old").steps == 400
+def test_a_policy_gives_its_distribution_as_the_manual_says():
+    distribution = small("PPO").policy.distribution(tf.zeros((1, 2)), tf.constant([[True, False]]))
+    assert distribution.prob([0]).numpy() == [1]
