@@ -3,9 +3,10 @@
 from typing import Any
 
 from tfagents_lite.callbacks.periodic import Logs, Periodic
+from tfagents_lite.envs.episodes import StoppedError
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.seeds import derive_seed
-from tfagents_lite.training.evaluation import Best, Evaluator
+from tfagents_lite.training.evaluation import Best, Evaluation, Evaluator
 from tfagents_lite.training.fitting import Callback
 from tfagents_lite.values import whole_number
 
@@ -44,17 +45,32 @@ class Evaluate(Periodic):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin()
         self._evaluator = self.model._world.evaluator(self.env)
+        self._overdue = getattr(self.model, "_unscored_step", None) == self.model.steps
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        if not self._due(self.params["steps_per_epoch"]):
+        if not (self._due(self.params["steps_per_epoch"]) or self._overdue):
             return
         agent = self.model
-        seed = derive_seed(agent.seed, "periodic evaluation")
-        result = agent._evaluate(self._evaluator, self.episodes, seed, self.max_steps)
+        # Stays set if the evaluation is cut short, so that the next fit makes up for it.
+        agent._unscored_step, self._overdue = agent.steps, False
+        try:
+            result = self._play()
+        except StoppedError:
+            return
+        agent._unscored_step = None
         scores = (result.mean_return, result.std_return, float(result.lengths.mean()))
         logs.update(zip(self._tags, scores, strict=True))
         if agent.best is None or result.mean_return >= agent.best.mean_return:
             agent.best = Best(result.mean_return, agent.steps, agent.get_weights())
+
+    def _play(self) -> Evaluation:
+        agent = self.model
+        seed = derive_seed(agent.seed, "periodic evaluation")
+        hooks = (lambda: agent.stop_training, self.params["report"])
+        result: Evaluation = agent._evaluate(
+            self._evaluator, self.episodes, seed, self.max_steps, *hooks
+        )
+        return result
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         if self.restore_best_weights and self.model.best is not None:

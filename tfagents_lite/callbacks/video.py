@@ -1,13 +1,16 @@
 """Recording episodes during training."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.callbacks.tensorboard import TensorBoard
+from tfagents_lite.envs.episodes import StoppedError
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.files import atomic_write
+from tfagents_lite.training.progress import EpisodeProgress
 from tfagents_lite.training.recording import Stage, renderable, to_gif
 from tfagents_lite.values import whole_number
 
@@ -53,13 +56,24 @@ class Video(Periodic):
         ):
             return
         agent = self.model
-        frames = self._stage.frames(agent._best_actions, 1, agent.seed, self.max_steps)
-        gif = to_gif(frames, self._stage.fps)
+        try:
+            gif = to_gif(self._frames(self._stage), self._stage.fps)
+        except StoppedError:
+            return
         for board in self._boards:
             board._add_gif("eval/episode", gif)
         if self.directory is not None:
             with atomic_write(self.directory / f"step-{agent.steps:012d}.gif") as file:
                 file.write(gif)
+
+    def _frames(self, stage: Stage) -> Iterator[Any]:
+        agent, progress = self.model, EpisodeProgress("recording", 1, self.params["report"])
+        frames = stage.frames(agent._best_actions, 1, agent.seed, self.max_steps)
+        for steps, frame in enumerate(frames):
+            if agent.stop_training:
+                raise StoppedError
+            progress(0, steps)
+            yield frame
 
     def _release(self) -> None:
         if self._stage is not None:

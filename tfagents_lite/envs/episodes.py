@@ -11,21 +11,34 @@ from tfagents_lite.spaces.task import Arrays
 Actor = Callable[[Arrays, np.ndarray, np.ndarray], np.ndarray]
 
 
+class StoppedError(Exception):
+    """Episodes were given up because training was told to stop. `fit` catches this."""
+
+
 def play(
-    host: Host, act: Actor, seeds: Sequence[int], max_steps: int
+    host: Host,
+    act: Actor,
+    seeds: Sequence[int],
+    max_steps: int,
+    stop: Callable[[], bool] = lambda: False,
+    progress: Callable[[int, int], None] = lambda episodes, steps: None,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Play one episode per seed. Returns their returns, lengths, and which hit `max_steps`.
 
     Episodes are dealt to the envs in advance. Taking the first to finish would favour short ones.
+    `StoppedError` is raised within a step of `stop()` turning true. After each step, `progress`
+    gets the numbers of episodes finished and of steps taken.
     """
     count, size, lockstep = len(seeds), host.size, host.group.lockstep
     returns, lengths, capped = [0.0] * count, [0] * count, [False] * count
-    everyone = list(range(size))
+    everyone, finished, steps = list(range(size)), 0, 0
     for wave in range(0, count, size):
         episode = np.minimum(np.arange(wave, wave + size), count - 1)
         playing = np.arange(wave, wave + size) < count
         host.start([seeds[index] for index in episode])
         while playing.any():
+            if stop():
+                raise StoppedError
             rows = everyone if lockstep else np.flatnonzero(playing).tolist()
             actions = act(host.observation, episode, playing)[rows]
             ended = []
@@ -37,6 +50,8 @@ def play(
                     lengths[wave + row] += 1
                     capped[wave + row] = lengths[wave + row] >= max_steps and not any(flags)
                     playing[row] = not (any(flags) or capped[wave + row])
+                    finished, steps = finished + (not playing[row]), steps + 1
             if lockstep and ended:
                 host.reset(ended, [0] * len(ended))
+            progress(finished, steps)
     return np.array(returns), np.array(lengths), np.array(capped)

@@ -14,6 +14,7 @@ from tfagents_lite.envs.origin import Origin
 from tfagents_lite.errors import SpaceError
 from tfagents_lite.seeds import derive_seed
 from tfagents_lite.spaces.task import Arrays, Task
+from tfagents_lite.training.progress import EpisodeProgress, to_stderr
 from tfagents_lite.values import whole_number
 
 # Past the 27,000 steps at which Atari games stop themselves.
@@ -73,8 +74,15 @@ class Evaluator:
         self._host: Host | None = None
 
     def run(
-        self, act: Callable[[Arrays], np.ndarray], episodes: Any, seed: Any, max_steps: Any
+        self,
+        act: Callable[[Arrays], np.ndarray],
+        episodes: Any,
+        seed: Any,
+        max_steps: Any,
+        stop: Callable[[], bool] = lambda: False,
+        report: Callable[[str], None] = to_stderr,
     ) -> Evaluation:
+        """`stop` is as in `play`. `report` gets a line now and then if this takes long."""
         episodes = whole_number("episodes", episodes)
         seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
         limit = self.origin.time_limit or ENDLESS_AFTER
@@ -86,7 +94,10 @@ class Evaluator:
             self._release()
             self._host = Host(self.origin.group(size, self._subprocess), self._task)
         seeds = [derive_seed(seed, "evaluate", episode) for episode in range(episodes)]
-        returns, lengths, capped = play(self._host, lambda seen, *_: act(seen), seeds, limit)
+        progress = EpisodeProgress("evaluating", episodes, report)
+        returns, lengths, capped = play(
+            self._host, lambda seen, *_: act(seen), seeds, limit, stop, progress
+        )
         if capped.any() and max_steps is None:
             warnings.warn(
                 f"{capped.sum()} of {episodes} episodes had not ended after {limit:,} steps and "

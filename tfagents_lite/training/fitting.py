@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from tfagents_lite.envs.episodes import StoppedError
 from tfagents_lite.envs.host import Totals
 from tfagents_lite.errors import SettingsError, WorkerError
 from tfagents_lite.training import metrics
@@ -26,6 +27,8 @@ class Callback(keras.callbacks.Callback):
     _turn = 0
     _tags: Sequence[str] = ()
     _info_keys: Sequence[str] = ()
+    # Whether it has work left from the epoch at which an earlier `fit` was stopped.
+    _overdue = False
 
     def _store(self) -> None:
         """Called when training stops, before `on_train_end` may put older weights back.
@@ -74,6 +77,10 @@ class Fit:
         for callback in self._callbacks:
             getattr(callback, hook)(*arguments)
 
+    def _report(self, text: str) -> None:
+        if self._display is not None:
+            self._display.note(text)
+
     def run(self) -> History:
         agent, history = self._agent, History()
         logs: dict[str, float] = {}
@@ -87,6 +94,7 @@ class Fit:
                 "last_step": self._last,
                 "verbose": self._verbose,
                 "callbacks": self._callbacks,
+                "report": self._report,
             },
         )
         with contextlib.ExitStack() as cleanup:
@@ -99,6 +107,9 @@ class Fit:
                 self._display = Display(title, agent.steps, self._last, plain=self._verbose == 2)
                 cleanup.callback(self._display.close)
             try:
+                if any(callback._overdue for callback in self._ours):
+                    logs = self._end_epoch((self._steps - 1) // self._period, {}, self._ours)
+                    history._add(self._steps, logs)
                 while self._steps < self._last and not agent.stop_training:
                     logs = self._epoch(self._steps // self._period)
                     history._add(self._steps, logs)
@@ -123,7 +134,9 @@ class Fit:
         while steps < end and not agent.stop_training:
             self._tell("on_train_batch_begin", self._calls, {})
             began = time.perf_counter()
-            more = agent._advance(min(self._stride, end - steps), self._info_keys)
+            more: Totals = {}
+            with contextlib.suppress(StoppedError):
+                more = agent._advance(min(self._stride, end - steps), self._info_keys)
             self._steps = agent.steps
             elapsed, done, steps = time.perf_counter() - began, self._steps - steps, self._steps
             spent += elapsed
@@ -135,10 +148,16 @@ class Fit:
                 self._display.show(steps, self._score)
             self._tell("on_train_batch_end", self._calls, so_far)
             self._calls += 1
-        logs = {"train/steps": steps, **metrics.means(totals), **agent._gauges(steps)}
+        logs = metrics.means(totals) | agent._gauges(steps)
         if spent:
             logs["train/steps_per_second"] = (steps - first) / spent
-        for callback in self._callbacks:
+        return self._end_epoch(epoch, logs, self._callbacks)
+
+    def _end_epoch(
+        self, epoch: int, logs: dict[str, float], callbacks: Sequence[keras.callbacks.Callback]
+    ) -> dict[str, float]:
+        logs = {"train/steps": self._steps, **logs}
+        for callback in callbacks:
             needs_columns = isinstance(callback, keras.callbacks.CSVLogger) or getattr(
                 callback, "_needs_all_tags", False
             )

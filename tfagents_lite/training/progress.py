@@ -3,12 +3,35 @@
 import datetime
 import sys
 import time
+from collections.abc import Callable
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 _SECONDS_PER_LINE = 30
+_QUIET_SECONDS = 3.0
 _BAR_WIDTH = 24
+
+
+def to_stderr(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+class EpisodeProgress:
+    """Reports on episodes once they have taken a few seconds, and then at growing intervals."""
+
+    def __init__(self, doing: str, episodes: int, report: Callable[[str], None]) -> None:
+        self._doing, self._episodes, self._report = doing, episodes, report
+        self._began, self._next = time.monotonic(), _QUIET_SECONDS
+
+    def __call__(self, finished: int, steps: int) -> None:
+        elapsed = time.monotonic() - self._began
+        if elapsed >= self._next and finished < self._episodes:
+            self._next = elapsed + min(elapsed, _SECONDS_PER_LINE)
+            self._report(
+                f"{self._doing}: {finished:,}/{self._episodes:,} episodes, "
+                f"{steps:,} steps in {elapsed:,.0f} s"
+            )
 
 
 class Display:
@@ -60,6 +83,15 @@ class Display:
         elif int(share * 10) > self._shown[1] or now - self._shown[0] > _SECONDS_PER_LINE:
             print(text, flush=True)
             self._shown = (now, int(share * 10))
+
+    def note(self, text: str) -> None:
+        """Say what a callback is busy with, until the next `show`."""
+        if self._bar is not None:
+            self._bar.update(self._task, description=text)
+        elif self._notebook:
+            print(f"\r{text:<{_BAR_WIDTH + 71}}", end="", flush=True)
+        else:
+            print(text, flush=True)
 
     def close(self) -> None:
         if self._bar is not None:
