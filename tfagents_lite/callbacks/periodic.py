@@ -14,10 +14,19 @@ class Periodic(Callback):
     def __init__(self, every: int | None) -> None:
         super().__init__()
         self.every = None if every is None else whole_number("every", every)
-        self._seen = 0
+        self._seen = self._changes = 0
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        self._seen = self.model.steps
+        self._seen, self._changes = self.model.steps, len(self._setting_changes)
+
+    @property
+    def _setting_changes(self) -> list[dict[str, Any]]:
+        return getattr(self.model, "setting_changes", [])
+
+    def _new_changes(self) -> list[dict[str, Any]]:
+        """What `configure` has changed since the last call, or since training began."""
+        before, self._changes = self._changes, len(self._setting_changes)
+        return self._setting_changes[before:]
 
     def _due(self, default: int) -> bool:
         period, before, self._seen = self.every or default, self._seen, self.model.steps

@@ -3,9 +3,13 @@
 import contextlib
 import os
 import time
+import warnings
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
+from tfagents_lite.agents.saving import named_weights
 from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.callbacks.scoring import Evaluate
 from tfagents_lite.checkpoints.archive import Archive, checkpoint_name, checkpoints_in
@@ -19,6 +23,8 @@ _MOST_SHARE_OF_TIME = 0.02
 
 class Checkpoint(Periodic):
     """Save the agent now and then, and when `fit` ends. `tfl.load(directory)` takes the newest.
+
+    It also saves when an exception ends `fit`, unless the agent has diverged.
 
     Args:
         directory: Where to write. Only one run at a time can.
@@ -61,7 +67,13 @@ class Checkpoint(Periodic):
 
     def _store(self) -> None:
         steps, began = self.model.steps, time.monotonic()
-        if steps != self._saved:
+        weights = named_weights(self.model).values()
+        if not all(np.isfinite(w.numpy()).all() for w in weights if w.trainable):
+            warnings.warn(
+                f"Step {steps:,} is not saved in {self.directory}: some weights are not finite.",
+                stacklevel=2,
+            )
+        elif self._new_changes() or steps != self._saved:
             self.model.save(self.directory / checkpoint_name(steps), self.replay)
             self._saved = steps
             for _, path in [x for x in checkpoints_in(self.directory) if x[0] <= steps][
@@ -70,6 +82,14 @@ class Checkpoint(Periodic):
                 path.unlink()
         now = time.monotonic()
         self._next_time = now + max(_LEAST_SECONDS, (now - began) / _MOST_SHARE_OF_TIME)
+
+    def _rescue(self) -> None:
+        steps = self.model.steps
+        path = self.directory / checkpoint_name(steps)
+        changed = any(change["step"] == steps for change in self._setting_changes)
+        # One saved before the failure is better: it can continue the episodes in progress.
+        if changed or not (path.is_file() and _is_whole(path)):
+            self._store()
 
     def _release(self) -> None:
         self._held.close()

@@ -3,14 +3,14 @@
 import contextlib
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 
 from tfagents_lite.envs.episodes import StoppedError
 from tfagents_lite.envs.host import Totals
-from tfagents_lite.errors import SettingsError, WorkerError
+from tfagents_lite.errors import DivergedError, SettingsError
 from tfagents_lite.training import metrics
 from tfagents_lite.training.history import History
 from tfagents_lite.training.progress import Display
@@ -31,10 +31,10 @@ class Callback(keras.callbacks.Callback):
     _overdue = False
 
     def _store(self) -> None:
-        """Called when training stops, before `on_train_end` may put older weights back.
+        """Called when training stops, before `on_train_end` may put older weights back."""
 
-        Also called when worker processes have failed for good.
-        """
+    def _rescue(self) -> None:
+        """Called in place of `_store` and `on_train_end` when an exception ends training."""
 
     def _release(self) -> None:
         """Called however `fit` ends."""
@@ -45,6 +45,21 @@ def default_epoch(steps: int) -> int:
     wanted = max(steps / 100, 1000)
     unit = 10 ** math.floor(math.log10(wanted))
     return int(max(m * unit for m in (1, 2, 5) if m * unit <= wanted))
+
+
+def _wind_up(steps: Sequence[Callable[[], None]], error: BaseException | None = None) -> None:
+    """Take every step. Failures never replace `error`; without one, the first is raised."""
+    first = error
+    for step in steps:
+        try:
+            step()
+        except Exception as failure:
+            if first is None:
+                first = failure
+            elif str(failure) != str(first):
+                first.add_note(f"Then, as fit ended: {failure}")
+    if first is not None and first is not error:
+        raise first
 
 
 class Fit:
@@ -83,7 +98,6 @@ class Fit:
 
     def run(self) -> History:
         agent, history = self._agent, History()
-        logs: dict[str, float] = {}
         agent.stop_training = False
         self._tell("set_model", agent)
         self._tell(
@@ -97,32 +111,42 @@ class Fit:
                 "report": self._report,
             },
         )
-        with contextlib.ExitStack() as cleanup:
-            for callback in self._ours:
-                cleanup.callback(callback._release)
+        try:
             self._tell("on_train_begin", {})
-            if self._verbose:
-                task = f"{type(agent).__name__} on {agent._world.name}"
-                title = f"{task}, seed {agent.seed}, on {agent.device}"
-                self._display = Display(title, agent.steps, self._last, plain=self._verbose == 2)
-                cleanup.callback(self._display.close)
-            try:
-                if any(callback._overdue for callback in self._ours):
-                    logs = self._end_epoch((self._steps - 1) // self._period, {}, self._ours)
-                    history._add(self._steps, logs)
-                while self._steps < self._last and not agent.stop_training:
-                    logs = self._epoch(self._steps // self._period)
-                    history._add(self._steps, logs)
-            except WorkerError:
-                self._store()
-                raise
-            self._store()
+            logs = self._train(history)
+            for callback in self._ours:
+                callback._store()
             self._tell("on_train_end", logs)
+        except BaseException as error:
+            _wind_up([callback._release for callback in self._ours], error)
+            raise
+        _wind_up([callback._release for callback in self._ours])
         return history
 
-    def _store(self) -> None:
-        for callback in self._ours:
-            callback._store()
+    def _train(self, history: History) -> dict[str, float]:
+        """Returns the last epoch's logs."""
+        agent = self._agent
+        logs: dict[str, float] = {}
+        if self._verbose:
+            task = f"{type(agent).__name__} on {agent._world.name}"
+            title = f"{task}, seed {agent.seed}, on {agent.device}"
+            self._display = Display(title, agent.steps, self._last, plain=self._verbose == 2)
+        try:
+            if any(callback._overdue for callback in self._ours):
+                logs = self._end_epoch((self._steps - 1) // self._period, {}, self._ours)
+                history._add(self._steps, logs)
+            while self._steps < self._last and not agent.stop_training:
+                logs = self._epoch(self._steps // self._period)
+                history._add(self._steps, logs)
+        except DivergedError:
+            raise  # Saving it would push out a checkpoint that can still be trained.
+        except BaseException as error:
+            _wind_up([callback._rescue for callback in self._ours], error)
+            raise
+        finally:
+            if self._display is not None:
+                self._display.close()
+        return logs
 
     def _epoch(self, epoch: int) -> dict[str, float]:
         agent = self._agent
