@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfagents_lite.errors import SettingsError
-from tfagents_lite.values import parse_number, whole_number
+from tfagents_lite.values import parse_number, parse_whole, whole_number
 
 __all__ = ["Exponential", "Linear", "value_at"]
 
@@ -75,11 +75,12 @@ def parse(value: Any) -> float | Schedule:
     if isinstance(value, Schedule):
         return value
     if isinstance(value, str) and "(" in value:
-        match = re.fullmatch(r"\s*(linear|exponential)\s*\((.*),(.*),(.*)\)\s*", value.lower())
-        if match is None:
+        match = re.fullmatch(r"(linear|exponential)\s*\((.*)\)", value.strip().lower())
+        if match is None or match[2].count(",") != 2:
             raise ValueError("expected linear(START, END, STEPS) or exponential(START, END, STEPS)")
         kind = Linear if match[1] == "linear" else Exponential
-        return kind(*(parse_number(part) for part in match.groups()[1:]))
+        start, end, steps = match[2].split(",")
+        return kind(parse_number(start), parse_number(end), parse_whole(steps))
     number = parse_number(value)
     if not isinstance(number, int | float) or not math.isfinite(number):
         raise ValueError("expected a finite number or one of tfl.schedules")

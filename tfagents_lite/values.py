@@ -9,8 +9,21 @@ from pydantic import BeforeValidator, Field
 
 from tfagents_lite.errors import SettingsError
 
-_NUMBER = re.compile(r"([+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][+-]?\d{1,3})?)\s*([kKmM]?)")
+_NUMBER = re.compile(r"([+-]?(?:\d++(?:_\d++)*+\.?\d*+|\.\d++)(?:[eE][+-]?\d{1,3})?)\s*+([kKmM]?)")
+_DOTTED = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
 _SUFFIXES = {"": 1, "k": 1000, "m": 1_000_000}
+_LONGEST = 1000
+
+
+class DottedNumber(float):
+    """A float that was typed like `50.000`, which in much of the world is fifty thousand."""
+
+    def __repr__(self) -> str:
+        return f"{self:.3f}"
+
+
+def read_float(text: str) -> float:
+    return DottedNumber(text) if _DOTTED.fullmatch(text) else float(text)
 
 
 def parse_number(value: Any) -> Any:
@@ -24,14 +37,24 @@ def parse_number(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     match = _NUMBER.fullmatch(value.strip().replace("\N{MINUS SIGN}", "-"))
-    if match is None:
-        if re.fullmatch(r"[+-]?[\d., ]*,[\d., ]*", value):
+    if match is None or len(match[1]) > _LONGEST:
+        if "," in value and re.fullmatch(r"[+-]?[\d., ]*", value):
             raise ValueError(
                 "a comma could mark decimals or thousands; write 0.5, 50000, 50_000 or 50k"
             )
         raise ValueError("expected a number such as 0.5, 1e-3, 50_000 or 50k")
     number = Decimal(match[1]) * _SUFFIXES[match[2].lower()]
     return int(number) if number == number.to_integral_value() else float(number)
+
+
+def parse_whole(value: Any) -> Any:
+    """As `parse_number`, where a whole number is wanted."""
+    if isinstance(value, str | DottedNumber) and _DOTTED.fullmatch(text := str(value).strip()):
+        raise ValueError(
+            "this is ambiguous, since the dot could mark decimals or thousands; "
+            f"write {text.partition('.')[0]} or {text.replace('.', '')}"
+        )
+    return parse_number(value)
 
 
 def _parse_sizes(value: Any) -> Any:
@@ -55,17 +78,17 @@ Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(parse_number
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(parse_number)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(parse_number)]
 Fraction = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False), BeforeValidator(parse_number)]
-Count = Annotated[int, Field(ge=1, lt=_LARGEST), BeforeValidator(parse_number)]
-Whole = Annotated[int, Field(ge=0, lt=_LARGEST), BeforeValidator(parse_number)]
+Count = Annotated[int, Field(ge=1, lt=_LARGEST), BeforeValidator(parse_whole)]
+Whole = Annotated[int, Field(ge=0, lt=_LARGEST), BeforeValidator(parse_whole)]
 Sizes = Annotated[tuple[Count, ...], BeforeValidator(_parse_sizes)]
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
     """Validate a count that is passed as an argument, not as a setting."""
     try:
-        number = parse_number(value)
+        number = parse_whole(value)
     except ValueError as error:
-        raise SettingsError(f"{name}={value!r}: {error}.") from None
+        raise SettingsError(f"{name}={value!r:.80}: {error}.") from None
     if not isinstance(number, int | float) or number % 1 != 0 or number < least:
         raise SettingsError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return int(number)
