@@ -17,7 +17,10 @@ _STEPS = "train/steps"
 
 def _rows(path: Path) -> list[dict[str, float]]:
     try:
-        text = path.read_text("utf-8-sig")
+        # A crash or a full disk can leave the file empty, or filled up with zeros.
+        text = path.read_text("utf-8-sig").rstrip("\0")
+        if _STEPS.startswith(text.strip()):
+            return []
         reader = csv.DictReader(io.StringIO(text))
         rows = list(reader)
         if rows and None in rows[-1].values():
@@ -26,7 +29,11 @@ def _rows(path: Path) -> list[dict[str, float]]:
             raise ValueError(f"it has no column {_STEPS}")
         numbers = [{tag: float(x) for tag, x in row.items() if x and x.strip()} for row in rows]
     except (ValueError, AttributeError, csv.Error) as error:
-        raise FormatError(f"{path} is not as `train` wrote it: {error}.") from None
+        raise FormatError(
+            f"{path} is not as `train` wrote it: {error}. Restore it, or move it away."
+        ) from None
+    except OSError as error:
+        raise NotFoundError(f"Cannot read {path}: {error.strerror}.") from None
     return [row for row in numbers if _STEPS in row]
 
 
