@@ -1,70 +1,33 @@
-"""Settings files and `--set` arguments, read as people type them."""
+"""Settings files, read as people type them."""
 
 import codecs
-import json
 import re
 import tomllib
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tfagents_lite.cli.assignments import (
+    QUOTED,
+    env_value,
+    parse_value,
+    plain_name,
+    require_shallow,
+    toml_value,
+)
 from tfagents_lite.errors import FormatError, NotFoundError, SettingsError
+from tfagents_lite.values import read_float
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 * 1024
 MAX_LINES = 500
-MAX_DEPTH = 16
-_ASSIGNMENT = re.compile(r"""\s*([\w."'-][\w."' -]*?)\s*[=:]\s*(.*?)\s*""")
-_QUOTED = re.compile(r""""(?:[^"\\\n]|\\.)*"|'[^'\n]*'|#.*""")
-_CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
-
-
-def plain_name(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
-
-
-def _require_shallow(text: str, where: str) -> None:
-    depth = 0
-    for number, line in enumerate(text.split("\n"), 1):
-        bare = _QUOTED.sub("", line)
-        deepest = depth + bare.split("=")[0].count(".") * (
-            "=" in bare or (bare.lstrip()[:1] == "[" and not depth)
-        )
-        for character in bare:
-            depth += (character in "[{") - (character in "]}")
-            deepest = max(deepest, depth)
-        if deepest > MAX_DEPTH:
-            raise SettingsError(f"{where}, line {number}: nested more than {MAX_DEPTH} deep.")
-
-
-def parse_value(text: str) -> Any:
-    """A TOML or JSON value, or else the text itself, for the setting's own type to read."""
-    text = text.strip()
-    if text.lower() in ("true", "false"):
-        return text.lower() == "true"
-    _require_shallow(f"value = {text}", text[:40])
-    for parse in (lambda: tomllib.loads(f"value = {text}")["value"], lambda: json.loads(text)):
-        try:
-            return parse() if "\n" not in text else text
-        except ValueError:
-            continue
-    return text.strip(_CURLY_QUOTES)
-
-
-def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
-    """`NAME=VALUE` arguments. `env_kwargs.NAME=VALUE` sets one of the env's."""
-    values: dict[str, Any] = {}
-    for assignment in assignments:
-        name, equals, text = assignment.partition("=")
-        head, dot, inner = name.strip().partition(".")
-        head = plain_name(head)
-        if not equals or not head:
-            raise SettingsError(f"--set {assignment}: expected NAME=VALUE.")
-        table, key = (values.setdefault(head, {}), inner) if dot else (values, head)
-        if not isinstance(table, dict) or key in table:
-            raise SettingsError(f"--set {name.strip()} is given twice.")
-        table[key] = parse_value(text)
-    return values
+# TOML has no null, so a record spells one of env_kwargs that is None this way.
+NONE = {"$none": True}
+_ASSIGNMENT = re.compile(r"""([\w."' -]++)\s*+[=:](.*)""")
+_HEADER = re.compile(r"""\[([\w."' -]++)\]\s*+(?:#.*)?""")
+# Where any text is a valid value, so that a # may belong to it.
+_FREE_TEXT = ("env_kwargs", "env", "info_keys")
 
 
 def _decode(path: Path) -> str:
@@ -91,16 +54,31 @@ def _decode(path: Path) -> str:
     )
 
 
-def _mend(line: str) -> str:
-    """Rewrite a line such as `steps = 50k` or `Batch size: 64` as the TOML that it means."""
-    match = _ASSIGNMENT.fullmatch(line)
-    if match is None:
-        return line
-    name, text = re.sub(r"(?<=\w) +(?=\w)", "_", match[1]), match[2]
-    if text[:1] in ("", '"', "'", "{") or (text[0] == "[" and "]" not in text):
-        return f"{name} = {text}"
-    value = parse_value(text.split("#")[0])
-    return f"{name} = {json.dumps(value, ensure_ascii=False, default=str)}"
+def _load(lines: Sequence[str]) -> dict[str, Any]:
+    return tomllib.loads("\n".join(lines) + "\n", parse_float=read_float)
+
+
+def _fault(error: tomllib.TOMLDecodeError, lines: int) -> tuple[str, int]:
+    """The cause, and the number of its line."""
+    cause, _, place = str(error).rpartition(" (at ")
+    number = int(re.findall(r"\d+", place)[0]) if "line" in place else lines
+    return "this is set twice" if "overwrite" in cause else cause.lower(), min(number, lines)
+
+
+def _line_numbers(lines: Sequence[str]) -> dict[str, int]:
+    """The last line that sets each name, and each `env_kwargs.NAME`."""
+    numbers: dict[str, int] = {}
+    table: list[str] = []
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if match := _HEADER.fullmatch(line) or _ASSIGNMENT.match(line):
+            keys = [key.strip("\"' ")[:200] for key in match[1].split(".")[:3]]
+            if match.re is _HEADER:
+                table, keys = keys, []
+            path = table + keys
+            if path := path[plain_name(path[0]) == "settings" :]:
+                name = plain_name(path[0])
+                numbers[name] = numbers[".".join([name, *path[1:2]])] = number
+    return numbers
 
 
 class Config:
@@ -110,11 +88,17 @@ class Config:
         self.path = path
         text = _decode(path)
         self._lines = text.split("\n")
-        if sum(bool(_QUOTED.sub("", line).strip()) for line in self._lines) > MAX_LINES:
+        if sum(bool(QUOTED.sub("", line).strip()) for line in self._lines) > MAX_LINES:
             raise SettingsError(f"{path} has over {MAX_LINES} lines, too many for a settings file.")
-        _require_shallow(text, str(path))
+        require_shallow(text, str(path))
+        self._numbers = _line_numbers(self._lines)
+        # By the string that stands in for it: the line and the text of each value without quotes.
+        self._unquoted: dict[str, tuple[int, str]] = {}
         self.values: dict[str, Any] = {}
         self._take(self._parse(), top=True)
+        self.values = {name: self._read(x, name) for name, x in self.values.items()}
+        for number, _ in self._unquoted.values():
+            raise self._refusal(number, "this is not valid TOML")
         self.values.pop("versions", None)
         self.is_record = "format_version" in self.values
         version = self.values.pop("format_version", FORMAT_VERSION)
@@ -124,25 +108,66 @@ class Config:
                 f"reads up to {FORMAT_VERSION}. If the file is newer, upgrade tfagents_lite."
             )
 
+    def _refusal(self, number: int, cause: str) -> SettingsError:
+        shown = self._lines[number - 1].strip()[:60]
+        return SettingsError(f"{self.path}, line {number}: {cause}: {shown}")
+
+    def _mend(self, number: int) -> str:
+        """Rewrite a line such as `steps = 50k` or `Batch size: 64` as TOML."""
+        line = self._lines[number - 1]
+        match = _ASSIGNMENT.fullmatch(line.strip())
+        if match is None:
+            return line
+        name, text = re.sub(r"(?<=\w) +(?=\w)", "_", match[1]), match[2].strip()
+        opens = text[:1] in ("", '"', "'", "{") or (text[0] == "[" and "]" not in text)
+        if opens or toml_value(text) is not None:
+            return f"{name} = {text}"
+        self._unquoted[f"\0{number}"] = number, text
+        return f'{name} = "\\u0000{number}"'
+
     def _parse(self) -> dict[str, Any]:
-        lines, mended = list(self._lines), set()
-        while True:
-            try:
-                return tomllib.loads("\n".join(lines) + "\n")
-            except tomllib.TOMLDecodeError as error:
-                cause, _, place = str(error).rpartition(" (at ")
-                number = int(re.findall(r"\d+", place)[0]) if "line" in place else len(lines)
-                number = min(number, len(lines))
-                if number in mended:
-                    cause = "this is set twice" if "overwrite" in cause else cause.lower()
-                    shown = self._lines[number - 1].strip()[:60]
-                    raise SettingsError(f"{self.path}, line {number}: {cause}: {shown}") from None
-                mended.add(number)
-                lines[number - 1] = _mend(lines[number - 1])
-            except (ValueError, RecursionError):
-                raise SettingsError(
-                    f"{self.path} has a value that is too long or too deep."
-                ) from None
+        lines, mended = list(self._lines), 0
+        try:
+            # Each try starts at the line last mended, so that the file is not read over and over.
+            while True:
+                start = max(mended - 1, 0)
+                try:
+                    _load(lines[start:])
+                    break
+                except tomllib.TOMLDecodeError as error:
+                    number = start + _fault(error, len(lines) - start)[1]
+                if number == mended:
+                    break
+                lines[number - 1], mended = self._mend(number), number
+            return _load(lines)
+        except tomllib.TOMLDecodeError as error:
+            cause, number = _fault(error, len(lines))
+            raise self._refusal(number, cause[:100]) from None
+        except (ValueError, RecursionError):
+            raise SettingsError(f"{self.path} has a value that is too long or too deep.") from None
+
+    def _read(self, value: Any, name: str, key: str = "") -> Any:
+        """Put back the values that had no quotes, now that it is known what each is for."""
+        for_env = name == "env_kwargs"
+        if isinstance(value, dict):
+            if value == NONE:
+                return None
+            return {k: self._read(item, name, key or k) for k, item in value.items()}
+        if isinstance(value, list):
+            return [self._read(item, name, key) for item in value]
+        if not (isinstance(value, str) and value in self._unquoted):
+            return env_value(value, self.where(f"{name}.{key}")) if for_env else value
+        number, whole = self._unquoted.pop(value)
+        where = f"{self.path}, line {number}"
+        text, sign, comment = whole.partition("#")
+        value = parse_value(text)
+        if sign and name in _FREE_TEXT and isinstance(value, str):
+            advice = "the # could start a comment or belong to the value; put the value in quotes"
+            if not text[-1:].isspace():
+                raise self._refusal(number, advice)
+            if comment[:1].isdigit():
+                warnings.warn(f"{where}: read as {value[:80]!r}, but {advice}.", stacklevel=2)
+        return env_value(value, where, text) if for_env else value
 
     def _take(self, table: Mapping[str, Any], top: bool) -> None:
         for key, value in table.items():
@@ -155,8 +180,5 @@ class Config:
                 self.values[name] = value
 
     def where(self, name: str) -> str:
-        for number, line in reversed(list(enumerate(self._lines, 1))):
-            words = re.split(r"[=:.\]]", line.strip().lstrip("["))[0]
-            if plain_name(words.strip("\"' ")) == name:
-                return f"{self.path}, line {number}"
-        return str(self.path)
+        number = self._numbers.get(name) or self._numbers.get(name.partition(".")[0])
+        return f"{self.path}, line {number}" if number else str(self.path)

@@ -10,7 +10,8 @@ import typer
 from typer import Argument, Option
 
 import tfagents_lite
-from tfagents_lite.cli.config import Config, parse_assignments
+from tfagents_lite.cli.assignments import parse_assignments
+from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.process import prepare_process
 from tfagents_lite.errors import Error, SettingsError
 
@@ -103,6 +104,8 @@ def train(
     info_key: Annotated[list[str] | None, Option(metavar="KEY", help="Log a key of info.")] = None,
 ) -> None:
     """Train an agent, and export its best policy."""
+    for key in (key for key in info_key or () if "," in key):
+        warnings.warn(f"--info-key {key} is one key. Repeat the flag for several.", stacklevel=1)
     plan = _plan(
         config,
         sets,

@@ -2,6 +2,8 @@
 
 import dataclasses
 import difflib
+import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 import tomli_w
 
 from tfagents_lite import presets
-from tfagents_lite.cli.config import FORMAT_VERSION, Config
+from tfagents_lite.cli.config import FORMAT_VERSION, NONE, Config
 from tfagents_lite.cli.envs import names_code
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.files import atomic_write
@@ -17,6 +19,7 @@ from tfagents_lite.values import parse_number, whole_number
 
 _DEFAULT_STEPS = 100_000
 _COUNTS = {"steps": 1, "seed": 0, "eval_every": 1, "eval_episodes": 1, "checkpoint_every": 1}
+_OPTIONAL = ("seed", "eval_every", "checkpoint_every", "stop_at")
 
 
 def agent_name(text: Any) -> str:
@@ -28,18 +31,47 @@ def agent_name(text: Any) -> str:
     return name
 
 
+def _return(value: Any) -> float:
+    try:
+        number = float(parse_number(value))
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise SettingsError(f"stop_at must be a finite number, or none, not {value!r:.80}.")
+    return number
+
+
+def _keys(value: Any) -> list[str]:
+    """Text is a list with commas. A key that itself has a comma goes in a real list."""
+    if isinstance(value, str):
+        text = value.strip()
+        text = text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text
+        value = [key for part in re.split("[,;]", text) if (key := part.strip().strip("\"'"))]
+    keys = value if isinstance(value, list) else [value]
+    if any(key is None or isinstance(key, list | dict) for key in keys):
+        raise SettingsError(f'info_keys must be a list such as ["a", "b"], not {value!r:.80}.')
+    return [str(key) for key in keys]
+
+
+def _spell_none(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _spell_none(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_spell_none(item) for item in value]
+    return NONE if value is None else value
+
+
 def _run_value(name: str, value: Any) -> Any:
+    if name in _OPTIONAL and str(value).strip().lower() in ("none", "null"):
+        return None
     if name in _COUNTS:
         return whole_number(name, value, _COUNTS[name])
     if name == "agent":
         return agent_name(value)
     if name == "stop_at":
-        try:
-            return float(parse_number(value))
-        except (TypeError, ValueError):
-            raise SettingsError(f"stop_at must be a number, not {value!r}.") from None
+        return _return(value)
     if name == "info_keys":
-        return [str(key) for key in (value if isinstance(value, list) else [value])]
+        return _keys(value)
     if name == "video":
         if str(value).strip().lower() not in ("true", "false"):
             raise SettingsError(f"video must be true or false, not {value!r}.")
@@ -67,14 +99,16 @@ class Plan:
     @classmethod
     def gather(cls, config: Config | None, given: Mapping[str, Any], use_preset: bool) -> "Plan":
         """`given` wins over the file, and the file over the preset."""
-        given = {name: value for name, value in given.items() if value is not None}
-        stored = config.values if config else {}
+        stored = dict(config.values) if config else {}
+        recorded = config is not None and config.is_record
+        if recorded and stored.get("stop_at") == math.inf:
+            del stored["stop_at"]  # An earlier release recorded this for "never".
         sources = {name: config.where(name) for name in stored if config and name not in given}
         settings = {**stored, **given}
         if all(isinstance(x.get("env_kwargs"), dict) for x in (stored, given)):
             settings["env_kwargs"] = stored["env_kwargs"] | given["env_kwargs"]
         run = {}
-        for name in _RUN_KEYS:
+        for name in RUN_KEYS:
             try:
                 if name in settings:
                     run[name] = _run_value(name, settings.pop(name))
@@ -86,7 +120,6 @@ class Plan:
             raise SettingsError(
                 "Name an agent and an env, as in: tfagents-lite train dqn CartPole-v1"
             )
-        recorded = config is not None and config.is_record
         preset = presets.lookup(run["agent"], run["env"]) if use_preset and not recorded else None
         if preset is not None:
             run, settings = preset.run | run, preset.with_overrides(settings)
@@ -110,24 +143,22 @@ class Plan:
         return SettingsError("\n".join(reversed(lines))) if lines else error
 
     def write(self, path: Path, versions: Mapping[str, str]) -> None:
-        run = {name: getattr(self, name) for name in _RUN_KEYS if getattr(self, name) is not None}
+        run = {name: getattr(self, name) for name in RUN_KEYS if getattr(self, name) is not None}
         settings = {name: "none" if x is None else x for name, x in self.settings.items()}
         record = {
             "format_version": FORMAT_VERSION,
             **run,
-            "settings": settings,
+            "settings": _spell_none(settings),
             "versions": dict(versions),
         }
         try:
-            text = tomli_w.dumps(record)
-        except TypeError:
-            raise SettingsError(
-                "env_kwargs cannot hold null, which settings.toml could not record."
-            ) from None
+            content = tomli_w.dumps(record).encode()
+        except UnicodeEncodeError as error:
+            raise SettingsError(f"{path} cannot record text that is not UTF-8: {error}.") from None
         with atomic_write(path) as file:
-            file.write(text.encode())
+            file.write(content)
 
 
-_RUN_KEYS = [
+RUN_KEYS = [
     f.name for f in dataclasses.fields(Plan) if f.name not in ("settings", "preset", "sources")
 ]

@@ -19,6 +19,7 @@ from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.envs import resolve_env
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.process import set_threads, threads_for
+from tfagents_lite.cli.progress_file import NAME as PROGRESS
 from tfagents_lite.cli.progress_file import ProgressFile, read_history
 from tfagents_lite.envs.origin import Origin
 from tfagents_lite.errors import NotFoundError, SettingsError, StorageError
@@ -71,9 +72,16 @@ def new_folder(plan: Plan, kind: str = "") -> Path:
     env = re.sub(r"[^a-z0-9]+", "-", plan.env.rpartition(":")[2].lower()).strip("-")
     for number in itertools.count(1):
         out = Path("runs") / f"{kind}{plan.agent.lower()}-{env}-{number}"
-        with contextlib.suppress(FileExistsError):
+        try:
             out.parent.mkdir(exist_ok=True)
             out.mkdir()
+        except FileExistsError:
+            pass
+        except OSError as error:
+            raise StorageError(
+                f"Cannot make the folder {out}: {error.strerror}. Choose another with --out."
+            ) from None
+        else:
             return out
         if not out.parent.is_dir():
             break
@@ -96,7 +104,7 @@ def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
             plan = dataclasses.replace(
                 plan,
                 seed=agent.seed,
-                settings=readable(agent.get_config()),
+                settings=readable(agent.get_config()) | {"env_kwargs": agent.settings.env_kwargs},
                 eval_every=plan.eval_every
                 or epoch * max(1, round(plan.steps / _EVALUATIONS / epoch)),
             )
@@ -109,7 +117,8 @@ def resume(
 ) -> int:
     if fixed := sorted(changes.keys() - set(_CHANGEABLE)):
         raise SettingsError(f"A run cannot change its {fixed[0]}, only: {', '.join(_CHANGEABLE)}.")
-    plan = read_plan(run, env=env, steps=steps, **changes)
+    flags = {k: v for k, v in (("env", env), ("steps", steps)) if v is not None}
+    plan = read_plan(run, **flags, **changes)
     with lock_folder(run):
         made = _prepare(plan)
         if checkpoints_in(run / "checkpoints"):
@@ -196,6 +205,7 @@ def _finish(plan: Plan, agent: Any, run: Path) -> None:
         f"The best policy, from step {steps:,}, scores {score.mean_return:.1f} \N{PLUS-MINUS SIGN} "
         f"{score.std_return:.1f} on {plan.eval_episodes} fresh episodes.\nExported to {version}"
     )
-    plot({f"{plan.agent} on {plan.env}": [read_history(run)]}, run / "curve.png")
+    if (run / PROGRESS).is_file() and (history := read_history(run)).history:
+        plot({f"{plan.agent} on {plan.env}": [history]}, run / "curve.png")
     with atomic_write(run / RESULT) as file:
         file.write(json.dumps({"mean_return": score.mean_return, "steps": steps}).encode())

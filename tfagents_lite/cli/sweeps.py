@@ -20,7 +20,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tfagents_lite.cli import runs
-from tfagents_lite.cli.config import parse_value, plain_name
+from tfagents_lite.cli.assignments import Patch, parse_assignments, plain_name
 from tfagents_lite.cli.envs import resolve_env
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.progress_file import read_history
@@ -33,11 +33,12 @@ from tfagents_lite.training.statistics import summarize
 
 _MOST_RUNS = 10_000
 _RECORD = "sweep.json"
+_GRID_VALUE = re.compile(r'(?:"[^"]*"|[^,\[({]|[\[({][^\])}]*[\])}]?)+')
 
 
 def parse_seeds(text: str) -> list[int]:
     seeds: list[int] = []
-    for part in re.split(r"[,;\s]+", re.sub(r"\s*(-|\.\.)\s*", "-", text.strip())):
+    for part in re.split(r"[,;\s]+", re.sub(r" ?(-|\.\.) ?", "-", " ".join(text.split()))):
         match = re.fullmatch(r"(\d{1,15})(?:-(\d{1,15}))?", part)
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
         if not 0 < len(span) <= _MOST_RUNS:
@@ -49,14 +50,13 @@ def parse_seeds(text: str) -> list[int]:
 
 
 def parse_grid(arguments: Sequence[str]) -> dict[str, list[str]]:
-    """Values are split at commas outside brackets. A name may be repeated to add more."""
+    """Values are split at commas outside brackets and quotes. Repeat a name to add more."""
     grid: dict[str, list[str]] = collections.defaultdict(list)
     for argument in arguments:
         name, _, text = argument.partition("=")
-        name = plain_name(name)
-        values = [
-            x.strip() for x in re.findall(r"(?:[^,\[({]|[\[({][^\])}]*[\])}])+", text) if x.strip()
-        ]
+        head, dot, inner = name.strip().partition(".")
+        name = plain_name(head) + dot + inner
+        values = [x.strip() for x in _GRID_VALUE.findall(text) if x.strip()]
         if not values:
             raise SettingsError(f"--grid {argument}: expected NAME=A,B.")
         if name == "hidden_units" and len(values) > 1 and not all(x[0] in "[(" for x in values):
@@ -111,7 +111,10 @@ def sweep(plan: Plan, seeds_text: str, grid_arguments: Sequence[str], out: Path 
     plans = {}
     for cell in cells:
         chosen = dict(zip(grid, cell, strict=True))
-        settings = plan.settings | {name: parse_value(text) for name, text in chosen.items()}
+        varied = parse_assignments([f"{name}={text}" for name, text in chosen.items()], "--grid")
+        if isinstance(varied.get("env_kwargs"), Patch):
+            varied["env_kwargs"] = plan.settings.get("env_kwargs", {}) | varied["env_kwargs"]
+        settings = plan.settings | varied
         label = " ".join(f"{name}={text}" for name, text in chosen.items())
         plans[label] = dataclasses.replace(plan, settings=settings, seed=None)
         runs.check_settings(plans[label])

@@ -1,0 +1,125 @@
+"""One value, or one `NAME=VALUE`, as people type it."""
+
+import json
+import re
+import tomllib
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from tfagents_lite.errors import SettingsError
+from tfagents_lite.values import DottedNumber, parse_number, read_float
+
+MAX_DEPTH = 16
+# A quote that is never closed takes the rest of its line, which keeps the search linear.
+QUOTED = re.compile(r""""(?:[^"\\\n]|\\.)*+"?|'[^'\n]*'|#.*""")
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
+_WORDS = {
+    **dict.fromkeys(("yes", "y", "on"), "true for the flag"),
+    **dict.fromkeys(("no", "n", "off"), "false for the flag"),
+    **dict.fromkeys(("none", "null", "nil"), "null for Python's None"),
+    **dict.fromkeys(("inf", "+inf", "infinity"), "inf for the number"),
+    **dict.fromkeys(("-inf", "-infinity"), "-inf for the number"),
+    "nan": "nan for the number",
+}
+
+
+class Patch(dict[str, Any]):
+    """Some keys of a table, from `TABLE.KEY=VALUE`, as against the whole of it."""
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def require_shallow(text: str, where: str) -> None:
+    depth = 0
+    for number, line in enumerate(text.split("\n"), 1):
+        bare = QUOTED.sub("", line)
+        deepest = depth + bare.split("=")[0].count(".") * (
+            "=" in bare or (bare.lstrip()[:1] == "[" and not depth)
+        )
+        for character in bare:
+            depth += (character in "[{") - (character in "]}")
+            deepest = max(deepest, depth)
+        if deepest > MAX_DEPTH:
+            raise SettingsError(f"{where}, line {number}: nested more than {MAX_DEPTH} deep.")
+
+
+def toml_value(text: str) -> Any:
+    """The value that `text` spells in TOML, or None."""
+    try:
+        return tomllib.loads(f"value = {text}", parse_float=read_float)["value"]
+    except (ValueError, RecursionError):
+        return None
+
+
+def parse_value(text: str) -> Any:
+    """A TOML or JSON value, or else the text itself, for the setting's own type to read."""
+    text = text.strip()
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    require_shallow(f"value = {text}", text[:40])
+    if "\n" in text:
+        return text
+    # An argument has no comments, so TOML must not take the end of 3#2.csv for one.
+    comment = any(part.startswith("#") for part in QUOTED.findall(text))
+    if not comment and (value := toml_value(text)) is not None:
+        return value
+    try:
+        return json.loads(text, parse_float=read_float)
+    except (ValueError, RecursionError):
+        return text.strip(_CURLY_QUOTES)
+
+
+def _other_meaning(text: str) -> str | None:
+    """How to write what unquoted text may have been meant as."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    try:
+        return f"{parse_number(text)!r} for the number"
+    except ValueError:
+        if re.fullmatch(r"(?=.*\d)[-+\d.,;_'/% ]+(?:[eE][-+]?\d+)?[kKmM]?", text):
+            return "a number as 9.8 or 9800, a list as [9, 8]"
+    return 'a list as [1, 2] or ["a", "b"]' if "," in text or text[:1] in tuple("[({") else None
+
+
+def env_value(value: Any, where: str, typed: str = "") -> Any:
+    """One of `env_kwargs`, which have no type to be read by. Warns if it could mean two things."""
+    if isinstance(value, dict):
+        return {key: env_value(item, where) for key, item in value.items()}
+    if isinstance(value, list):
+        return [env_value(item, where) for item in value]
+    if isinstance(value, DottedNumber):
+        if repr(value).endswith("0"):
+            warnings.warn(
+                f"{where}: {value!r} is read as {float(value)}. "
+                f"Write {float(value)} for that, or {round(value * 1000)} for thousands.",
+                stacklevel=2,
+            )
+        return float(value)
+    if value and value == typed.strip() and (other := _other_meaning(value[:80])):
+        shown = json.dumps(value[:80], ensure_ascii=False)
+        warnings.warn(
+            f"{where}: {value[:80]} is read as text. Write {other}, or {shown} for the text.",
+            stacklevel=2,
+        )
+    return value
+
+
+def parse_assignments(assignments: Sequence[str], flag: str = "--set") -> dict[str, Any]:
+    """`NAME=VALUE` arguments. `env_kwargs.NAME=VALUE` sets one of the env's."""
+    values: dict[str, Any] = {}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        head, dot, inner = name.strip().partition(".")
+        head = plain_name(head)
+        if not equals or not head:
+            raise SettingsError(f"{flag} {assignment}: expected NAME=VALUE.")
+        table, key = (values.setdefault(head, Patch()), inner) if dot else (values, head)
+        if not isinstance(table, dict) or key in table:
+            raise SettingsError(f"{flag} {name.strip()} is given twice.")
+        table[key] = parse_value(text)
+        if head == "env_kwargs":
+            table[key] = env_value(table[key], f"{flag} {name.strip()}", text if dot else "")
+    return values
