@@ -1,5 +1,7 @@
 """Callbacks that score the policy and act on the score."""
 
+import contextlib
+import dataclasses
 from typing import Any
 
 from tfagents_lite.callbacks.periodic import Logs, Periodic
@@ -15,7 +17,8 @@ class Evaluate(Periodic):
     """Score the deterministic policy in envs of its own, and keep the best as `agent.best`.
 
     It logs `eval/return`, `eval/return_std` and `eval/length`. Every evaluation plays the
-    same episodes, and of equal scores the latest counts as best.
+    same episodes, and of equal scores the latest counts as best. A best that comes from
+    elsewhere, such as an earlier `fit` or another `Evaluate`, is scored again first.
 
     Args:
         env: Where to play. By default, new copies of the agent's env.
@@ -41,11 +44,19 @@ class Evaluate(Periodic):
         self.max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
         self.restore_best_weights = restore_best_weights
         self._evaluator: Evaluator | None = None
+        # What it last put in `agent.best`, and the highest of those. They differ only when
+        # another `Evaluate` has had its say in between.
+        self._scored: Best | None = None
+        self._highest: Best | None = None
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin()
-        self._evaluator = self.model._world.evaluator(self.env)
+        self._open()
         self._overdue = getattr(self.model, "_unscored_step", None) == self.model.steps
+
+    def _open(self) -> None:
+        self._release()
+        self._evaluator = self.model._world.evaluator(self.env)
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if not (self._due(self.params["steps_per_epoch"]) or self._overdue):
@@ -53,15 +64,39 @@ class Evaluate(Periodic):
         agent = self.model
         # Stays set if the evaluation is cut short, so that the next fit makes up for it.
         agent._unscored_step, self._overdue = agent.steps, False
-        try:
-            result = self._play()
-        except StoppedError:
-            return
-        agent._unscored_step = None
-        scores = (result.mean_return, result.std_return, float(result.lengths.mean()))
-        logs.update(zip(self._tags, scores, strict=True))
+        with contextlib.suppress(StoppedError):
+            result = self._compete()
+            scores = (result.mean_return, result.std_return, float(result.lengths.mean()))
+            logs.update(zip(self._tags, scores, strict=True))
+            agent._unscored_step = None
+
+    def _compete(self) -> Evaluation:
+        """Score the present weights, and make them the best if they are."""
+        agent = self.model
+        self._rescore_best()
+        result = self._play()
         if agent.best is None or result.mean_return >= agent.best.mean_return:
-            agent.best = Best(result.mean_return, agent.steps, agent.get_weights())
+            self._set_best(Best(result.mean_return, agent.steps, agent.get_weights()))
+        return result
+
+    def _has_scored_best(self) -> bool:
+        """Whether `agent.best` has its score from this callback, under the present settings."""
+        if self._new_changes():
+            self._open()
+        return self._scored is not None and self._scored is self.model.best
+
+    def _rescore_best(self) -> None:
+        """A score holds only for the env and the episodes that gave it."""
+        agent = self.model
+        if not self._has_scored_best() and agent.best is not None:
+            with agent._at_best():
+                score = self._play().mean_return
+            self._set_best(dataclasses.replace(agent.best, mean_return=score))
+
+    def _set_best(self, best: Best) -> None:
+        self.model.best = self._scored = best
+        if self._highest is None or best.mean_return >= self._highest.mean_return:
+            self._highest = best
 
     def _play(self) -> Evaluation:
         agent = self.model
@@ -73,13 +108,21 @@ class Evaluate(Periodic):
         return result
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        if self.restore_best_weights and self.model.best is not None:
-            self.model.set_weights(self.model.best.weights)
+        agent = self.model
+        if not self.restore_best_weights or agent.best is None:
+            return
+        if not self._has_scored_best() and self._highest is None:
+            with contextlib.suppress(StoppedError):
+                self._compete()
+        if self._highest is not None:
+            agent.best = self._scored = self._highest
+            agent.set_weights(agent.best.weights)
 
     def _release(self) -> None:
-        if self._evaluator is not None:
-            self._evaluator.close()
-            self._evaluator = None
+        evaluator, self._evaluator = self._evaluator, None
+        self._scored = self._highest = None
+        if evaluator is not None:
+            evaluator.close()
 
 
 class StopAtReturn(Callback):

@@ -13,6 +13,7 @@ from tfagents_lite.agents.saving import named_weights
 from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.callbacks.scoring import Evaluate
 from tfagents_lite.checkpoints.archive import Archive, checkpoint_name, checkpoints_in
+from tfagents_lite.envs.episodes import StoppedError
 from tfagents_lite.errors import FormatError, SettingsError, StorageError
 from tfagents_lite.files import PARTIAL, lock_folder
 from tfagents_lite.values import whole_number
@@ -130,11 +131,12 @@ class Export(Periodic):
         self.keep = None if keep is None else whole_number("keep", keep)
         self.path: Path | None = None
         """The newest version that this callback has published."""
-        self._published = -1
+        self._published: tuple[int, float | None] | None = None
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin()
-        if self.best and not any(isinstance(x, Evaluate) for x in self.params["callbacks"]):
+        self._scorers = [x for x in self.params["callbacks"] if isinstance(x, Evaluate)]
+        if self.best and not self._scorers:
             raise SettingsError("Export(best=True) needs an Evaluate callback beside it.")
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
@@ -146,9 +148,14 @@ class Export(Periodic):
 
     def _publish(self) -> None:
         agent = self.model
+        if self.best and not any(scorer._has_scored_best() for scorer in self._scorers):
+            try:
+                self._scorers[-1]._rescore_best()
+            except StoppedError:
+                return
         best = agent.best if self.best else None
-        steps = agent.steps if best is None else best.steps
-        if steps != self._published:
+        version = (agent.steps, None) if best is None else (best.steps, best.mean_return)
+        if version != self._published:
             with contextlib.nullcontext() if best is None else agent._at_best():
                 self.path = agent.export(self.base_path, self.format, self.keep)
-            self._published = steps
+            self._published = version
