@@ -1,4 +1,4 @@
-"""Callbacks for `fit`. Keras's `EarlyStopping`, `CSVLogger` and `LambdaCallback` work too.
+"""Callbacks for `fit`. Most of Keras's own work too, and the rest are refused by name.
 
 Whatever their order in the list, `Evaluate` runs first and `Checkpoint` last.
 """

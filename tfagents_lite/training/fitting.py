@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import keras
 from tfagents_lite.envs.episodes import StoppedError
 from tfagents_lite.envs.host import Totals
 from tfagents_lite.errors import DivergedError, SettingsError
-from tfagents_lite.training import metrics
+from tfagents_lite.training import keras_callbacks, metrics
 from tfagents_lite.training.history import History
 from tfagents_lite.training.progress import Display
 from tfagents_lite.values import whole_number
@@ -69,15 +70,7 @@ class Fit:
         self._agent, self._last, self._verbose = agent, last_step, verbose
         if verbose not in ("auto", 0, 1, 2):
             raise SettingsError(f"verbose is 'auto', 0, 1 or 2, not {verbose!r}.")
-        given = [callbacks] if isinstance(callbacks, keras.callbacks.Callback) else callbacks or []
-        for callback in given:
-            if not isinstance(callback, keras.callbacks.Callback):
-                raise SettingsError(f"{callback!r} is not a keras.callbacks.Callback object.")
-            if isinstance(callback, keras.callbacks.TensorBoard | keras.callbacks.ModelCheckpoint):
-                mine = type(callback).__name__.removeprefix("Model")
-                raise SettingsError(
-                    f"Keras's {type(callback).__name__} needs a model; use tfl.callbacks.{mine}."
-                )
+        given = keras_callbacks.accepted(callbacks)
         self._callbacks = sorted(given, key=lambda callback: getattr(callback, "_turn", 0))
         self._ours = [callback for callback in self._callbacks if isinstance(callback, Callback)]
         self._period = default_epoch(last_step - agent.steps)
@@ -114,8 +107,6 @@ class Fit:
         try:
             self._tell("on_train_begin", {})
             logs = self._train(history)
-            for callback in self._ours:
-                callback._store()
             self._tell("on_train_end", logs)
         except BaseException as error:
             _wind_up([callback._release for callback in self._ours], error)
@@ -124,7 +115,7 @@ class Fit:
         return history
 
     def _train(self, history: History) -> dict[str, float]:
-        """Returns the last epoch's logs."""
+        """Run the epochs and store the agent. Returns the last epoch's logs."""
         agent = self._agent
         logs: dict[str, float] = {}
         if self._verbose:
@@ -138,8 +129,13 @@ class Fit:
             while self._steps < self._last and not agent.stop_training:
                 logs = self._epoch(self._steps // self._period)
                 history._add(self._steps, logs)
-        except DivergedError:
-            raise  # Saving it would push out a checkpoint that can still be trained.
+            for callback in self._ours:
+                callback._store()
+        except DivergedError as error:
+            # It is not saved, since that would push out a checkpoint that can still be trained.
+            if not keras_callbacks.stops_on_nan(self._callbacks):
+                raise
+            warnings.warn(str(error), stacklevel=4)
         except BaseException as error:
             _wind_up([callback._rescue for callback in self._ours], error)
             raise
