@@ -23,7 +23,9 @@ class Stream:
         self._rows = list(range(host.size))
         self.episodes = [0] * host.size
         self._returns, self._lengths = [0.0] * host.size, [0] * host.size
-        self._actions: list[list[bytes]] = [[] for _ in self._rows]
+        # Each env's actions in its present episode, at `_action_bytes` bytes each.
+        self._actions = [bytearray() for _ in self._rows]
+        self._action_bytes = 0
         self._finished: list[tuple[float, int]] = []
 
     def _seed_of(self, row: int) -> int:
@@ -32,7 +34,7 @@ class Stream:
     def _open(self, rows: list[int]) -> list[int]:
         for row in rows:
             self.episodes[row] += 1
-            self._returns[row], self._lengths[row], self._actions[row] = 0.0, 0, []
+            self._returns[row], self._lengths[row], self._actions[row] = 0.0, 0, bytearray()
         return [self._seed_of(row) for row in rows]
 
     def start(self) -> Arrays:
@@ -48,6 +50,7 @@ class Stream:
         outcomes = self.host.step(self._rows, actions)
         final, ended, signals = self.host.observation, [], []
         taken = actions.tobytes()
+        width = self._action_bytes = len(taken) // self.host.size
         for row, (reward, terminated, truncated) in enumerate(outcomes):
             self._returns[row] += reward
             self._lengths[row] += 1
@@ -56,7 +59,7 @@ class Stream:
                 ended.append(row)
                 self._finished.append((self._returns[row], self._lengths[row]))
             elif self._record and self._lengths[row] <= LONGEST_RECORD:
-                self._actions[row].append(taken)
+                self._actions[row] += taken[row * width : (row + 1) * width]
         if ended:
             self.host.reset(ended, self._open(ended))
         return self.host.observation, final, np.array(signals, np.float32)
@@ -79,11 +82,9 @@ class Stream:
             "steps": np.array(self.host.steps),
         }
         if self._record and max(self._lengths) <= LONGEST_RECORD:
-            for row, batches in enumerate(self._actions):
-                table = np.frombuffer(b"".join(batches), np.uint8)
-                if batches:
-                    table = table.reshape(len(batches), self.host.size, -1)[:, row]
-                state[f"actions/{row}"] = table
+            for row, taken in enumerate(self._actions):
+                table = np.frombuffer(bytes(taken), np.uint8)
+                state[f"actions/{row}"] = table.reshape(-1, self._action_bytes) if taken else table
         return state
 
     def restore(self, state: Arrays, observation: Arrays, dtype: np.dtype) -> str | None:
@@ -105,22 +106,21 @@ class Stream:
         lengths, shape = state["lengths"].tolist(), self.host.task.actions.shape
         self.host.start([self._seed_of(row) for row in self._rows])
         self._returns, self._lengths = [0.0] * self.host.size, lengths
-        self._actions = [[] for _ in self._rows]
+        self._actions = [bytearray(state[f"actions/{row}"].tobytes()) for row in self._rows]
         actions = np.zeros((self.host.size, *shape), dtype)
+        self._action_bytes = actions.nbytes // self.host.size
         for step in range(max(lengths)):
             rows = [row for row in self._rows if step < lengths[row]]
             for row in rows:
                 actions[row] = np.frombuffer(
                     state[f"actions/{row}"][step].tobytes(), dtype
                 ).reshape(shape)
-            taken = actions.tobytes()
             for row, (reward, *flags) in zip(
                 rows, self.host.step(rows, actions[rows]), strict=True
             ):
                 if any(flags):
                     return f"env {row} ended early when its actions were replayed"
                 self._returns[row] += reward
-                self._actions[row].append(taken)
         same = all(np.array_equal(observation[k], v) for k, v in self.host.observation.items())
         if not same or self._returns != state["returns"].tolist():
             return "the same seed and actions led the env somewhere else"

@@ -1,0 +1,43 @@
+import functools
+import tracemalloc
+
+import numpy as np
+from gymnasium import spaces
+
+from tests.helpers.envs import Counter
+from tfagents_lite.envs.host import Host
+from tfagents_lite.envs.origin import Origin
+from tfagents_lite.envs.stream import Stream
+
+
+def stream_of(size, length):
+    origin = Origin(functools.partial(Counter, length, action_space=spaces.Discrete(1000)))
+    return Stream(Host(origin.group(size), origin.task(1)), 0, record=True)
+
+
+def test_saving_and_restoring_episodes_takes_memory_in_proportion_to_the_envs():
+    size, steps = 400, 40
+    first, second = stream_of(size, 999), stream_of(size, 999)
+    first.start()
+    for _ in range(steps):
+        seen, _, _ = first.step(np.arange(size))
+    tracemalloc.start()
+    try:
+        assert second.restore(first.snapshot(), seen, np.dtype(np.int64)) is None
+        again = second.snapshot()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 3e6  # Every env's copy of all envs' actions would take 51 MB.
+    assert again["actions/7"].view(np.int64).tolist() == [[7]] * steps
+
+
+def test_actions_are_stored_as_one_row_of_bytes_per_step_of_the_present_episode():
+    stream = stream_of(2, 3)
+    stream.start()
+    for action in range(3):
+        stream.step(np.array([action, 10 + action]))
+    assert stream.snapshot()["actions/1"].shape == (0,)
+    stream.step(np.array([3, 13]))
+    table = stream.snapshot()["actions/1"]
+    assert (table.dtype, table.tolist()) == (np.uint8, [[13, 0, 0, 0, 0, 0, 0, 0]])
