@@ -1,15 +1,18 @@
 """Several envs behind one interface, wherever they run."""
 
+import contextlib
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 
 from tfagents_lite.envs.making import Stepper
+from tfagents_lite.envs.wrappers import LIFE_LOST, life_counters
 from tfagents_lite.errors import EnvError
 from tfagents_lite.spaces.fields import MASK
 
@@ -82,6 +85,8 @@ class VectorGroup(Group):
         self._standard = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
         self._restarted: list[Reply] = []
         self._warned = False
+        self._counts_lives = life_counters(base) if self._standard else []  # type: ignore[arg-type]
+        self._lives = np.zeros(self.size, int)
         if self._mode is None:
             raise _refusal(env, None, "its metadata does not name its autoreset_mode")
         if self._same_step and ask_for_mask:
@@ -104,6 +109,8 @@ class VectorGroup(Group):
         return {k: info[k][row] for k in wanted if f"_{k}" not in info or info[f"_{k}"][row]}
 
     def _split(self, observation: Any, info: dict[str, Any]) -> list[Reply]:
+        if any(self._counts_lives) and "lives" in info:
+            self._lives = np.where(info["_lives"], info["lives"], self._lives)
         if self._ask_for_mask:
             info = {**info, MASK: self._env.unwrapped.call("action_masks")}  # type: ignore[attr-defined]
         rows = iterate(self._env.observation_space, observation)
@@ -119,9 +126,22 @@ class VectorGroup(Group):
             self._restarted = self._split(*self._env.reset(options={"reset_mask": ended}))
         return [self._restarted[row] for row in rows]
 
+    def _step_games(self, batch: np.ndarray) -> tuple[Any, ...]:
+        """Step without ending a game at a lost life, as `Stepper` does for one env."""
+        base: Any = self._env.unwrapped
+        base.set_attr("terminal_on_life_loss", False)
+        try:
+            return self._env.step(batch)
+        finally:
+            # An interrupted AsyncVectorEnv takes no calls, and its error would hide the cause.
+            with contextlib.suppress(gymnasium.error.Error):
+                base.set_attr("terminal_on_life_loss", self._counts_lives)
+
     def step(self, rows: Sequence[int], actions: Sequence[Any]) -> Iterator[Reply]:
         batch = np.asarray(actions, self._env.single_action_space.dtype)
-        observation, reward, terminated, truncated, info = self._env.step(batch)
+        lives, games = self._lives, any(self._counts_lives)
+        step = self._step_games if games else self._env.step
+        observation, reward, terminated, truncated, info = step(batch)
         self._restarted = self._split(observation, info)
         for row, (seen, row_info) in enumerate(self._restarted):
             if self._same_step and (terminated[row] or truncated[row]):
@@ -129,6 +149,8 @@ class VectorGroup(Group):
                 if not terminated[row] and data_equivalence(final, seen, exact=True):
                     self._warn_of_lost_observation()
                 seen, row_info = final, self._row_info(info.get("final_info", {}), row)
+            if games and self._counts_lives[row] and self._lives[row] < lives[row]:
+                row_info = {**row_info, LIFE_LOST: True}
             yield seen, reward[row], terminated[row], truncated[row], row_info
 
     def _warn_of_lost_observation(self) -> None:

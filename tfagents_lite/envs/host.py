@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfagents_lite.envs.groups import Group, Reply
+from tfagents_lite.envs.wrappers import LIFE_LOST
 from tfagents_lite.errors import EnvError, SpaceError
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import Arrays, Task
@@ -37,6 +38,7 @@ class Host:
     """Converts, checks and stacks what a group's envs say.
 
     `observation` holds each env's present one. Its arrays are replaced, never changed.
+    `lost_life` lists the envs whose last step ended a training episode but not the game.
     """
 
     def __init__(self, group: Group, task: Task, first_env: int = 0) -> None:
@@ -44,6 +46,7 @@ class Host:
         self.observation = task.zeros(self.size)
         self.first_env = first_env
         self.steps = [0] * self.size
+        self.lost_life: list[int] = []
         self._info: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
         self._stacked = task.inputs if task.frame_stack > 1 else []
 
@@ -90,6 +93,12 @@ class Host:
                 batch[field.name][row] = batch[field.name][row, -1]
         self._accept(batch, True)
 
+    def restart_stacks(self, rows: Sequence[int]) -> None:
+        """Fill the frame stacks of `rows` with their newest frame, as at an episode's start."""
+        self.observation = {name: values.copy() for name, values in self.observation.items()}
+        for field in self._stacked:
+            self.observation[field.name][rows] = self.observation[field.name][rows, -1:]
+
     def step(self, rows: Sequence[int], actions: np.ndarray) -> list[tuple[float, bool, bool]]:
         """Step `rows` with one action each. Returns each one's reward and two flags."""
         spec = self.task.actions
@@ -99,7 +108,7 @@ class Host:
         batch = {name: values.copy() for name, values in self.observation.items()}
         for field in self._stacked:
             batch[field.name][rows, :-1] = self.observation[field.name][rows, 1:]
-        outcomes = []
+        outcomes, self.lost_life = [], []
         for row, reply in zip(rows, self.group.step(rows, members), strict=True):
             observation, reward, terminated, truncated, info = reply
             self.steps[row] += 1
@@ -110,6 +119,8 @@ class Host:
                     self._note(key, info)
             except SpaceError as error:
                 raise self._error(row, error, False) from None
+            if info and LIFE_LOST in info:
+                self.lost_life.append(row)
             outcomes.append(outcome)
         self._accept(batch, False)
         return outcomes

@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from tfagents_lite.envs.wrappers import LIFE_LOST, life_counter
 from tfagents_lite.errors import EnvError, import_extra, missing_extra
 from tfagents_lite.spaces.fields import MASK
 
@@ -113,11 +114,15 @@ def mask_method(env: Any) -> Callable[[], Any] | None:
 
 
 class Stepper:
-    """One env, with the shape of its replies checked and its mask moved into `info`."""
+    """One env, with the shape of its replies checked and its mask moved into `info`.
+
+    A lost Atari life is noted in `info` too, and only the end of the game terminates.
+    """
 
     def __init__(self, env: Any, ask_for_mask: bool) -> None:
         self.env = env
         self._mask = mask_method(env) if ask_for_mask else None
+        self._atari = life_counter(env)
 
     def reset(self, seed: int) -> tuple[Any, dict[str, Any]]:
         reply = self.env.reset(seed=seed)
@@ -125,8 +130,19 @@ class Stepper:
             raise old_gym_error("reset did not return (observation, info)")
         return reply if self._mask is None else (reply[0], {**reply[1], MASK: self._mask()})
 
+    def _step_game(self, atari: Any, action: Any) -> tuple[Any, ...]:
+        lives = atari.ale.lives()
+        # Off only for this step, since the env may be the user's.
+        atari.terminal_on_life_loss = False
+        try:
+            *values, info = self.env.step(action)
+        finally:
+            atari.terminal_on_life_loss = True
+        return *values, ({**info, LIFE_LOST: True} if atari.ale.lives() < lives else info)
+
     def step(self, action: Any) -> tuple[Any, ...]:
-        reply = self.env.step(action)
+        atari = self._atari
+        reply = self.env.step(action) if atari is None else self._step_game(atari, action)
         if not isinstance(reply, tuple | list) or len(reply) != 5:
             raise old_gym_error("step did not return five values")
         if self._mask is None or reply[2]:

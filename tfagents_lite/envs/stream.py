@@ -14,7 +14,8 @@ class Stream:
     """Steps every env and restarts those that end.
 
     Each episode is reset with a seed of its own, so that this seed and the actions since
-    determine it.
+    determine it. A lost life ends an episode for the learner only: the game goes on, and is
+    logged and recorded as a whole.
     """
 
     def __init__(self, host: Host, seed: int, record: bool) -> None:
@@ -60,6 +61,10 @@ class Stream:
                 self._finished.append((self._returns[row], self._lengths[row]))
             elif self._record and self._lengths[row] <= LONGEST_RECORD:
                 self._actions[row] += taken[row * width : (row + 1) * width]
+        if lost := self.host.lost_life:
+            for row in lost:
+                signals[row] = (signals[row][0], True, True)
+            self.host.restart_stacks(lost)
         if ended:
             self.host.reset(ended, self._open(ended))
         return self.host.observation, final, np.array(signals, np.float32)
@@ -121,6 +126,8 @@ class Stream:
                 if any(flags):
                     return f"env {row} ended early when its actions were replayed"
                 self._returns[row] += reward
+            if self.host.lost_life:
+                self.host.restart_stacks(self.host.lost_life)
         same = all(np.array_equal(observation[k], v) for k, v in self.host.observation.items())
         if not same or self._returns != state["returns"].tolist():
             return "the same seed and actions led the env somewhere else"

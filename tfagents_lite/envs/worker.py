@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from tfagents_lite.envs.making import Stepper
+from tfagents_lite.envs.wrappers import LIFE_LOST
 from tfagents_lite.spaces.fields import MASK
 
 
@@ -36,7 +37,8 @@ def serve(connection: Connection) -> None:
             method, argument, keys = request
             *values, info = getattr(stepper, method)(argument)
             # The rest of `info` may be large, or impossible to send.
-            connection.send(("ok", (*values, {k: info[k] for k in (MASK, *keys) if k in info})))
+            wanted = {key: info[key] for key in (MASK, LIFE_LOST, *keys) if key in info}
+            connection.send(("ok", (*values, wanted)))
     finally:
         getattr(stepper.env, "close", lambda: None)()
 

@@ -1,0 +1,91 @@
+"""Space Invaders has three lives, and a player who stands still loses them in 700 steps or so."""
+
+import contextlib
+import functools
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from tfagents_lite.envs.episodes import play
+from tfagents_lite.envs.host import Host
+from tfagents_lite.envs.origin import Origin
+from tfagents_lite.envs.stream import Stream
+
+GAME = "ALE/SpaceInvaders-v5"
+FIRE = np.array([1])
+
+
+def own_function(lives=True):
+    import ale_py
+
+    gymnasium.register_envs(ale_py)
+    env = gymnasium.wrappers.AtariPreprocessing(
+        gymnasium.make(GAME, frameskip=1), terminal_on_life_loss=lives
+    )
+    return gymnasium.wrappers.RecordEpisodeStatistics(env)
+
+
+@contextlib.contextmanager
+def host_of(env, subprocess=False, **kwargs):
+    with contextlib.closing(Origin(env, kwargs)) as origin:
+        task = origin.task(2)
+        with contextlib.closing(origin.group(1, subprocess)) as group:
+            yield Host(group, task)
+
+
+def first_game(host):
+    """The logs of the first game, and the steps at which the learner saw a termination."""
+    stream, ends = Stream(host, 0, record=True), []
+    stream.start()
+    while not (logs := stream.drain()):
+        seen, _, signals = stream.step(FIRE)
+        assert signals[0, 1] == signals[0, 2]
+        if signals[0, 1]:
+            ends.append(host.steps[0])
+            np.testing.assert_array_equal(*seen["observation"][0])
+    return logs, ends
+
+
+@functools.cache
+def whole_game():
+    with host_of(GAME) as host:
+        return first_game(host)
+
+
+@pytest.mark.parametrize(
+    ("env", "options"),
+    [
+        (GAME, {"terminal_on_life_loss": True}),
+        (own_function, {"subprocess": True}),
+        (lambda: gymnasium.vector.VectorWrapper(SyncVectorEnv([own_function])), {}),
+        (lambda: AsyncVectorEnv([own_function], autoreset_mode="SameStep"), {}),
+    ],
+    ids=["id", "own function in a subprocess", "wrapped vector env", "async vector env"],
+)
+def test_training_ends_an_episode_at_each_life_and_logs_the_whole_game(env, options):
+    with host_of(env, **options) as host:
+        logs, ends = first_game(host)
+    assert len(ends) == 3
+    assert (logs, ends[-1:]) == whole_game()
+
+
+def test_evaluation_scores_whole_games_and_leaves_the_users_wrapper_as_it_was():
+    env, scores = own_function(), []
+    for game in (env, own_function(lives=False)):
+        with host_of(game) as host:
+            scores.append(play(host, lambda *_: FIRE, [0], 9999))
+    np.testing.assert_array_equal(*scores)
+    assert env.get_wrapper_attr("terminal_on_life_loss")
+
+
+def test_a_game_resumes_exactly_just_after_a_lost_life():
+    with host_of(own_function) as first, host_of(own_function) as second:
+        stream = Stream(first, 0, record=True)
+        stream.start()
+        while not stream.step(FIRE)[2][0, 1]:
+            pass
+        saved = stream.snapshot()
+        assert saved["lengths"] == saved["steps"]
+        assert Stream(second, 0, True).restore(saved, first.observation, FIRE.dtype) is None
