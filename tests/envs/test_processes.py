@@ -1,4 +1,9 @@
+import contextlib
 import functools
+import multiprocessing
+import signal
+import subprocess
+import time
 
 import gymnasium
 import gymnasium.envs.classic_control
@@ -8,6 +13,7 @@ import pytest
 import tfagents_lite as tfl
 from tests.helpers.agents import same_weights, small, train
 from tests.helpers.envs import Counter, die, reports_process
+from tfagents_lite.envs import processes
 
 
 def env_processes():
@@ -44,3 +50,35 @@ def test_a_crash_gives_an_error_and_leaves_no_process(act, kind, message):
     with pytest.raises(kind, match=message):
         train(small("A2C", env, subprocess=True), 100)
     assert not env_processes()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_children_outlive_a_stop_signal_until_they_are_closed(number, monkeypatch):
+    send = processes._Child.send
+
+    def signal_then_send(child, message):
+        # The first comes while the child's interpreter is still starting.
+        child.process.send_signal(number)
+        send(child, message)
+
+    monkeypatch.setattr(processes._Child, "send", signal_then_send)
+    with contextlib.closing(processes.ProcessGroup(Counter, 1, False)) as group:
+        group.start([0])
+        assert [group.step([0], [0])[0][0] for _ in range(2)] == [1, 2]
+    assert not env_processes()
+    assert number not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+
+def test_an_env_in_a_subprocess_can_terminate_its_own_simulators():
+    def stop_simulators(env):
+        program = subprocess.Popen(["sleep", "20"])
+        fork = multiprocessing.get_context("fork").Process(target=time.sleep, args=(20,))
+        fork.start()
+        time.sleep(0.5)
+        program.terminate(), fork.terminate(), fork.join()
+        return {"observation": [program.wait(), fork.exitcode]}
+
+    env = functools.partial(Counter, trouble=stop_simulators)
+    with contextlib.closing(processes.ProcessGroup(env, 1, False)) as group:
+        group.start([0])
+        assert group.step([0], [0])[0][0] == [-signal.SIGTERM] * 2

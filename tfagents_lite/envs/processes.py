@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import cloudpickle
 
 from tfagents_lite.envs.groups import Group, Reply
 from tfagents_lite.envs.making import Factory
+from tfagents_lite.envs.worker import STOP_SIGNALS
 from tfagents_lite.errors import EnvError, WorkerError
 
 _POLL_SECONDS = 0.2
@@ -29,6 +30,16 @@ def pickle_factory(factory: Any) -> bytes:
             f"The function that makes the env cannot be sent to another process: {error}. "
             "Open files and connections inside the function, not before it."
         ) from error
+
+
+@contextlib.contextmanager
+def _stop_signals_deferred() -> Iterator[None]:
+    """A child inherits this, so it is safe until it has set its handlers."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class _Child:
@@ -104,7 +115,8 @@ class ProcessGroup(Group):
     def _ask(self, method: str, rows: Sequence[int], arguments: Sequence[Any]) -> list[Reply]:
         try:
             if not self._children:
-                self._children.extend(_Child(index) for index in range(self.size))
+                with _stop_signals_deferred():
+                    self._children.extend(_Child(index) for index in range(self.size))
                 for child in self._children:
                     child.send(self._greeting)
             for row, argument in zip(rows, arguments, strict=True):

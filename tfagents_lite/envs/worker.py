@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import sys
 import threading
 import time
@@ -13,12 +14,29 @@ from tfagents_lite.envs.making import Stepper
 from tfagents_lite.envs.wrappers import LIFE_LOST
 from tfagents_lite.spaces.fields import MASK
 
+# Schedulers send these to every process of a job. The parent still needs its envs to finish
+# the rollout and save, and then closes them itself.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def _leave_stopping_to_parent() -> None:
+    # A handler, since a simulator that the env starts would inherit SIG_IGN.
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _restore_signals() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+
 
 def _exit_with(parent: int) -> None:
     # An env stuck in a step never sees the pipe close.
     while os.getppid() == parent:
         time.sleep(0.5)
-    os._exit(1)
+    os.killpg(os.getpid(), signal.SIGKILL)  # With whatever the env has started.
 
 
 def _report(error: BaseException) -> tuple[str, Any]:
@@ -32,6 +50,7 @@ def _report(error: BaseException) -> tuple[str, Any]:
 def serve(connection: Connection) -> None:
     sys.path[:], recipe, ask_for_mask = connection.recv()
     stepper = Stepper(pickle.loads(recipe)(), ask_for_mask)
+    _leave_stopping_to_parent()  # Again, since some simulators set handlers of their own.
     try:
         while (request := connection.recv()) is not None:
             method, argument, keys = request
@@ -44,6 +63,8 @@ def serve(connection: Connection) -> None:
 
 
 def main() -> None:
+    _leave_stopping_to_parent()
+    os.register_at_fork(after_in_child=_restore_signals)
     connection = Connection(int(sys.argv[1]))
     threading.Thread(target=_exit_with, args=(int(sys.argv[2]),), daemon=True).start()
     try:
