@@ -13,6 +13,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.serving.paths import plain_path
+
 Specs = Sequence[Any]
 
 
@@ -32,7 +34,8 @@ class Parcel:
         for name, (function, specs) in functions.items():
             setattr(module, name, _fixed(function, specs))
         with tempfile.TemporaryDirectory() as name:
-            tf.saved_model.save(module, name, signatures={})
+            with plain_path(Path(name)) as plain:
+                tf.saved_model.save(module, str(plain), signatures={})
             files = (path for path in Path(name).rglob("*") if path.is_file())
             self.files = {path.relative_to(name).as_posix(): path.read_bytes() for path in files}
         self._read = tf.function(self._read_all, autograph=False).get_concrete_function()
@@ -52,7 +55,8 @@ class Unpacked:
             for name, content in files.items():
                 (Path(folder) / name).parent.mkdir(exist_ok=True)
                 (Path(folder) / name).write_bytes(content)
-            self._module = tf.saved_model.load(folder)
+            with plain_path(Path(folder)) as plain:
+                self._module = tf.saved_model.load(str(plain))
 
     def assign(self, values: Sequence[np.ndarray]) -> None:
         for variable, value in zip(self._module.shipped, values, strict=True):
