@@ -13,13 +13,15 @@ from tfagents_lite.errors import ExportError, SettingsError, SpaceError, import_
 from tfagents_lite.networks.models import full_precision, layers_in
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.serving import extras, versions
-from tfagents_lite.serving.runtime import PYTHON_OPS, Runtime, all_nodes
+from tfagents_lite.serving.graphs import all_nodes
+from tfagents_lite.serving.runtime import Runtime, UnknownOpsError
 from tfagents_lite.serving.signatures import endpoints, input_specs, to_wire
 from tfagents_lite.spaces.examples import examples
 from tfagents_lite.spaces.task import Arrays
 from tfagents_lite.values import whole_number
 
 _MODEL_FILES = {"savedmodel": "saved_model.pb", "litert": "model.tflite"}
+_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _ROWS = 8
 Run = Callable[[str, Arrays], Arrays]
 
@@ -71,7 +73,7 @@ def _require_portable(policy: Policy, function: Any) -> None:
     library = {f.signature.name: f for f in graph.library.function}
 
     def need(node: Any) -> str | None:
-        if node.op in PYTHON_OPS:
+        if node.op in _PYTHON_OPS:
             return "calls back into Python, which a server does not have. Use TensorFlow ops"
         called = [library[a.func.name] for a in node.attr.values() if a.func.name in library]
         if any(
@@ -102,7 +104,13 @@ def _save(policy: Policy, folder: Path, checked: bool) -> list[str]:
 
 def _write_savedmodel(policy: Policy, draft: Path, fields: Arrays) -> list[str]:
     signatures = _save(policy, draft, checked=True)
-    runtime = Runtime(draft)
+    try:
+        runtime = Runtime(draft)
+    except UnknownOpsError as error:
+        raise ExportError(
+            f"The policy uses {', '.join(error.ops)}. An export may only hold ops that are known "
+            "to be free of effects, so take that out of its layers."
+        ) from None
     try:
         _require_agreement(policy, runtime, fields)
         if "sample" in signatures:

@@ -1,54 +1,69 @@
 """Running a SavedModel as TF Serving does: by tensor name, with no Python objects restored."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
-from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
+from tensorflow.core.protobuf import saved_model_pb2
 
 from tfagents_lite.errors import FormatError, SpaceError
+from tfagents_lite.serving import graphs
+from tfagents_lite.serving.paths import plain_path
 
-PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
-_FILE_OPS = {"ReadFile", "WriteFile", "MatchingFiles", "PrintV2", "Save", "SaveSlices"}
 _INIT = "__saved_model_init_op"
 
 
-def all_nodes(graph: Any) -> Iterator[Any]:
-    yield from graph.node
-    for function in graph.library.function:
-        yield from function.node_def
+class UnknownOpsError(FormatError):
+    """An export would run ops that are not known to be free of effects."""
+
+    ops: list[str]
 
 
 class Runtime:
     def __init__(self, folder: Path) -> None:
-        try:
-            model = saved_model_pb2.SavedModel.FromString((folder / "saved_model.pb").read_bytes())
-            meta = model.meta_graphs[0]
-        except (DecodeError, IndexError) as error:
-            raise FormatError(f"{folder / 'saved_model.pb'} is corrupt.") from error
-        if unsafe := {node.op for node in all_nodes(meta.graph_def)} & (PYTHON_OPS | _FILE_OPS):
-            raise FormatError(
-                f"{folder} is not just a policy: it uses {', '.join(sorted(unsafe))}."
-            )
-        self._signatures = meta.signature_def
+        file = folder / "saved_model.pb"
+        with plain_path(folder) as plain:
+            try:
+                meta = saved_model_pb2.SavedModel.FromString(file.read_bytes()).meta_graphs[0]
+                self._signatures = meta.signature_def
+                graph = self._import(meta, folder, plain)
+            except FormatError:
+                raise
+            except (DecodeError, IndexError, ValueError, tf.errors.OpError) as error:
+                raise FormatError(f"{file} is corrupt.") from error
+            config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
+            self._session = tf.compat.v1.Session(graph=graph, config=config)
+            try:
+                self._restore(meta)
+            except (tf.errors.OpError, TypeError, ValueError) as error:
+                self.close()
+                raise FormatError(
+                    f"The variables or assets in {folder} are missing or corrupt."
+                ) from error
+
+    def _import(self, meta: Any, folder: Path, plain: Path) -> tf.Graph:
+        """Only what was checked is imported, so nothing else can run."""
+        tensors = [asset.tensor_info for asset in meta.asset_file_def]
+        for signature in self._signatures.values():
+            tensors += [*signature.inputs.values(), *signature.outputs.values()]
+        loading = [meta.saver_def.restore_op_name, meta.saver_def.filename_tensor_name]
+        definition = graphs.reached(meta.graph_def, loading + [x.name for x in tensors])
+        if ops := graphs.unknown_ops(definition):
+            error = UnknownOpsError(f"{folder} is not just a policy: it uses {', '.join(ops)}.")
+            error.ops = ops
+            raise error
+        graphs.confine_reads(definition, plain)
         graph = tf.Graph()
         with graph.as_default():
-            tf.graph_util.import_graph_def(meta.graph_def, name="")
-        config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
-        self._session = tf.compat.v1.Session(graph=graph, config=config)
-        try:
-            self._restore(folder, meta)
-        except tf.errors.OpError as error:
-            raise FormatError(f"The variables in {folder} are missing or corrupt.") from error
+            tf.graph_util.import_graph_def(definition, name="")
+        return graph
 
-    def _restore(self, folder: Path, meta: meta_graph_pb2.MetaGraphDef) -> None:
-        assets = {
-            a.tensor_info.name: str(folder / "assets" / a.filename) for a in meta.asset_file_def
-        }
-        source = {meta.saver_def.filename_tensor_name: str(folder / "variables" / "variables")}
+    def _restore(self, meta: Any) -> None:
+        # Bare names, since `confine_reads` supplies the folders.
+        assets = {asset.tensor_info.name: asset.filename for asset in meta.asset_file_def}
+        source = {meta.saver_def.filename_tensor_name: "variables"}
         self._session.run(meta.saver_def.restore_op_name, assets | source)
         if _INIT in self._signatures:
             self._session.run(self._signatures[_INIT].outputs[_INIT].name, assets)
