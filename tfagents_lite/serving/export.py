@@ -1,6 +1,7 @@
 """Writing a policy out, and checking it before anyone can see it."""
 
 import re
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.errors import ExportError, SettingsError, SpaceError, import_extra
+from tfagents_lite.files import storage_errors
 from tfagents_lite.networks.models import full_precision, layers_in
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.serving import extras, versions
 from tfagents_lite.serving.graphs import all_nodes
+from tfagents_lite.serving.paths import os_errors, plain_path
 from tfagents_lite.serving.runtime import Runtime, UnknownOpsError
 from tfagents_lite.serving.signatures import endpoints, input_specs, to_wire
 from tfagents_lite.spaces.examples import examples
@@ -33,18 +36,20 @@ def export(
     if kind not in _MODEL_FILES:
         raise SettingsError(f"format is 'savedmodel' or 'litert', not {kind!r}.")
     keep = None if keep is None else whole_number("keep", keep)
-    _require_suitable(base, kind)
+    with storage_errors(base):
+        _require_suitable(base, kind)
     if not all(np.isfinite(np.asarray(weight)).all() for weight in policy.weights):
         raise ExportError("The policy has weights that are not finite.")
-    with versions.draft_in(base) as draft, full_precision(policy):
+    with versions.draft_in(base) as draft, os_errors(), full_precision(policy):
         fields = examples(policy.task, _ROWS)
         write = _write_savedmodel if kind == "savedmodel" else _write_litert
-        signatures = write(policy, draft, fields)
-        extras.write_card(draft, policy.task, signatures, card)
-        if kind == "savedmodel":
-            extras.write_requests(draft, signatures, to_wire(policy.task, fields))
+        with plain_path(draft) as folder:
+            signatures = write(policy, folder, fields)
+            extras.write_card(folder, policy.task, signatures, card)
+            if kind == "savedmodel":
+                extras.write_requests(folder, signatures, to_wire(policy.task, fields))
         version = versions.publish(draft)
-    versions.tidy(base, keep)
+        versions.tidy(base, keep)
     return version if kind == "savedmodel" else version / _MODEL_FILES[kind]
 
 
@@ -126,9 +131,9 @@ def _write_savedmodel(policy: Policy, draft: Path, fields: Arrays) -> list[str]:
 
 def _write_litert(policy: Policy, draft: Path, fields: Arrays) -> list[str]:
     litert = import_extra("ai_edge_litert.interpreter", "format='litert'", "litert")
-    with versions.draft_in(draft.parent) as source:
-        signatures = _save(policy, source, checked=False)
-        converter = tf.lite.TFLiteConverter.from_saved_model(str(source), signatures)
+    with tempfile.TemporaryDirectory(dir=draft) as source:
+        signatures = _save(policy, Path(source), checked=False)
+        converter = tf.lite.TFLiteConverter.from_saved_model(source, signatures)
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
         try:
             model = converter.convert()
