@@ -104,6 +104,7 @@ class TensorBoard(Periodic):
         self._write(self.model.steps, summary=summary)
 
     def _release(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
-            self._writer = None
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            with storage_errors(self.log_dir):
+                writer.close()
