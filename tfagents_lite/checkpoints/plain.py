@@ -1,7 +1,6 @@
 """Plain data as strict JSON and back. What JSON lacks is marked, as in `{"$path": "a.csv"}`."""
 
 import base64
-import dataclasses
 import datetime
 import math
 from collections.abc import Callable
@@ -10,12 +9,7 @@ from typing import Any
 
 import numpy as np
 
-
-@dataclasses.dataclass(frozen=True)
-class Unsaved:
-    """Stands in for a value that could not be stored."""
-
-    reason: str
+from tfagents_lite.envs.unsaved import Unsaved
 
 
 def _iso(moment: Any) -> str:

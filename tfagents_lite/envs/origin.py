@@ -13,6 +13,7 @@ from tfagents_lite.envs.environment import Environment
 from tfagents_lite.envs.groups import Group, SerialGroup, VectorGroup
 from tfagents_lite.envs.processes import ProcessGroup
 from tfagents_lite.envs.tensors import TensorGroup
+from tfagents_lite.envs.unsaved import require_saved
 from tfagents_lite.errors import EnvError
 from tfagents_lite.spaces.description import categories
 from tfagents_lite.spaces.fields import MASK
@@ -57,6 +58,8 @@ class Origin:
         self._vector: VectorEnv | None = None
         self._objects: list[Any] = []
         self._owned = isinstance(env, str | type) or (callable(env) and not hasattr(env, "step"))
+        if self._owned:
+            require_saved(self.kwargs)
         if isinstance(env, str):
             env = self._by_id(canonical_id(env))
         if self._owned:

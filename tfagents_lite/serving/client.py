@@ -9,8 +9,9 @@ from typing import Any, Self
 import numpy as np
 
 from tfagents_lite.envs.origin import Origin, same_task_kwargs
+from tfagents_lite.envs.unsaved import Unsaved, fill_in
 from tfagents_lite.errors import NotFoundError, SettingsError, SpaceError, UsageError
-from tfagents_lite.serving.extras import read_card
+from tfagents_lite.serving.extras import env_kwargs_in, read_card
 from tfagents_lite.serving.rest import Server
 from tfagents_lite.serving.runtime import Runtime
 from tfagents_lite.serving.signatures import to_wire
@@ -67,6 +68,7 @@ class ExportedPolicy:
         """Score the policy as `Agent.evaluate` does; one seed gives both the same episodes.
 
         For the env that a folder's policy was trained on, `env_kwargs` defaults to training's.
+        If some of those could not be stored, pass just them; the others are kept.
         """
         origin, task = self._meet(env, env_kwargs)
         with contextlib.closing(Evaluator(origin, task)) as evaluator:
@@ -103,10 +105,14 @@ class _FolderPolicy(ExportedPolicy):
     def _meet(
         self, env: Any, kwargs: Mapping[str, Any] | None = None, **extra: Any
     ) -> tuple[Origin, Task]:
+        trained = same_task_kwargs(env, self.card["env"], env_kwargs_in(self.card))
         if kwargs is None:
-            kwargs = same_task_kwargs(env, self.card["env"], self.card["settings"]["env_kwargs"])
-        if not isinstance(kwargs, Mapping):
-            raise SettingsError("Training's env_kwargs could not be stored, so pass them again.")
+            # The command line passes the user's kwargs as `extra`, beside any render_mode.
+            kwargs = fill_in(trained, extra) if extra.keys() - {"render_mode"} else trained
+        elif not isinstance(kwargs, Mapping):
+            raise SettingsError(f"env_kwargs must be a dict, not {kwargs!r:.60}.")
+        elif any(isinstance(value, Unsaved) for value in trained.values()):
+            kwargs = fill_in(trained, kwargs)
         return Origin(env, {**kwargs, **extra}), self._task
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.checkpoints.settings import decode_settings
+from tfagents_lite.envs.unsaved import ALL, Unsaved
 from tfagents_lite.errors import FormatError
 from tfagents_lite.spaces.task import Task
 
@@ -82,3 +84,13 @@ def read_card(version: Path) -> dict[str, Any]:
             f"{path} has the newer format {card['format_version']}. Upgrade tfagents_lite."
         )
     return card
+
+
+def env_kwargs_in(card: Mapping[str, Any]) -> dict[str, Any]:
+    """The `env_kwargs` of training. Some may be `Unsaved`."""
+    if "env_kwargs" in card:
+        # This setting is decoded as plain data, never as a Keras object.
+        return dict(decode_settings({"env_kwargs": card["env_kwargs"]}, {})["env_kwargs"])
+    # Older cards have only the form that is meant for people.
+    readable = card["settings"]["env_kwargs"]
+    return readable if isinstance(readable, dict) else {ALL: Unsaved("they were not plain data")}
