@@ -10,7 +10,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 import tfagents_lite as tfl
 from tests.helpers.agents import ROOT
 from tfagents_lite.checkpoints.settings import encode_settings
-from tfagents_lite.errors import SettingsError
+from tfagents_lite.errors import FormatError, SettingsError
 
 
 def with_card(without=None, **changes):
@@ -64,3 +64,31 @@ def test_a_card_cannot_make_keras_build_anything():
     layer = {"$keras": {"module": "keras.layers", "class_name": "ReLU", "config": {}}}
     policy = with_card(env="pole", env_kwargs={"x": layer | {"builder": False}})
     assert isinstance(kwargs_used(policy)["x"], dict)
+
+
+CARD = json.loads((ROOT / "savedmodels/dqn_cartpole/1/assets.extra/card.json").read_text())
+
+
+@pytest.mark.parametrize("key", CARD)
+def test_a_card_key_that_is_missing_or_of_another_type_is_a_format_error(key):
+    with pytest.raises(FormatError, match=f"card.json is corrupt: '{key}' is missing"):
+        with_card(without=key)
+    with pytest.raises(FormatError, match="card.json"):
+        with_card(**{key: 7.5})
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"settings": {}},
+        {"env_kwargs": 3},
+        {"env_kwargs": {"start": {"$date": "soon"}}},
+        {"spaces": CARD["spaces"] | {"frame_stack": 10**12}},
+        {"spaces": CARD["spaces"] | {"frame_stack": 2}},
+        {"spaces": CARD["spaces"] | {"masked": True}},
+        {"spaces": CARD["spaces"] | {"action_space": {"type": "MultiBinary", "shape": [3]}}},
+    ],
+)
+def test_a_card_that_is_damaged_inside_or_does_not_fit_the_model_is_a_format_error(changes):
+    with pytest.raises(FormatError, match="card"):
+        with_card(**changes)

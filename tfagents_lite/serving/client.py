@@ -10,7 +10,7 @@ import numpy as np
 
 from tfagents_lite.envs.origin import Origin, same_task_kwargs
 from tfagents_lite.envs.unsaved import Unsaved, fill_in
-from tfagents_lite.errors import NotFoundError, SettingsError, SpaceError, UsageError
+from tfagents_lite.errors import FormatError, NotFoundError, SettingsError, SpaceError, UsageError
 from tfagents_lite.serving.extras import env_kwargs_in, read_card
 from tfagents_lite.serving.rest import Server
 from tfagents_lite.serving.runtime import Runtime
@@ -88,9 +88,11 @@ class _FolderPolicy(ExportedPolicy):
     card: dict[str, Any]
 
     def __init__(self, version: Path) -> None:
-        self.card = read_card(version)
-        self._task = Task.rebuild(self.card["spaces"])
+        self.card, self._task = read_card(version)
         self._run = Runtime(version)
+        if not self._run.fits(self._task):
+            self.close()
+            raise FormatError(f"The spaces in the card of {version} do not fit its model.")
 
     def _inputs(self, observation: Any, mask: Any, batched: bool) -> Arrays:
         if mask is not None and not self._task.masked:

@@ -15,6 +15,18 @@ from tfagents_lite.spaces.task import Task
 
 FOLDER = "assets.extra"
 CARD_VERSION = 1
+_CARD_TYPES: dict[str, Any] = {
+    "agent": str,
+    "env": str | None,
+    "seed": int,
+    "steps": int,
+    "settings": dict,
+    "score": dict | None,
+    "versions": dict,
+    "signatures": list,
+    "inputs": dict,
+    "spaces": dict,
+}
 
 
 def _message(number: int, *parts: bytes) -> bytes:
@@ -68,22 +80,28 @@ def write_card(
     (version / FOLDER / "card.json").write_text(text + "\n", "utf-8")
 
 
-def read_card(version: Path) -> dict[str, Any]:
+def read_card(version: Path) -> tuple[dict[str, Any], Task]:
+    """The card, and the task that it describes."""
     path = version / FOLDER / "card.json"
     try:
         card = dict(json.loads(path.read_text("utf-8-sig")))
-        newer = card["format_version"] > CARD_VERSION
+        if card["format_version"] <= CARD_VERSION:
+            for key, kind in _CARD_TYPES.items():
+                if not isinstance(card[key], kind):
+                    raise TypeError(f"{key} is {card[key]!r:.40}")
+            env_kwargs_in(card)
+            return card, Task.rebuild(card["spaces"])
     except FileNotFoundError:
         raise FormatError(
             f"{version} was not exported by tfagents_lite: it has no {FOLDER}/card.json."
         ) from None
-    except (ValueError, KeyError, TypeError) as error:
-        raise FormatError(f"{path} is corrupt: {error}.") from error
-    if newer:
-        raise FormatError(
-            f"{path} has the newer format {card['format_version']}. Upgrade tfagents_lite."
-        )
-    return card
+    except KeyError as error:
+        raise FormatError(f"{path} is corrupt: {error} is missing.") from error
+    except (ValueError, TypeError, RecursionError) as error:
+        raise FormatError(f"{path} is corrupt: {str(error).rstrip('.')}.") from error
+    raise FormatError(
+        f"{path} has the newer format {card['format_version']}. Upgrade tfagents_lite."
+    )
 
 
 def env_kwargs_in(card: Mapping[str, Any]) -> dict[str, Any]:

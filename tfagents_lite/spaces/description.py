@@ -1,11 +1,22 @@
 """Spaces as strict JSON, for checkpoints, cards and `.keras` files."""
 
+import contextlib
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from tfagents_lite.errors import SpaceError
+from tfagents_lite.errors import FormatError, SpaceError
+
+# A few bytes of a file can describe a space of any size. This admits a 4K colour image.
+_MOST_BYTES = 2**26
+_CATEGORY_BYTES = 4
+# What each leaf counts for at least, which limits their number.
+_LEAF_BYTES = 2**14
+# NumPy refuses more, so no more need be multiplied.
+_MOST_AXES = 64
 
 
 def unsupported(space: Any, role: str) -> SpaceError:
@@ -51,10 +62,70 @@ def describe(space: spaces.Space) -> dict[str, Any]:
     raise unsupported(space, "observation")
 
 
-def rebuild(description: dict[str, Any]) -> spaces.Space:
+def _count(value: Any, name: str) -> int:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{name} holds {value!r:.40}, not a whole number above 0")
+    return value
+
+
+def _bytes_needed(description: Any) -> int:
+    """About how much memory one value of this space takes, found without making it."""
+    match description["type"]:
+        case "Dict":
+            return sum(_bytes_needed(part) for _, part in description["spaces"])
+        case "Tuple":
+            return sum(map(_bytes_needed, description["spaces"]))
+        case "Discrete":
+            size = _count(description["n"], "n") * _CATEGORY_BYTES
+        case "MultiDiscrete":
+            counts = np.array(description["nvec"], object).flat
+            size = sum(_count(n, "nvec") for n in counts) * _CATEGORY_BYTES
+        case "MultiBinary" | "Box" as kind:
+            size = math.prod(_count(n, "shape") for n in description["shape"][:_MOST_AXES])
+            size *= _dtype(description).itemsize if kind == "Box" else 2 * _CATEGORY_BYTES
+        case other:
+            raise ValueError(f"there is no kind of space {other!r:.40}")
+    return max(size, _LEAF_BYTES)
+
+
+def _dtype(description: Any) -> np.dtype:
+    name = description["dtype"]
+    if not (isinstance(name, str) and name.isalnum() and np.dtype(name).kind in "fiub"):
+        raise ValueError(f"the dtype {name!r:.40} is not numeric")
+    return np.dtype(name)
+
+
+@contextlib.contextmanager
+def format_errors() -> Iterator[None]:
+    """Whatever goes wrong with a stored description means that it is damaged."""
+    try:
+        yield
+    except FormatError:
+        raise
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        ArithmeticError,
+        AssertionError,
+        RecursionError,
+    ) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)[:200]
+        raise FormatError(f"The stored spaces are damaged: {cause.rstrip('.')}.") from error
+
+
+def rebuild(description: Any, most_bytes: int = _MOST_BYTES) -> spaces.Space:
+    """The space that `describe` was given. Raises `FormatError` if it cannot be."""
+    with format_errors():
+        if _bytes_needed(description) > most_bytes:
+            raise ValueError(f"one value would take over {most_bytes // 2**20} MB")
+        return _build(description)
+
+
+def _build(description: dict[str, Any]) -> spaces.Space:
     match description["type"]:
         case "Box":
-            shape, dtype = tuple(description["shape"]), np.dtype(description["dtype"])
+            shape, dtype = tuple(description["shape"]), _dtype(description)
             low, high = (
                 np.array(description[end], object).astype(dtype) for end in ("low", "high")
             )
@@ -64,16 +135,14 @@ def rebuild(description: dict[str, Any]) -> spaces.Space:
             return spaces.Discrete(description["n"], start=description["start"])
         case "MultiDiscrete":
             return spaces.MultiDiscrete(
-                description["nvec"], np.dtype(description["dtype"]).type, start=description["start"]
+                description["nvec"], _dtype(description).type, start=description["start"]
             )
         case "MultiBinary":
             shape = tuple(description["shape"])
             return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
         case "Dict":
-            return spaces.Dict({key: rebuild(part) for key, part in description["spaces"]})
-        case "Tuple":
-            return spaces.Tuple([rebuild(part) for part in description["spaces"]])
-    raise SpaceError(f"Unknown kind of space: {description['type']!r}.")
+            return spaces.Dict({key: _build(part) for key, part in description["spaces"]})
+    return spaces.Tuple([_build(part) for part in description["spaces"]])
 
 
 def categories(space: spaces.Space) -> tuple[np.ndarray, np.ndarray] | None:

@@ -11,10 +11,20 @@ from gymnasium.vector.utils import batch_space
 
 from tfagents_lite.errors import SpaceError
 from tfagents_lite.spaces.actions import Actions
-from tfagents_lite.spaces.description import categories, describe, rebuild, unsupported
+from tfagents_lite.spaces.description import (
+    categories,
+    describe,
+    format_errors,
+    rebuild,
+    unsupported,
+)
 from tfagents_lite.spaces.fields import MASK, Field, MaskField, Path
 
 Arrays = dict[str, np.ndarray]
+# Limits on a stored task. `Actions` keeps several wide arrays per element of its space.
+_MOST_ACTION_BYTES = 2**23
+_MOST_FRAMES = 2**16
+_MOST_STACKED_VALUES = 2**27
 
 
 def _leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
@@ -34,6 +44,7 @@ def tensor_names(paths: list[Path]) -> list[str]:
     """Unique lower-case identifiers. A path that already is one keeps it."""
     plain = ["_".join(map(str, path)) for path in paths]
     names: dict[int, str] = {}
+    taken: set[str] = set()
     for index in sorted(
         range(len(paths)), key=lambda i: not re.fullmatch(r"[a-z]\w*", plain[i], re.A)
     ):
@@ -45,10 +56,11 @@ def tensor_names(paths: list[Path]) -> list[str]:
         ):
             base = f"observation_{base}" if base else "observation"
         name, copies = base, 1
-        while name in names.values():
+        while name in taken:
             copies += 1
             name = f"{base}_{copies}"
         names[index] = name
+        taken.add(name)
     return [names[index] for index in range(len(paths))]
 
 
@@ -115,12 +127,21 @@ class Task:
 
     @classmethod
     def rebuild(cls, description: Mapping[str, Any]) -> "Task":
-        return cls(
-            rebuild(description["observation_space"]),
-            rebuild(description["action_space"]),
-            description["masked"],
-            description["frame_stack"],
-        )
+        """The task that `describe` was called on. Raises `FormatError` if it cannot be."""
+        with format_errors():
+            masked, stack = description["masked"], description["frame_stack"]
+            if masked not in (False, True):
+                raise ValueError(f"masked is {masked!r:.40}, not true or false")
+            if type(stack) is not int or not 1 <= stack <= _MOST_FRAMES:
+                raise ValueError(f"frame_stack is {stack!r:.40}")
+            actions = rebuild(description["action_space"], _MOST_ACTION_BYTES)
+            task = cls(rebuild(description["observation_space"]), actions, masked, stack)
+            widths = (
+                f.categories[1].sum() * stack if f.categories else f.size for f in task.inputs
+            )
+            if sum(widths) > _MOST_STACKED_VALUES:
+                raise ValueError(f"a frame_stack of {stack} is too large for these observations")
+        return task
 
     def difference(self, other: "Task") -> str | None:
         """Say why a policy for this task cannot act in `other`, if it cannot."""
