@@ -45,6 +45,8 @@ def _random_actions(task: Task, seen: Arrays, size: int, rng: np.random.Generato
         scores = (0.01 + rng.random((size, actions.mask_size))) * seen.get(MASK, 1)
         choices = np.split(scores, np.cumsum(actions.counts)[:-1], axis=1)
         values = np.stack([choice.argmax(axis=1) for choice in choices], axis=1) + actions.starts
+    elif isinstance(box := actions.space, spaces.Box) and actions.integer_box:
+        values = rng.integers(box.low, box.high, (size, *box.shape), box.dtype, endpoint=True)
     else:
         values = actions.center + actions.radius * rng.uniform(-1, 1, (size, actions.size))
         values = np.clip(values, actions.low, actions.high)

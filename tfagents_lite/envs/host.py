@@ -102,7 +102,7 @@ class Host:
     def step(self, rows: Sequence[int], actions: np.ndarray) -> list[tuple[float, bool, bool]]:
         """Step `rows` with one action each. Returns each one's reward and two flags."""
         spec = self.task.actions
-        members = actions.tolist() if spec.single else list(actions.astype(spec.dtype))
+        members = actions.tolist() if spec.single else list(spec.cast(actions))
         if not (spec.single or spec.shape):
             members = list(map(np.array, members))  # A Box holds arrays, even with no axes.
         batch = {name: values.copy() for name, values in self.observation.items()}

@@ -31,6 +31,7 @@ class Actions:
         self.discrete = found is not None
         self.binary = isinstance(space, spaces.MultiBinary)
         self.single = isinstance(space, spaces.Discrete)
+        self.integer_box = not self.discrete and self.dtype.kind in "iu"
         if self.size == 0:
             raise SpaceError(f"The action space {space} is empty.")
         if found is not None:
@@ -80,9 +81,31 @@ class Actions:
                 "Give it real limits, or use A2C, which accepts unbounded actions."
             )
 
+    def cast(self, values: np.ndarray) -> np.ndarray:
+        """A copy of a policy's output in the space's dtype, in which no integer has wrapped."""
+        if self.integer_box:
+            assert isinstance(self.space, spaces.Box)
+            values = np.asarray(values)
+            # Python's integers, since no NumPy type holds every int64 and uint64.
+            bounds = (x.astype(object) for x in (self.space.low, self.space.high))
+            values = np.clip(values.astype(object), *bounds)
+        return np.array(values, self.dtype)
+
     def member(self, row: np.ndarray) -> Any:
         """One row of a policy's output, as the action space itself would hold it."""
-        return int(row) if self.single else np.array(row, self.dtype)
+        return int(row) if self.single else self.cast(row)
+
+    def _encode_integers(self, action: Any) -> np.ndarray | None:
+        """Exact for any bounds, which float64 is not beyond 2**53. None if it lies outside them."""
+        assert isinstance(self.space, spaces.Box)
+        given = np.asarray(action)
+        given = given if given.dtype.kind in "iu" else given.astype(np.float64)
+        values, low, high = (
+            x.astype(object).ravel() for x in (given, self.space.low, self.space.high)
+        )
+        if ((values < low) | (values > high)).any():
+            return None
+        return np.asarray((2 * values - low - high) / np.maximum(high - low, 1), np.float32)
 
     def encode(self, action: Any) -> np.ndarray:
         """An env's action as the agent holds it, with shape `[size]`."""
@@ -94,6 +117,9 @@ class Actions:
             index = values - self.starts
             if ((index >= 0) & (index < self.counts) & (index == np.round(index))).all():
                 return index.astype(np.int32)
+        elif self.integer_box:
+            if np.isfinite(values).all() and (held := self._encode_integers(action)) is not None:
+                return held
         else:
             slack = 1e-5 * (self.radius + np.abs(self.center))
             inside = (values >= self.low - slack) & (values <= self.high + slack)
