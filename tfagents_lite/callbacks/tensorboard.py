@@ -13,6 +13,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.histogram.summary_v2 import histogram_pb
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.image.metadata import create_summary_metadata
+from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
@@ -26,7 +27,7 @@ _HISTOGRAMS_PER_RUN = 10
 
 
 class TensorBoard(Periodic):
-    """Write every epoch's logs, the settings, weight histograms and `Video`'s episodes.
+    """Write every epoch's logs, the settings and their changes, histograms and `Video`'s GIFs.
 
     A resumed run continues its curves, replacing whatever was logged after its checkpoint.
 
@@ -80,8 +81,15 @@ class TensorBoard(Periodic):
         self._write(
             agent.steps, summary=hparams_pb(values, trial_id="/".join(self.log_dir.parts[-2:]))
         )
+        self._write_changes([x for x in self._setting_changes if x["step"] == agent.steps])
+
+    def _write_changes(self, changes: Sequence[dict[str, Any]]) -> None:
+        for change in changes:
+            text = f"`{change['before']}` to `{change['after']}`"
+            self._write(change["step"], summary=text_pb(f"settings/{change['setting']}", text))
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        self._store()
         summary = Summary()
         for tag, value in logs.items():
             if tag != "train/steps" and np.ndim(value) == 0:
@@ -92,6 +100,11 @@ class TensorBoard(Periodic):
                     histogram = histogram_pb(f"weights/{name}_{weight.name}", np.asarray(weight))
                     summary.MergeFromString(histogram.SerializeToString())
         self._write(self.model.steps, summary=summary)
+
+    def _store(self) -> None:
+        self._write_changes(self._new_changes())
+
+    _rescue = _store
 
     def _add_gif(self, tag: str, gif: bytes) -> None:
         width, height = (str(int.from_bytes(gif[at : at + 2], "little")).encode() for at in (6, 8))

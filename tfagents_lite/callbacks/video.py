@@ -46,18 +46,22 @@ class Video(Periodic):
         self._boards = [x for x in self.params["callbacks"] if isinstance(x, TensorBoard)]
         if self.directory is None and not self._boards:
             raise SettingsError("Video needs a directory, or a TensorBoard callback beside it.")
+        self._open()
+
+    def _open(self) -> Stage:
+        self._release()
         world = self.model._world
         origin = renderable(world.separate, world.id if self.env is None else self.env, "rgb_array")
         self._stage = Stage(origin, world.task, "rgb_array")
+        return self._stage
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        if self._stage is None or not self._due(
-            max(1, self.params["last_step"] // _VIDEOS_PER_RUN)
-        ):
+        if not self._due(max(1, self.params["last_step"] // _VIDEOS_PER_RUN)):
             return
         agent = self.model
+        stage = self._open() if self._new_changes() or self._stage is None else self._stage
         try:
-            gif = to_gif(self._frames(self._stage), self._stage.fps)
+            gif = to_gif(self._frames(stage), stage.fps)
         except StoppedError:
             return
         for board in self._boards:
@@ -76,6 +80,6 @@ class Video(Periodic):
             yield frame
 
     def _release(self) -> None:
-        if self._stage is not None:
-            self._stage.close()
-            self._stage = None
+        stage, self._stage = self._stage, None
+        if stage is not None:
+            stage.close()
