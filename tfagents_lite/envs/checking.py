@@ -129,7 +129,9 @@ def check_env(env: Any, steps: int = 1000, env_kwargs: Mapping[str, Any] | None 
     notes += strays.values()
     if not episodes and origin.time_limit is None:
         notes.append(f"No episode ended in {steps:,} steps, and there is no time limit.")
-    if cause and not origin.tensor_env:
+    if origin.wrapper_warning:  # It is also why episodes would not resume.
+        notes.append(origin.wrapper_warning)
+    elif cause and not origin.tensor_env:
         notes.append(f"Checkpoints will not resume mid-episode: {cause}. Draw from self.np_random.")
     inputs = {field.name: str(field.space) for field in task.fields}
     return Report(origin.name, inputs, _agents_for(task), episodes, notes)

@@ -12,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import iterate
 
 from tfagents_lite.envs.making import Stepper
-from tfagents_lite.envs.wrappers import LIFE_LOST, life_counters
+from tfagents_lite.envs.wrappers import LIFE_LOST, life_counters, normalizers
 from tfagents_lite.errors import EnvError
 from tfagents_lite.spaces.fields import MASK
 
@@ -99,9 +99,9 @@ class VectorGroup(Group):
     def _require_stateless_wrappers(self) -> None:
         layer: Any = self._env
         while layer is not self._env.unwrapped:
-            if type(layer).__name__ in ("NormalizeObservation", "NormalizeReward"):
+            for setting in normalizers(layer).values():
                 cause = "its statistics count autoreset steps, and would be missing from an export"
-                raise _refusal(layer, self._mode, f"{cause} (the agents have normalize_* settings)")
+                raise _refusal(layer, self._mode, f"{cause} (give the agent {setting}=True)")
             layer = layer.env
 
     def _row_info(self, info: dict[str, Any], row: int) -> dict[str, Any]:

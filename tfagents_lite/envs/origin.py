@@ -14,6 +14,7 @@ from tfagents_lite.envs.groups import Group, SerialGroup, VectorGroup
 from tfagents_lite.envs.processes import ProcessGroup
 from tfagents_lite.envs.tensors import TensorGroup
 from tfagents_lite.envs.unsaved import require_saved
+from tfagents_lite.envs.wrappers import normalizer_warning
 from tfagents_lite.errors import EnvError
 from tfagents_lite.spaces.description import categories
 from tfagents_lite.spaces.fields import MASK
@@ -100,6 +101,7 @@ class Origin:
                 if not isinstance(getattr(env, name, None), gymnasium.Space):
                     raise EnvError(f"{self.name}.{name} must be set to a Gymnasium space.")
             self.spaces = (env.observation_space, env.action_space)
+        self.wrapper_warning = normalizer_warning(env, self.name)
         self.masked = self.tensor_env is None and self._finds_mask()
 
     def _finds_mask(self) -> bool:

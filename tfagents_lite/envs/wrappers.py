@@ -9,6 +9,11 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 # Set in `info` by a step that costs a life, where the user wants that to end an episode.
 LIFE_LOST = "tfagents_lite/life_lost"
+# Wrappers with running statistics: the attribute that holds them, and the setting to use instead.
+_NORMALIZERS = {
+    "NormalizeObservation": ("obs_rms", "normalize_observations"),
+    "NormalizeReward": ("return_rms", "normalize_rewards"),
+}
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -19,6 +24,28 @@ def layers(env: Any) -> Iterator[Any]:
     elif isinstance(env, SyncVectorEnv):
         for inner in env.envs:
             yield from layers(inner)
+
+
+def normalizers(layer: Any) -> dict[str, str]:
+    """The normalising wrappers that `layer` is, or runs in its processes, with their settings."""
+    return {
+        name: setting
+        for name, (statistics, setting) in _NORMALIZERS.items()
+        if isinstance(layer, getattr(wrappers, name) | getattr(wrappers.vector, name))
+        or (isinstance(layer, AsyncVectorEnv) and any(layer.call("has_wrapper_attr", statistics)))
+    }
+
+
+def normalizer_warning(env: Any, name: str) -> str | None:
+    found = dict(sorted(pair for layer in layers(env) for pair in normalizers(layer).items()))
+    if not found:
+        return None
+    settings = " and ".join(f"{setting}=True" for setting in found.values())
+    return (
+        f"{name} is wrapped in {' and '.join(found)}, whose statistics live outside the policy. "
+        "Each env has its own, evaluation starts them afresh, and checkpoints and exports lack "
+        f"them, so scores will mislead. Unwrap the env, and give the agent {settings}."
+    )
 
 
 def life_counter(env: Any) -> wrappers.AtariPreprocessing | None:
