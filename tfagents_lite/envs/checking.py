@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ from tfagents_lite.spaces.task import Arrays, Task
 from tfagents_lite.values import whole_number
 
 _TENSOR_ENVS = 7  # Unlikely to equal another axis, so that mixed-up axes show.
+_PROBE_STEPS = 40
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +110,25 @@ def _tensor_warnings(origin: Origin, task: Task) -> list[str]:
     return []
 
 
+def warn_of_hazards(task: Task, origin: Origin | None) -> None:
+    """Warn of what would spoil training without an error. An agent calls this once."""
+    if origin is not None and origin.wrapper_warning:
+        warnings.warn(origin.wrapper_warning, stacklevel=2)
+    task.watch_precision()
+    wide = any(
+        f.watch and not f.watch.finding and not np.can_cast(np.dtype(f.space.dtype), np.float32)
+        for f in task.inputs
+    )
+    if origin is not None and origin.tensor_env is not None and wide:
+        # In training its values never leave the graph. It is pure, so playing changes nothing.
+        stream = Stream(Host(origin.group(_TENSOR_ENVS), task), 0, record=False)
+        rng = np.random.default_rng(0)
+        with contextlib.suppress(EnvError):  # Training will raise it, with the right step.
+            seen = stream.start()
+            for _ in range(_PROBE_STEPS):
+                seen, _, _ = stream.step(_random_actions(task, seen, _TENSOR_ENVS, rng))
+
+
 def check_env(env: Any, steps: int = 1000, env_kwargs: Mapping[str, Any] | None = None) -> Report:
     """Play `steps` random legal steps, and raise an error that names any field at fault.
 
@@ -116,6 +137,7 @@ def check_env(env: Any, steps: int = 1000, env_kwargs: Mapping[str, Any] | None 
     steps = whole_number("steps", steps)
     with contextlib.closing(Origin(env, env_kwargs)) as origin:
         task = origin.task(1)
+        task.watch_precision(quiet=True)
         notes = _tensor_warnings(origin, task) if origin.tensor_env else []
         with contextlib.closing(origin.group(_TENSOR_ENVS if origin.tensor_env else 1)) as group:
             stream, rng = Stream(Host(group, task), 0, record=True), np.random.default_rng(0)
@@ -126,6 +148,10 @@ def check_env(env: Any, steps: int = 1000, env_kwargs: Mapping[str, Any] | None 
                 seen, _, _ = stream.step(_random_actions(task, seen, group.size, rng))
             episodes = int(stream.drain().get("train/return", (0, 0))[1])
             cause = stream.restore(stream.snapshot(), seen, task.actions.dtype)
+    for name, watch in task.watches.items():
+        watch.judge_values()
+        if watch.finding:
+            strays[name] = watch.finding  # Rounding alone can put such a value out of bounds.
     notes += strays.values()
     if not episodes and origin.time_limit is None:
         notes.append(f"No episode ended in {steps:,} steps, and there is no time limit.")

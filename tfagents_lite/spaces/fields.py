@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from tfagents_lite.errors import SpaceError
 from tfagents_lite.spaces.description import categories
+from tfagents_lite.spaces.precision import PrecisionWatch
 
 MASK = "action_mask"
 _EXACT_IN_FLOAT32 = 2**24
@@ -38,6 +39,7 @@ class Field:
             and (space.low == 0).all()
             and (space.high == 255).all()
         )
+        self.watch: PrecisionWatch | None = None
         if self.size == 0:
             raise SpaceError(f"{self.label} is empty: {space}.")
         if (
@@ -102,6 +104,8 @@ class Field:
                 raise SpaceError(f"{self.label} has shape {array.shape}, not {shape}")
             array = array.reshape(shape)
         if self.dtype == np.float32:
+            if self.watch is not None:
+                self.watch.note(array)
             return array.astype(np.float32)
         with np.errstate(invalid="ignore"):
             converted = array.astype(np.uint8)

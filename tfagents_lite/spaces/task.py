@@ -19,6 +19,7 @@ from tfagents_lite.spaces.description import (
     unsupported,
 )
 from tfagents_lite.spaces.fields import MASK, Field, MaskField, Path
+from tfagents_lite.spaces.precision import PrecisionWatch
 
 Arrays = dict[str, np.ndarray]
 # Limits on a stored task. `Actions` keeps several wide arrays per element of its space.
@@ -116,6 +117,16 @@ class Task:
         return (
             self.env_space if self.frame_stack == 1 else _stacked(self.env_space, self.frame_stack)
         )
+
+    def watch_precision(self, quiet: bool = False) -> None:
+        """Judge each Box by its bounds now, and from now on by the values that it converts."""
+        for field in self.inputs:
+            if isinstance(field.space, spaces.Box) and field.watch is None:
+                field.watch = PrecisionWatch(field.label, field.space, quiet)
+
+    @property
+    def watches(self) -> dict[str, PrecisionWatch]:
+        return {field.name: field.watch for field in self.inputs if field.watch is not None}
 
     def describe(self) -> dict[str, Any]:
         return {
