@@ -29,13 +29,20 @@ print(sizes)
     assert late - early < 5
 
 
-def test_dropped_agents_give_their_replay_back():
-    sizes = measure("""
-sizes = []
-for _ in range(12):
-    train(small("DQN", replay_capacity=10**6), 20)
-    sizes.append(megabytes())
-print(sizes)
+def test_dropped_agents_leave_only_their_kernels_which_clear_session_frees():
+    kept, cleared = measure("""
+import keras
+
+def growth(tidy):
+    sizes = []
+    for _ in range(9):
+        train(small("DQN", replay_capacity=10**6), 20)
+        tidy()
+        sizes.append(megabytes())
+    return (sizes[-1] - sizes[0]) / 8
+
+print([growth(lambda: None), growth(keras.backend.clear_session)])
 """)
-    # Each replay is 48 MB. TensorFlow keeps a few MB for every graph that it has run.
-    assert (sizes[-1] - sizes[1]) / 10 < 10
+    # Each replay is 48 MB. The kernels of a DQN's loop were measured at 3 MB.
+    assert kept < 4.5
+    assert cleared < 1
