@@ -18,6 +18,21 @@ def wire_dtype(actions: Actions) -> tf.DType:
     return tf.float64 if actions.dtype == np.float64 else tf.float32
 
 
+def _to_integers(actions: Actions, action: tf.Tensor) -> tf.Tensor:
+    """float32 cannot hold a large bound, so the offset and the last clip are made in integers."""
+    space: Any = actions.space
+    low, high = (
+        np.array([min(int(x), tf.int64.max) for x in bound.ravel()], np.int64)
+        for bound in (space.low, space.high)
+    )
+    offset = np.where(np.abs(actions.center) < 2**24, 0, low // 2 + high // 2)
+    center = np.where(offset == 0, actions.center, (low % 2 + high % 2) / 2).astype(np.float32)
+    scaled = center + actions.radius.astype(np.float32) * tf.cast(action, tf.float32)
+    reach = np.minimum(np.abs(center) + actions.radius + 1, 0.999 * 2.0**63).astype(np.float32)
+    step = tf.cast(tf.round(tf.clip_by_value(scaled, -reach, reach)), tf.int64)
+    return offset + tf.minimum(tf.maximum(step, low - offset), high - offset)
+
+
 class Policy(keras.Model):
     """Everything between a batch of raw observations and the env's actions.
 
@@ -82,14 +97,14 @@ class Policy(keras.Model):
             action = tf.cast(action, dtype)
             if actions.starts.any():
                 action += actions.starts
-        else:
-            work = dtype if dtype.is_floating else tf.float32
+        elif dtype.is_floating:
             center, radius, low, high = (
-                tf.constant(part, work)
+                tf.constant(part, dtype)
                 for part in (actions.center, actions.radius, actions.low, actions.high)
             )
-            action = tf.clip_by_value(center + radius * tf.cast(action, work), low, high)
-            action = action if dtype.is_floating else tf.cast(tf.round(action), dtype)
+            action = tf.clip_by_value(center + radius * tf.cast(action, dtype), low, high)
+        else:
+            action = _to_integers(actions, action)
         if action.shape[1:] == actions.shape:
             return action
         return tf.reshape(action, [-1, *actions.shape])
