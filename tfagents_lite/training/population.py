@@ -75,8 +75,9 @@ def play_in_graph(
     def body(time: Any, states: Any, seen: Any, playing: Any, played: Played, _: Any) -> Any:
         fields = join(seen)
         actions = tf.split(member_actions(policy, weights, fields), sizes)
+        # The key's second word counts generations, so time goes into the first.
         results = [
-            env.step(state, observation, action, fold_key(key, "step") + tf.stack([0, time]))
+            env.step(state, observation, action, fold_key(key, "step") + tf.stack([time, 0]))
             for env, state, observation, action, key in zip(
                 envs, states, seen, actions, keys, strict=True
             )
