@@ -187,7 +187,10 @@ class SearchAgent(Agent):
         )
 
     def tell(self, returns: Sequence[float]) -> dict[str, float]:
-        """Learn from the return of each member that `ask` gave. Returns the logs."""
+        """Learn from the return of each member that `ask` gave. Returns the logs.
+
+        Each `act(..., member=i)` counts as a step, and a round as at least one step per member.
+        """
         size = self.settings.population_size
         if not self._asked:
             raise UsageError("Call ask() before each tell().")
@@ -200,7 +203,7 @@ class SearchAgent(Agent):
         if not usable.all():
             raise SettingsError(f"Member {usable.argmin()}'s return is {scores[usable.argmin()]}.")
         lengths = np.zeros(size, np.int64)
-        lengths[0] = self._draws
+        lengths[0] = steps = max(self._draws, size)
         played = Played(*map(tf.constant, (scores, lengths, self._seen)))
 
         def work() -> None:
@@ -208,7 +211,7 @@ class SearchAgent(Agent):
             self._program("tell", self._learn, Jit.UPDATE)(noise, played)
 
         logs = metrics.means(self._run(work)[1])
-        self._requested += self._draws
+        self._requested += steps
         self._asked, self._draws, self._seen = False, 0, np.zeros_like(self._seen)
         return logs
 
