@@ -140,13 +140,28 @@ class Learner:
             self._placement.when(tf.equal((self._updates + 1) % updates, 0), logged, *tensors)
 
     def _network(
-        self, name: str, default: Recipe, inputs: Any, sizes: Sequence[int] = ()
+        self,
+        name: str,
+        default: Recipe,
+        inputs: Any,
+        sizes: Sequence[int] = (),
+        harmless: Sequence[str] = (),
     ) -> keras.Layer:
-        """Build the model that the setting `name` asks for, or else `default`."""
+        """Build the model that the setting `name` asks for, or else `default`.
+
+        With `sizes` its output must be free, but for the last activations in `harmless`.
+        """
         recipe = getattr(self.settings, name, None)
         model = models.realize(name, default if recipe is None else recipe, inputs, sizes)
-        if recipe is not None:
-            self._built.setdefault(name, model)
+        if recipe is not None and name not in self._built:
+            self._built[name] = model
+            last = models.last_activation(model, inputs) if sizes else None
+            if last is not None and last not in harmless:
+                warnings.warn(
+                    f"The {name} ends in {last}, which bounds an output that must be free. End it "
+                    "in a linear layer: the agent adds any softmax, squashing and scaling itself.",
+                    stacklevel=2,
+                )
         return model
 
     def _encode_example(self) -> tuple[keras.Layer, Any, tf.Tensor]:

@@ -58,7 +58,10 @@ class PGPE(SearchAgent):
             return networks.mlp(actions.network_size, *body, output_initializer=zeros)
 
         self.encoder, _, features = self._encode_example()
-        self.actor = self._network("actor", default, features, [actions.network_size])
+        # A greedy choice needs only the outputs' order, and a finite range runs from -1 to 1.
+        harmless = ["tanh"] if actions.discrete or actions.bounded.all() else []
+        harmless += ["softmax", "sigmoid"] if actions.discrete and not actions.binary else []
+        self.actor = self._network("actor", default, features, [actions.network_size], harmless)
         kind = GreedyPolicy if actions.discrete else ClippedPolicy
         self.policy = kind(self._preprocessor, self.encoder, self.actor)
         if not self.policy.trainable_weights:

@@ -73,7 +73,9 @@ class RolloutAgent(GradientAgent):
                     size, units, settings.activation, output_initializer=last, orthogonal=True
                 )
 
-            return self._network(name, default, features, [size])
+            # A Gaussian's mean is not squashed, and spans a finite range from -1 to 1.
+            spans = name == "actor" and not actions.discrete and actions.bounded.all()
+            return self._network(name, default, features, [size], ["tanh"] * int(spans))
 
         self.actor, self.critic = head("actor", actions.network_size, 0.01), head("critic", 1, 1.0)
         kind = CategoricalPolicy if actions.discrete else GaussianPolicy
