@@ -9,7 +9,7 @@ from tfagents_lite.errors import Error
 from tfagents_lite.lazy import lazy_attributes as _lazy_attributes
 
 if _TYPE_CHECKING:
-    from tfagents_lite import callbacks, envs, networks, ops, schedules
+    from tfagents_lite import callbacks, envs, networks, ops, schedules, settings
     from tfagents_lite.agents.a2c import A2C
     from tfagents_lite.agents.agent import Agent
     from tfagents_lite.agents.ddpg import DDPG
@@ -41,13 +41,16 @@ __all__ = [
     "networks",
     "ops",
     "schedules",
+    "settings",
 ]
 
 _find = _lazy_attributes(
     __name__,
     {
         **{name: f"agents.{name.lower()}" for name in __all__ if name.isupper()},
-        **{name: name for name in ("callbacks", "envs", "networks", "ops", "schedules")},
+        **{
+            name: name for name in ("callbacks", "envs", "networks", "ops", "schedules", "settings")
+        },
         "Agent": "agents.agent",
         "check_env": "envs.checking",
         "load": "agents.loading",

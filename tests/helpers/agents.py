@@ -10,7 +10,8 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import tfagents_lite as tfl
-from tfagents_lite.agents.saving import variables_of
+from tfagents_lite.agents.saving import snapshot
+from tfagents_lite.state import as_array
 
 ROOT = Path(__file__).parents[2]
 CONTINUOUS = ["DDPG", "TD3", "SAC"]
@@ -55,9 +56,7 @@ def train(agent, steps, *callbacks, **options):
 
 def whole_state(agent):
     """Every array that a checkpoint would hold."""
-    extra = {name: pair[0] for name, pair in agent._extra_variables(True).items()}
-    arrays = {name: x.numpy() for name, x in (variables_of(agent) | extra).items()}
-    return arrays | agent._snapshot()
+    return {name: as_array(x) for name, x in snapshot(agent, replay=True)[1].items()}
 
 
 def same_weights(first, second):

@@ -11,7 +11,7 @@ from tensorflow.python.framework import kernels  # noqa: TID251 - no public API 
 import tfagents_lite as tfl
 from tests.helpers.agents import ALL, GRADIENT, XLA, actions_for, small, task_for, train
 from tests.helpers.envs import Random
-from tfagents_lite.agents.saving import variables_of
+from tfagents_lite.agents.saving import snapshot
 from tfagents_lite.serving.runtime import all_nodes
 
 
@@ -22,8 +22,9 @@ def devices_of(variables):
 
 def assert_lives_on(device, agent):
     train(agent, 40)
-    replay = [pair[0] for pair in agent._extra_variables(True).values()]
-    assert devices_of([*variables_of(agent).values(), *replay]) == {device} == {agent.device}
+    replay = agent._replay.variables.values() if hasattr(agent, "_replay") else ()
+    state = [x for x in snapshot(agent, False)[1].values() if hasattr(x, "assign")]
+    assert devices_of([*state, *replay]) == {device} == {agent.device}
     assert agent.updates > 0
     observation = np.zeros(agent.observation_space.shape)
     exported = tfl.load_policy(agent.export("out"))

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tfagents_lite.agents.rollout_agent import RolloutAgent, RolloutBatch, RolloutSettings
 from tfagents_lite.schedules import value_at
+from tfagents_lite.settings import Free
 from tfagents_lite.values import Count
 
 
@@ -13,7 +14,7 @@ class A2C(RolloutAgent):
     """Makes one policy-gradient update from each short rollout of several envs."""
 
     class Settings(RolloutSettings):
-        rollout_length: Count = 8
+        rollout_length: Free[Count] = 8
 
     def train_step(self, batch: RolloutBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
         settings = self.settings

@@ -8,22 +8,24 @@ import tensorflow as tf
 
 from tfagents_lite import networks
 from tfagents_lite.agents.replay_agent import ReplayAgent, ReplayBatch, ReplaySettings
-from tfagents_lite.agents.settings import Model, Rate
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.networks.builders import action_critic
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.policies.preprocessing import Tensors
+from tfagents_lite.settings import Fixed, Free, Model, Rate
 from tfagents_lite.values import Sizes, Word
 
 Normalization = Annotated[Literal["batch", "layer", "none"], Word]
 
 
 class ActorCriticSettings(ReplaySettings):
-    hidden_units: Sizes = (128, 128)
-    normalization: Normalization = "none"
-    actor: Model = None
-    critic: Model = None
-    critic_learning_rate: Rate | None = None
+    rate_settings = ("learning_rate", "critic_learning_rate")
+
+    hidden_units: Fixed[Sizes] = (128, 128)
+    normalization: Fixed[Normalization] = "none"
+    actor: Fixed[Model] = None
+    critic: Fixed[Model] = None
+    critic_learning_rate: Free[Rate | None] = None
 
 
 def q_of(
@@ -72,7 +74,9 @@ class ActorCritic(ReplayAgent):
             self.critic_2 = self._network("critic", critic, pair, [1])
             self._require_different(self.critic, self.critic_2)
             self.target_critic_2 = self._target("critic", self.critic_2, critic, pair)
-        self.policy = kind(self._preprocessor, self.encoder, self.actor)
+        self.policy = self._once(
+            "policy", lambda: kind(self._preprocessor, self.encoder, self.actor)
+        )
         self.optimizer = self.make_optimizer(self._actor_parts())
         self.critic_optimizer = self.make_optimizer(
             [self.encoder, *self._critics()], settings.critic_learning_rate

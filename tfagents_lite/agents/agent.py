@@ -3,7 +3,9 @@
 import contextlib
 import os
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -13,18 +15,20 @@ import tensorflow as tf
 from gymnasium import Space
 
 from tfagents_lite import presets
-from tfagents_lite.agents import saving
+from tfagents_lite.agents import restoring, saving
 from tfagents_lite.agents.acting import Calls
+from tfagents_lite.agents.changes import Request
 from tfagents_lite.agents.learner import Learner
-from tfagents_lite.agents.settings import AgentSettings
-from tfagents_lite.agents.world import Stored, World
+from tfagents_lite.agents.world import StoredEnv, World
 from tfagents_lite.checkpoints.settings import encode_settings
 from tfagents_lite.envs.host import Totals
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.networks.models import seeded
 from tfagents_lite.policies.preprocessing import Tensors
 from tfagents_lite.seeds import derive_seed
+from tfagents_lite.settings import AgentSettings
 from tfagents_lite.spaces.task import Arrays
+from tfagents_lite.state import State, Stored
 from tfagents_lite.training import fitting
 from tfagents_lite.training.evaluation import Best, Evaluation, Evaluator
 from tfagents_lite.training.history import History
@@ -56,7 +60,7 @@ class Agent(Learner):
         masked: bool = False,
         **settings: Any,
     ) -> None:
-        stored: Stored | None = settings.pop("_stored", None)
+        stored: StoredEnv | None = settings.pop("_stored", None)
         seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
         given = self.Settings.read(type(self).__name__, settings)
         self._world = World(env, (observation_space, action_space), masked, given, stored)
@@ -65,12 +69,50 @@ class Agent(Learner):
         self._requested = self._draws = 0
         self._preset_steps: int | None = None
         self._score: dict[str, Any] | None = None
+        self.setting_changes: list[dict[str, Any]] = []
+        """What `configure` and `load` have changed: `step`, `setting`, `before` and `after`."""
+        self._assemble(seed, {})
+
+    def _assemble(self, seed: int, reusable: Mapping[Any, Any]) -> None:
         self._saved_loop: Arrays | None = None
-        super().__init__(self._world.task, self._world.settings, seed)
+        self._start(self._world.task, self._world.settings, seed, reusable)
+        before = set(vars(self))
         with self._placement.scope(), seeded(derive_seed(seed, "weights")):
             self.build()
             self._prepare()
+        self._from_build, self._reusable = set(vars(self)) - before, {}
         self._call = Calls(self._placement, self._models(), self.settings.run_eagerly)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.Settings.model_fields and sys._getframe(1).f_locals.get("self") is not self:
+            held = getattr(self, name, None)
+            if held is None or isinstance(held, keras.Layer | keras.Optimizer | keras.Variable):
+                warnings.warn(
+                    f"Assigning agent.{name} changes no setting. Use agent.configure({name}=...).",
+                    stacklevel=2,
+                )
+        super().__setattr__(name, value)
+
+    def configure(
+        self,
+        env: Any = None,
+        *,
+        seed: int | None = None,
+        replay: bool | None = None,
+        **changes: Any,
+    ) -> None:
+        """Change settings in place, by the same rules as `tfl.load`.
+
+        If a change is refused, the agent stays as it was.
+
+        Args:
+            env: Another env with the same spaces, to go on training in.
+            seed: Determines the rest of the run.
+            replay: Whether to keep the steps that the agent has stored. By default they stay,
+                with a warning if they are of another env.
+            **changes: New values of settings that are not fixed.
+        """
+        restoring.configure(self, env, Request(changes, seed, replay))
 
     @classmethod
     def from_preset(cls, env_id: str, **overrides: Any) -> Self:
@@ -85,7 +127,17 @@ class Agent(Learner):
 
     def _advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
         """Train for about `steps` steps: at least one rollout, and no needless further one."""
-        raise NotImplementedError
+        raise UsageError(
+            f"{type(self).__name__} has no way to gather experience. Subclass an algorithm, "
+            "such as tfl.DQN or tfl.A2C, and override its train_step."
+        )
+
+    def _before_policy_changes(self) -> None:
+        """Called before `fit` or `set_weights` moves the policy."""
+
+    def _use_averages(self) -> bool:
+        with self._placement.scope():
+            return self._optimizers.use_averages()
 
     def _stop_workers(self) -> None:
         """Leave no Ray process behind. The next `fit` starts new ones."""
@@ -128,6 +180,7 @@ class Agent(Learner):
         run = fitting.Fit(self, self._requested + steps, callbacks, verbose, steps_per_epoch)
         self._requested += steps
         self._score = None
+        self._before_policy_changes()
         try:
             return run.run()
         except BaseException:
@@ -202,14 +255,15 @@ class Agent(Learner):
 
     def get_weights(self) -> list[np.ndarray]:
         """Every network's weights, with the targets' and the observation statistics."""
-        return [np.array(weight) for weight in saving.weights_of(self)]
+        return [np.array(weight) for weight in self._attributes().weights().values()]
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         """Take what `get_weights` gave. Optimizers, replay and counters stay as they are."""
-        mine = saving.weights_of(self)
+        mine = self._attributes().weights().values()
         shapes = [tuple(weight.shape) for weight in mine]
         if shapes != [np.shape(weight) for weight in weights]:
             raise SettingsError(f"set_weights needs {len(mine)} arrays, of the shapes {shapes}.")
+        self._before_policy_changes()
         for weight, value in zip(mine, weights, strict=True):
             weight.assign(value)
         self._diverged, self._score = False, None
@@ -253,16 +307,12 @@ class Agent(Learner):
         with tf.device(self._placement.device):
             return export(self.policy, Path(base_path), saving.card(self), format, keep)
 
-    def _snapshot(self) -> Arrays:
-        """The state that is not in variables, such as the episodes in progress."""
+    def _state(self, replay: bool) -> State:
+        """The state that no attribute holds, such as the replay and the episodes in progress."""
         return {}
 
-    def _restore(self, arrays: Arrays) -> None:
-        """Take what `_snapshot` gave."""
-
-    def _extra_variables(self, replay: bool) -> dict[str, tuple[Any, Callable[[], int | None]]]:
-        """Variables that no attribute holds, each with how many of its rows are in use."""
-        return {}
+    def _restore(self, stored: Stored) -> None:
+        """Take what `_state` gave."""
 
     def close(self) -> None:
         """Close the envs that the agent made, and stop its processes. It can still act."""

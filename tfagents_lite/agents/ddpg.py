@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from tfagents_lite.agents.actor_critic import ActorCritic, ActorCriticSettings, Normalization, q_of
 from tfagents_lite.agents.replay_agent import ReplayBatch
-from tfagents_lite.agents.settings import Scheduled
 from tfagents_lite.policies.kinds import SquashedPolicy
 from tfagents_lite.schedules import Linear, value_at
+from tfagents_lite.settings import Fixed, Free, Scheduled
 from tfagents_lite.values import Fraction, Word
 
 
@@ -17,10 +17,10 @@ class DDPG(ActorCritic):
     """Learns a deterministic continuous policy by climbing a learnt Q-function."""
 
     class Settings(ActorCriticSettings):
-        normalization: Normalization = "batch"
-        noise: Annotated[Literal["gaussian", "ou"], Word] = "ou"
-        noise_scale: Scheduled = Linear(0.8, 0.1, 20_000)
-        noise_theta: Fraction = 0.05
+        normalization: Fixed[Normalization] = "batch"
+        noise: Free[Annotated[Literal["gaussian", "ou"], Word]] = "ou"
+        noise_scale: Free[Scheduled] = Linear(0.8, 0.1, 20_000)
+        noise_theta: Free[Fraction] = 0.05
 
     def build(self) -> None:
         self._build(SquashedPolicy, [self._task.actions.size], twin=False, target_actor=True)

@@ -1,6 +1,6 @@
 """Deep Q-learning (Mnih et al., 2013 and 2015), with double and dueling variants."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import keras
 import pydantic
@@ -8,12 +8,12 @@ import tensorflow as tf
 
 from tfagents_lite import networks, ops
 from tfagents_lite.agents.replay_agent import ReplayAgent, ReplayBatch, ReplaySettings
-from tfagents_lite.agents.settings import Model, ScheduledFraction
 from tfagents_lite.networks.builders import Dueling
 from tfagents_lite.ops.targets import select
 from tfagents_lite.policies.kinds import QPolicy
 from tfagents_lite.policies.preprocessing import Tensors
 from tfagents_lite.schedules import Linear, value_at
+from tfagents_lite.settings import Converted, Fixed, Free, Model, ScheduledFraction
 from tfagents_lite.values import Count, Flag, Fraction, Positive, Sizes, Word
 
 
@@ -21,18 +21,20 @@ class DQN(ReplayAgent):
     """Learns the value of each discrete action from replay, and explores epsilon-greedily."""
 
     class Settings(ReplaySettings):
-        hidden_units: Sizes = (128, 128)
-        rollout_length: Count = 2
-        max_gradient_norm: Positive | None = 10.0
-        normalize_observations: Flag = True
-        tau: Fraction = 1.0
-        double: Flag = True
-        dueling: Flag = False
-        loss: Annotated[Literal["huber", "squared"], Word] = "squared"
-        epsilon: ScheduledFraction = Linear(1.0, 0.02, 10_000)
-        q_network: Model = None
-        target_network: Flag = True
-        target_update_steps: Count = 250
+        default_follows: ClassVar = {"target_update_steps": "tau"}
+
+        hidden_units: Fixed[Sizes] = (128, 128)
+        rollout_length: Free[Count] = 2
+        max_gradient_norm: Free[Positive | None] = 10.0
+        normalize_observations: Fixed[Flag] = True
+        tau: Free[Fraction] = 1.0
+        double: Free[Flag] = True
+        dueling: Fixed[Flag] = False
+        loss: Free[Annotated[Literal["huber", "squared"], Word]] = "squared"
+        epsilon: Free[ScheduledFraction] = Linear(1.0, 0.02, 10_000)
+        q_network: Fixed[Model] = None
+        target_network: Converted[Flag] = True
+        target_update_steps: Free[Count] = 250
 
         @pydantic.model_validator(mode="after")
         def _agree(self) -> Self:
@@ -61,7 +63,9 @@ class DQN(ReplayAgent):
             encoder = self._preprocessor.default_encoder
             self.target_encoder = self._target("encoder", self.encoder, encoder, example)
             self.target_q_network = self._target("q_network", self.q_network, default, features)
-        self.policy = QPolicy(self._preprocessor, self.encoder, self.q_network)
+        self.policy = self._once(
+            "policy", lambda: QPolicy(self._preprocessor, self.encoder, self.q_network)
+        )
         self.optimizer = self.make_optimizer([self.encoder, self.q_network])
 
     def _q(self, observation: Any, training: bool = False) -> tf.Tensor:

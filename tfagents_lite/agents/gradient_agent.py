@@ -1,13 +1,12 @@
 """Agents that learn from gradients: their loop, and its stand-in for the user's own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.agents.agent import Agent
-from tfagents_lite.agents.settings import GradientSettings
 from tfagents_lite.envs.host import Totals, read_outcome
 from tfagents_lite.errors import SpaceError, UsageError
 from tfagents_lite.ops.keys import stream_key
@@ -15,8 +14,10 @@ from tfagents_lite.policies.policy import wire_dtype
 from tfagents_lite.policies.preprocessing import Tensors
 from tfagents_lite.policies.rewards import RewardScaler
 from tfagents_lite.replay.rollout import Rollout
+from tfagents_lite.settings import GradientSettings
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import Arrays
+from tfagents_lite.state import State, Stored, prefixed
 from tfagents_lite.training import loop, metrics
 from tfagents_lite.training.placement import Jit
 
@@ -125,9 +126,7 @@ class GradientAgent(Agent):
                 draw=self._program("draw", self._draw, Jit.LEARNING),
                 explore=self._program("explore", self._behave, Jit.LEARNING),
             )
-        return loop.HostLoop(
-            learner, self._world.host, self._saved_loop, settings.exact_resume, inline
-        )
+        return loop.HostLoop(learner, self._world.stream(self._seed), self._saved_loop, inline)
 
     def _advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
         def work() -> Any:
@@ -135,8 +134,8 @@ class GradientAgent(Agent):
                 self._loop, self._saved_loop = self._make_loop(), None
             return self._loop.run(-(-steps // self._rollout_steps), info_keys)
 
-        episodes, totals = self._run(work)
         self._previous = {}
+        episodes, totals = self._run(work)
         metrics.merge(totals, episodes)
         return totals
 
@@ -216,11 +215,20 @@ class GradientAgent(Agent):
         )
         paid, ended, first = np.array([[reward], [terminated], [not follows]], np.float32)
         row = Rollout(before, held[None], paid, ended, after, first)
+        self._mark_break()
         self._take(tf.nest.map_structure(lambda x: np.array(x[None]), row))
         self._previous = {} if terminated or truncated else {k: x.copy() for k, x in after.items()}
         if terminated or truncated:
             self._own = {}
         self._requested += 1
+
+    def _mark_break(self) -> None:
+        """The envs' next step will not follow from the last one stored."""
+        if self._loop is not None:
+            if not self._previous:
+                self._loop.mark_break()
+        elif self._saved_loop and "first/0" in self._saved_loop:
+            self._saved_loop["first/0"] = np.ones(1, np.float32)
 
     def _take(self, step: Rollout) -> None:
         """Store one step of the user's own loop, and count it."""
@@ -238,19 +246,22 @@ class GradientAgent(Agent):
     def _update_on_request(self) -> None:
         raise NotImplementedError
 
-    def _snapshot(self) -> Arrays:
+    def _state(self, replay: bool) -> State:
         running = (self._saved_loop or {}) if self._loop is None else self._loop.snapshot()
-        parts = {"loop": running, "own": self._own, "previous": self._previous}
-        return {f"{part}/{name}": x for part, arrays in parts.items() for name, x in arrays.items()}
+        return {
+            **prefixed("rewards", self._scale_reward.variables),
+            **prefixed("running/loop", running),
+            **prefixed("running/own", self._own),
+            **prefixed("running/previous", self._previous),
+        }
 
-    def _restore(self, arrays: Arrays) -> None:
+    def _restore(self, stored: Stored) -> None:
+        self._scale_reward.restore(stored.under("rewards"))
         self._saved_loop, self._own, self._previous = (
-            {k.removeprefix(part): x for k, x in arrays.items() if k.startswith(part)}
-            for part in ("loop/", "own/", "previous/")
+            stored.under(f"running/{part}").arrays() for part in ("loop", "own", "previous")
         )
-
-    def _extra_variables(self, replay: bool) -> dict[str, tuple[Any, Callable[[], int | None]]]:
-        return {f"rewards/{k}": (v, lambda: None) for k, v in self._scale_reward.variables.items()}
+        if "noise" in self._own and self._own["noise"].shape[1] != self._noise_size():
+            del self._own["noise"]
 
     def close(self) -> None:
         self._drop_programs()

@@ -9,15 +9,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfagents_lite.agents.attributes import Attributes
+from tfagents_lite.agents.optimizers import Optimizers
 from tfagents_lite.envs.host import Totals
 from tfagents_lite.errors import DivergedError, UsageError
 from tfagents_lite.networks import models
 from tfagents_lite.networks.models import Recipe
-from tfagents_lite.networks.optimizers import named_optimizer
 from tfagents_lite.ops.keys import stream_key
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.policies.preprocessing import Preprocessor
-from tfagents_lite.schedules import Schedule
 from tfagents_lite.spaces.task import Task
 from tfagents_lite.training import gradients, placement
 from tfagents_lite.training.compiling import Traced
@@ -31,12 +31,14 @@ class Learner:
     """The Keras model that acts, from raw observations to the env's actions."""
     optimizer: keras.Optimizer
 
-    def __init__(self, task: Task, settings: Any, seed: int) -> None:
+    def _start(self, task: Task, settings: Any, seed: int, reusable: Mapping[Any, Any]) -> None:
         self._task, self._settings, self._seed = task, settings, seed
         self._placement = Placement(settings.device)
         self._diverged = False
         self._built: dict[str, keras.Layer] = {}
-        self._scheduled: list[tuple[keras.Optimizer, Schedule]] = []
+        self._reusable, self._made = reusable, dict[Any, Any]()
+        self._optimizers = Optimizers(settings)
+        self._switches: list[tuple[Any, bool]] | None = None
         self._jit_level: Jit | None = None
         self._programs: dict[str, Any] = {}
         self._steps, self._updates = self._placement.unreplicated(
@@ -44,7 +46,40 @@ class Learner:
         )
         with self._placement.scope():
             self._metrics = Metrics()
-            self._preprocessor = Preprocessor(task, settings.normalize_observations)
+            self._preprocessor = self._once(
+                "preprocessor", lambda: Preprocessor(task, settings.normalize_observations)
+            )
+
+    def _once(self, name: Any, make: Callable[[], Any]) -> Any:
+        """What `make` gives. Under `configure`, the object that it gave before."""
+        key = (name, sum(made == name for made, _ in self._made))
+        self._made[key] = self._reusable[key] if key in self._reusable else make()
+        return self._made[key]
+
+    def _attributes(self) -> Attributes:
+        plumbing = ("_built", "_made", "_reusable", "_switches", "_programs")
+        return Attributes({k: v for k, v in vars(self).items() if k not in plumbing})
+
+    def _notice_freezing(self, undecayed: Sequence[keras.Variable] = ()) -> None:
+        """Programs and optimizers hold the weights that were trainable when they were made."""
+        known = self._switches is not None
+        if known and not undecayed and all(x.trainable == was for x, was in self._switches or ()):
+            return
+
+        def replace(old: keras.Optimizer, new: keras.Optimizer) -> None:
+            for name, value in vars(self).items():
+                if name != "_switches" and any(x is old for x in keras.tree.flatten(value)):
+                    swapped = keras.tree.map_structure(lambda x: new if x is old else x, value)
+                    vars(self)[name] = swapped
+
+        self._drop_programs()
+        with self._placement.scope():
+            self._trainable_changed()
+            self._optimizers.renew(replace, undecayed)
+        self._switches = [(x, x.trainable) for x in self._attributes().switches().values()]
+
+    def _trainable_changed(self) -> None:
+        """Called when weights may have been frozen or unfrozen."""
 
     @property
     def settings(self) -> Any:
@@ -76,7 +111,13 @@ class Learner:
         A subclass may extend this. Any model, optimizer or variable that it keeps as an
         attribute is saved with the agent.
         """
-        raise NotImplementedError
+        raise UsageError(f"{type(self).__name__} has no build method. Subclass an algorithm.")
+
+    def settings_changed(self, names: frozenset[str]) -> None:
+        """Called when `configure` or `load` has changed `names`, and restored the state.
+
+        Extend it for a setting that only gives some learnt value its start.
+        """
 
     def train_step(self, batch: Any, key: tf.Tensor) -> dict[str, tf.Tensor]:
         """Make one update, and return the scalars to log. `key` is an int32 pair."""
@@ -86,21 +127,7 @@ class Learner:
         self, model: Trainable | Sequence[Trainable], learning_rate: Any = None
     ) -> keras.Optimizer:
         """A new optimizer of the kind in the settings, ready for a model or a list of them."""
-        rate = self.settings.learning_rate if learning_rate is None else learning_rate
-        start = float(rate(0)) if isinstance(rate, Schedule) else rate
-        choice, parts = self.settings.optimizer, gradients.as_list(model)
-        weights = gradients.trainable_weights(parts)
-        if isinstance(choice, str):
-            optimizer = named_optimizer(choice, weights)(learning_rate=start)
-        else:
-            optimizer = type(choice).from_config({**choice.get_config(), "learning_rate": start})
-        layers = models.layers_in(*(part for part in parts if isinstance(part, keras.Layer)))
-        if any(layer.compute_dtype == "float16" for layer in layers):
-            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-        optimizer.build(weights)
-        if isinstance(rate, Schedule):
-            self._scheduled.append((optimizer, rate))
-        return optimizer
+        return self._optimizers.make(gradients.as_list(model), learning_rate)
 
     def minimize(
         self,
@@ -152,10 +179,11 @@ class Learner:
         With `sizes` its output must be free, but for the last activations in `harmless`.
         """
         recipe = getattr(self.settings, name, None)
-        model = models.realize(name, default if recipe is None else recipe, inputs, sizes)
+        chosen = default if recipe is None else recipe
+        model = self._once(name, lambda: models.realize(name, chosen, inputs, sizes))
         if recipe is not None and name not in self._built:
             self._built[name] = model
-            last = models.last_activation(model, inputs) if sizes else None
+            last = models.last_activation(model, inputs) if sizes and not self._reusable else None
             if last is not None and last not in harmless:
                 warnings.warn(
                     f"The {name} ends in {last}, which bounds an output that must be free. End it "
@@ -171,13 +199,11 @@ class Learner:
         return encoder, example, tf.cast(encoder(example, training=False), tf.float32)
 
     def _models(self) -> list[keras.Layer]:
-        held = keras.tree.flatten(list(vars(self).values()))
-        return [value for value in held if isinstance(value, keras.Layer)]
+        return list(self._attributes().of_type(keras.Layer).values())
 
     def _update(self, batch: Any) -> dict[str, tf.Tensor]:
         """One `train_step` with its bookkeeping. Returns its results, joined over replicas."""
-        for optimizer, schedule in self._scheduled:
-            optimizer.learning_rate.assign(schedule(self._steps))
+        self._optimizers.apply_schedules(self._steps)
         step = self.train_step
         own = str(getattr(step, "__module__", "")).startswith("tfagents_lite.")
         if not (own or tf.executing_eagerly() or self._placement.strategy):
@@ -227,6 +253,8 @@ class Learner:
 
     def _run(self, work: Callable[[], Any]) -> tuple[Any, Totals]:
         """Call `work`, without XLA if XLA refuses it. Returns its result and what it logged."""
+        self._notice_freezing()
+        self._optimizers.note_rates(warn=True)
         with self._placement.scope():
             try:
                 result = work()
@@ -244,6 +272,8 @@ class Learner:
                 self._drop_programs()
                 self._jit_level = Jit.NOTHING
                 result = work()
+            finally:
+                self._optimizers.note_rates(warn=False)
             totals, failed = self._metrics.drain()
         self._diverged |= failed
         self._require_health("train on")

@@ -1,27 +1,32 @@
 """Bringing an agent back from a checkpoint."""
 
 import contextlib
+import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
+import tensorflow as tf
 
 import tfagents_lite
-from tfagents_lite.agents import saving
+from tfagents_lite.agents import changes, restoring
 from tfagents_lite.agents.agent import Agent
-from tfagents_lite.agents.world import Stored
+from tfagents_lite.agents.changes import Request
+from tfagents_lite.agents.world import StoredEnv
 from tfagents_lite.checkpoints.archive import Archive, DamagedError, checkpoints_in
+from tfagents_lite.checkpoints.manifest import Manifest
 from tfagents_lite.checkpoints.settings import decode_settings
 from tfagents_lite.envs.origin import canonical_id
-from tfagents_lite.errors import Error, FormatError, NotFoundError
+from tfagents_lite.errors import Error, FormatError, NotFoundError, SettingsError
 from tfagents_lite.networks.models import seeded
 from tfagents_lite.spaces.task import Task
-from tfagents_lite.training.evaluation import Best
+from tfagents_lite.state import MisfitError
 
+# Room for the slots of a new optimizer, and for models that are built twice.
+_ALLOWED_PER_BYTE, _LEAST_ALLOWED = 16, 32 * 2**20
 _GIVE_MODELS = (
     "If a model subclass has constructor arguments, give it get_config, or pass the model to "
     "tfl.load again, as in tfl.load(path, q_network=...)."
@@ -32,6 +37,9 @@ def load(
     path: str | os.PathLike[str],
     env: Any = None,
     custom_objects: Mapping[str, Any] | None = None,
+    *,
+    seed: int | None = None,
+    replay: bool | None = None,
     **overrides: Any,
 ) -> Any:
     """Load an agent, ready to act or to train on exactly where it stopped.
@@ -39,13 +47,16 @@ def load(
     Args:
         path: A checkpoint, a folder of them, or a run's folder. From a folder the newest
             one that is whole is taken.
-        env: Needed to train or evaluate on an env that is not registered under an id.
+        env: Needed to train or evaluate on an env that is not registered under an id. Another
+            env with the same spaces fine-tunes the agent.
         custom_objects: Classes and functions by name, as for Keras, agent subclasses included.
-        **overrides: Settings to change, such as `device` or `workers`, or models to give again.
+        seed: As in `Agent.configure`.
+        replay: As in `Agent.configure`.
+        **overrides: Settings to change, as in `Agent.configure`, or models to give again.
     """
-    path = Path(path)
+    path, request = Path(path), changes.Request(overrides, seed, replay)
     if not path.is_dir():
-        return _load(path, env, custom_objects or {}, overrides)
+        return _load(path, env, custom_objects or {}, request)
     found = checkpoints_in(path) or checkpoints_in(path / "checkpoints")
     if not found:
         hint = (
@@ -54,10 +65,10 @@ def load(
         raise NotFoundError(f"There is no checkpoint in {path}.{hint}")
     for (_, newest), (_, older) in zip(found, found[1:], strict=False):  # noqa: RUF007
         try:
-            return _load(newest, env, custom_objects or {}, overrides)
+            return _load(newest, env, custom_objects or {}, request)
         except DamagedError as error:
             warnings.warn(f"{error} Falling back to {older.name}.", stacklevel=2)
-    return _load(found[-1][1], env, custom_objects or {}, overrides)
+    return _load(found[-1][1], env, custom_objects or {}, request)
 
 
 def _agent_class(name: str, custom_objects: Mapping[str, Any]) -> type[Agent]:
@@ -83,67 +94,69 @@ def _registered(env_id: str | None) -> str | None:
     return None
 
 
-def _load(
-    path: Path, env: Any, custom_objects: Mapping[str, Any], overrides: dict[str, Any]
-) -> Agent:
-    with contextlib.closing(Archive(path)) as archive:
+@contextlib.contextmanager
+def _within_size_of(archive: Archive) -> Iterator[None]:
+    """A manifest could ask for any size of network. One that fits has its weights in the file."""
+    left = _LEAST_ALLOWED + _ALLOWED_PER_BYTE * archive.path.stat().st_size
+
+    def create(proceed: Callable[..., Any], **arguments: Any) -> Any:
+        nonlocal left
+        if callable(arguments["initial_value"]) and arguments["shape"] is not None:
+            left -= 4 * math.prod(arguments["shape"])
+        if left < 0:
+            raise MisfitError("its settings need larger networks than it holds")
+        return proceed(**arguments)
+
+    with tf.variable_creator_scope(create):
+        yield
+
+
+def _load(path: Path, env: Any, custom_objects: Mapping[str, Any], request: Request) -> Agent:
+    with contextlib.closing(Archive(path)) as archive, contextlib.ExitStack() as undo:
         archive.verify()
-        manifest = archive.manifest
-        kind = _agent_class(manifest["agent"], custom_objects)
-        encoded = {k: v for k, v in manifest["settings"].items() if k not in overrides}
-        env_id = _registered(manifest["env_id"])
-        # An env that is already made takes no arguments, and ones that were lost make another env.
-        if "$unsaved" in encoded.get("env_kwargs", {}):
-            encoded["env_kwargs"], env_id = {}, None
-        if hasattr(env, "step") and not isinstance(env, type):
-            encoded["env_kwargs"] = {}
-        with seeded(0):
-            settings = decode_settings(encoded, custom_objects) | overrides
-        stored = Stored(Task.rebuild(manifest["task"]), env_id, manifest["env_name"])
-        agent = kind(env, seed=manifest["seed"], _stored=stored, **settings)
+        manifest, state = archive.checked_manifest(), archive.state()
+        kind = _agent_class(manifest.agent, custom_objects)
+        changed: set[str] = set()
         try:
-            _fill(agent, archive)
-        except BaseException:
-            agent.close()
-            raise
+            with _within_size_of(archive):
+                settings, changed = _settings(kind, manifest, env, custom_objects, request, path)
+                task = Task.rebuild(manifest.task)
+                known = StoredEnv(task, _registered(manifest.env_id), manifest.env_name)
+                seed = manifest.seed if request.seed is None else request.seed
+                agent = kind(env, seed=seed, _stored=known, **settings)
+            undo.callback(agent.close)
+            restoring.restore(agent, manifest, state, request, changed, env is not None)
+        except MisfitError as error:
+            raise restoring.refusal(kind.Settings, changed, error) or FormatError(
+                f"{path} does not fit the rebuilt agent: {error}. {_GIVE_MODELS}"
+            ) from None
+        undo.pop_all()
     return agent
 
 
-def _fill(agent: Agent, archive: Archive) -> None:
-    manifest = archive.manifest
-    variables = saving.variables_of(agent)
-    extra = {name: pair[0] for name, pair in agent._extra_variables(manifest["replay"]).items()}
-    stored = {n for n in archive.names if not n.startswith(("running/", "best/", "behaviour"))}
-    if odd := sorted(stored ^ {*variables, *extra}):
-        raise FormatError(
-            f"{archive.path} does not fit the rebuilt agent at {odd[0]}. {_GIVE_MODELS}"
+def _settings(
+    kind: type[Agent],
+    manifest: Manifest,
+    env: Any,
+    custom_objects: Mapping[str, Any],
+    request: Request,
+    path: Path,
+) -> tuple[dict[str, Any], set[str]]:
+    """The arguments that rebuild the agent, and which of them differ from the stored ones."""
+    stored = manifest.settings
+    with seeded(0):
+        kept = decode_settings(
+            {k: v for k, v in stored.items() if k not in request.settings}, custom_objects
         )
-    for name, variable in (variables | extra).items():
-        array, shape = archive[name], tuple(variable.shape)
-        if name.startswith("replay/") and array.shape[1:] == shape[1:] and array.shape < shape:
-            array = np.concatenate(
-                [array, np.zeros((shape[0] - len(array), *shape[1:]), array.dtype)]
-            )
-        if array.shape != shape:
-            raise FormatError(
-                f"{archive.path} holds {name} with shape {array.shape}, but the rebuilt agent "
-                f"needs {shape}. {_GIVE_MODELS}"
-            )
-        variable.assign(array)
-    agent._requested, agent._draws = manifest["requested"], manifest["draws"]
-    agent._preset_steps = manifest["preset_steps"]
-    agent._restore(
-        {n.removeprefix("running/"): archive[n] for n in archive.names if n.startswith("running/")}
-    )
-    agent._diverged = manifest["diverged"]
-    if manifest["best"] is not None:
-        weights = [archive[f"best/{index}"] for index in range(len(saving.weights_of(agent)))]
-        agent.best = Best(weights=weights, **manifest["best"])
-    if "behaviour" in archive.names:
-        expected = archive["behaviour"]
-        slack = 1e-2 * np.abs(expected).max() + 1e-4
-        if not np.allclose(saving.behaviour(agent), expected, atol=slack, equal_nan=True):
-            raise FormatError(
-                f"The models rebuilt from {archive.path} do not compute what the saved ones did. "
-                f"{_GIVE_MODELS}"
-            )
+    if isinstance(kept.get("env_kwargs"), dict):
+        kept["env_kwargs"] = changes.needed_kwargs(kept["env_kwargs"], env)
+    try:
+        values = changes.merged(kind.Settings, kind.__name__, stored, kept, request.settings)
+        settings = kind.Settings.read(kind.__name__, values)
+    except SettingsError as error:
+        if error.problems.keys() & kept.keys():
+            raise FormatError(f"{path} has settings that do not fit: {error}") from None
+        raise
+    changed = changes.changed(settings, stored, kept)
+    changes.refuse_fixed(settings, stored, changed)
+    return values, changed

@@ -1,7 +1,5 @@
 """Agents that learn from a replay of past transitions."""
 
-import functools
-from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import keras
@@ -9,14 +7,16 @@ import pydantic
 import tensorflow as tf
 
 from tfagents_lite.agents.gradient_agent import GradientAgent
-from tfagents_lite.agents.settings import GradientSettings, ScheduledFraction
 from tfagents_lite.errors import CapacityError, UsageError
 from tfagents_lite.networks import models
 from tfagents_lite.networks.models import Recipe
 from tfagents_lite.ops.keys import stream_key
+from tfagents_lite.replay import carrying
 from tfagents_lite.replay.buffer import Layout, Replay
 from tfagents_lite.replay.rollout import Rollout
 from tfagents_lite.schedules import value_at
+from tfagents_lite.settings import Converted, Free, GradientSettings, ScheduledFraction
+from tfagents_lite.state import State, Stored, prefixed
 from tfagents_lite.training.compiling import repeat
 from tfagents_lite.training.memory import free_bytes
 from tfagents_lite.training.placement import HOST, Jit
@@ -44,16 +44,16 @@ class ReplayBatch(NamedTuple):
 
 
 class ReplaySettings(GradientSettings):
-    batch_size: Count = 64
-    replay_capacity: Count = 100_000
-    warmup_steps: Whole = 1000
-    updates_per_rollout: Count = 1
-    n_step: Annotated[Count, pydantic.Field(le=100)] = 3
-    prioritized: Flag = False
-    priority_exponent: Fraction = 0.6
-    importance_exponent: ScheduledFraction = 0.5
-    tau: Fraction = 0.005
-    max_staleness: Whole = 8
+    batch_size: Free[Count] = 64
+    replay_capacity: Converted[Count] = 100_000
+    warmup_steps: Free[Whole] = 1000
+    updates_per_rollout: Free[Count] = 1
+    n_step: Free[Annotated[Count, pydantic.Field(le=100)]] = 3
+    prioritized: Converted[Flag] = False
+    priority_exponent: Converted[Fraction] = 0.6
+    importance_exponent: Free[ScheduledFraction] = 0.5
+    tau: Free[Fraction] = 0.005
+    max_staleness: Free[Whole] = 8
 
 
 class ReplayAgent(GradientAgent):
@@ -64,13 +64,14 @@ class ReplayAgent(GradientAgent):
         super()._prepare()
         settings = self.settings
         self._placement.require_even_split("batch_size", settings.batch_size)
-        layout = Layout(
-            self._task,
-            self._action_spec,
-            settings.replay_capacity,
-            settings.num_envs,
-            settings.rollout_length,
-        )
+        layout = Layout(self._task, self._action_spec, dict(settings))
+        self._replay_apart = self._placement.device != HOST and layout.bytes > _LARGEST_ON_DEVICE
+        self._replay = self._once(("replay", layout.key), lambda: self._allocate(layout))
+        # The steps that the targets' schedule has counted, and when replay was last empty.
+        self._clock = self._placement.unreplicated(lambda: tf.Variable([0, 0], dtype=tf.int64))
+
+    def _allocate(self, layout: Layout) -> Replay:
+        settings = self.settings
         if layout.bytes > free_bytes() or layout.rows * layout.num_envs >= 2**30:
             raise CapacityError(
                 f"A replay_capacity of {settings.replay_capacity:,} needs "
@@ -78,13 +79,9 @@ class ReplayAgent(GradientAgent):
                 "it, or shrink the observations: bytes take a quarter of floats, and "
                 "frame_stack shares frames."
             )
-        self._replay_apart = self._placement.device != HOST and layout.bytes > _LARGEST_ON_DEVICE
-        exponent = settings.priority_exponent if settings.prioritized else None
-        self._replay = self._placement.unreplicated(
-            lambda: Replay(layout, exponent), HOST if self._replay_apart else None
+        return self._placement.unreplicated(
+            lambda: Replay(layout), HOST if self._replay_apart else None
         )
-        # The steps that the targets' schedule has counted, and when replay was last empty.
-        self._clock = self._placement.unreplicated(lambda: tf.Variable([0, 0], dtype=tf.int64))
 
     def _choose_jit(self) -> Jit:
         jit = super()._choose_jit()
@@ -93,7 +90,8 @@ class ReplayAgent(GradientAgent):
     def _target(self, name: str, model: keras.Layer, default: Recipe, inputs: Any) -> keras.Layer:
         """A target for the model of the setting `name`."""
         recipe = getattr(self.settings, name)
-        return models.target_of(name, model, default if recipe is None else recipe, inputs)
+        chosen = default if recipe is None else recipe
+        return self._once(f"target_{name}", lambda: models.target_of(name, model, chosen, inputs))
 
     def _follow(self) -> None:
         """Move every `target_x` attribute towards `x`, by `tau`."""
@@ -166,15 +164,14 @@ class ReplayAgent(GradientAgent):
 
         self._program("update_once", update, Jit.LEARNING)()
 
-    def _extra_variables(self, replay: bool) -> dict[str, tuple[Any, Callable[[], int | None]]]:
-        stored = {
-            f"replay/{name}": (variable, functools.partial(self._replay.used_rows, name))
-            for name, variable in self._replay.variables.items()
-        }
-        return super()._extra_variables(replay) | (stored if replay else {})
+    def _state(self, replay: bool) -> State:
+        stored = carrying.state_of(self._replay) if replay else {}
+        return super()._state(replay) | prefixed("replay", stored)
 
-    def _restore(self, arrays: dict[str, Any]) -> None:
-        super()._restore(arrays)
+    def _restore(self, stored: Stored) -> None:
+        super()._restore(stored)
+        old = Layout(self._task, self._action_spec, stored.settings)
+        carrying.restore(self._replay, stored.under("replay"), old)
         if not len(self._replay):
             # Saved without replay: gather `warmup_steps` again before the next update.
             self._clock.assign([self._clock.numpy()[0], self.steps])

@@ -8,13 +8,21 @@ import tensorflow as tf
 
 from tfagents_lite import networks, ops
 from tfagents_lite.agents.gradient_agent import GradientAgent
-from tfagents_lite.agents.settings import Activation, GradientSettings, Model, Scheduled
 from tfagents_lite.networks.builders import Chain, hidden_layers
 from tfagents_lite.ops.keys import stream_key
 from tfagents_lite.policies.kinds import CategoricalPolicy, GaussianPolicy
 from tfagents_lite.policies.preprocessing import Tensors
 from tfagents_lite.replay.rollout import Rollout
-from tfagents_lite.spaces.task import Arrays
+from tfagents_lite.settings import (
+    Activation,
+    Converted,
+    Fixed,
+    Free,
+    GradientSettings,
+    Model,
+    Scheduled,
+)
+from tfagents_lite.state import State, Stored, prefixed
 from tfagents_lite.training.placement import Jit
 from tfagents_lite.values import Count, Flag, Fraction, NonNegative, Positive
 
@@ -34,19 +42,19 @@ class RolloutBatch(NamedTuple):
 
 
 class RolloutSettings(GradientSettings):
-    num_envs: Count = 8
-    activation: Activation = "tanh"
-    normalize_observations: Flag = True
-    normalize_rewards: Flag = True
-    max_gradient_norm: Positive | None = 0.5
-    gae_lambda: Fraction = 0.95
-    entropy_weight: Scheduled = 0.0
-    value_weight: NonNegative = 0.5
-    normalize_advantages: Flag = False
-    initial_stddev: Positive = 1.0
-    shared_trunk: Flag = False
-    actor: Model = None
-    critic: Model = None
+    num_envs: Converted[Count] = 8
+    activation: Fixed[Activation] = "tanh"
+    normalize_observations: Fixed[Flag] = True
+    normalize_rewards: Converted[Flag] = True
+    max_gradient_norm: Free[Positive | None] = 0.5
+    gae_lambda: Free[Fraction] = 0.95
+    entropy_weight: Free[Scheduled] = 0.0
+    value_weight: Free[NonNegative] = 0.5
+    normalize_advantages: Free[Flag] = False
+    initial_stddev: Converted[Positive] = 1.0
+    shared_trunk: Fixed[Flag] = False
+    actor: Fixed[Model] = None
+    critic: Fixed[Model] = None
 
 
 def _map(function: Any, *batches: Any) -> Any:
@@ -63,7 +71,7 @@ class RolloutAgent(GradientAgent):
         units = settings.hidden_units
         if settings.shared_trunk and units:
             trunk = keras.Sequential(hidden_layers(units, settings.activation, "none", True))
-            self.encoder, units = Chain(self.encoder, trunk), ()
+            self.encoder, units = self._once("trunk", lambda: Chain(self.encoder, trunk)), ()
             features = self.encoder(example, training=False)
 
         def head(name: str, size: int, gain: float) -> keras.Layer:
@@ -79,14 +87,22 @@ class RolloutAgent(GradientAgent):
 
         self.actor, self.critic = head("actor", actions.network_size, 0.01), head("critic", 1, 1.0)
         kind = CategoricalPolicy if actions.discrete else GaussianPolicy
-        self.policy = kind(self._preprocessor, self.encoder, self.actor)
+        self.policy = self._once(
+            "policy", lambda: kind(self._preprocessor, self.encoder, self.actor)
+        )
         if isinstance(self.policy, GaussianPolicy):
             self.policy.start_stddev_at(settings.initial_stddev)
         self.optimizer = self.make_optimizer([self.policy, self.critic])
 
+    def settings_changed(self, names: frozenset[str]) -> None:
+        if "initial_stddev" in names and isinstance(self.policy, GaussianPolicy):
+            self.policy.start_stddev_at(self.settings.initial_stddev)
+
     def _prepare(self) -> None:
         super()._prepare()
         self._pending: list[Rollout] = []
+        # The acting policy's log-probability of the first few, noted before that policy changed.
+        self._acted = np.zeros(0, np.float32)
         self._placement.require_even_split("The batch size", self._schedule()[1])
 
     def _schedule(self) -> tuple[int, int]:
@@ -134,16 +150,23 @@ class RolloutAgent(GradientAgent):
         log_prob = distribution.log_prob(flat.action)
         return RolloutBatch(observation, flat.action, log_prob, advantage, advantage + value, mask)
 
-    def _learn_from(self, rollout: Rollout) -> None:
+    def _learn_from(self, rollout: Rollout, acted: tf.Tensor | None = None) -> None:
         self._scale_reward.adapt(rollout.reward, rollout.first)
         batch = self._batch_of(rollout)
+        if acted is not None:
+            log_prob = tf.where(tf.math.is_nan(acted), batch.log_prob, acted)
+            batch = batch._replace(log_prob=log_prob)
         passes, size = self._schedule()
         if (passes, size) == (1, self._rollout_steps):
             self._train_on(batch)
         else:
             self._train_in_passes(batch, passes, size)
+        self._after_updates(batch)
         # Last, so that the updates saw the observations as the acting policy did.
         self._preprocessor.adapt(self._preprocessor.moments(rollout.observation))
+
+    def _after_updates(self, batch: RolloutBatch) -> None:
+        """Called when a rollout has been learnt from."""
 
     def _train_on(self, batch: RolloutBatch) -> dict[str, tf.Tensor]:
         if self.settings.normalize_advantages and batch.advantage.shape[0] > 1:
@@ -172,22 +195,37 @@ class RolloutAgent(GradientAgent):
         self._pending.append(step)
         self._steps.assign_add(1)
 
+    def _before_policy_changes(self) -> None:
+        def log_prob(inputs: Tensors) -> Tensors:
+            output, mask = self.policy.network_output(inputs), self.policy.mask_of(inputs)
+            return {"": self.policy.distribution(output, mask).log_prob(inputs["_action"])}
+
+        if unnoted := self._pending[len(self._acted) :]:
+            steps = _map(lambda *x: np.concatenate(x)[:, 0], *unnoted)
+            inputs = {**steps.observation, "_action": steps.action}
+            self._acted = np.append(self._acted, self._call("log_prob", log_prob, inputs)[""])
+
     def _update_on_request(self) -> None:
         length = self.settings.rollout_length
-        while len(self._pending) >= length:
+        while len(self._pending) >= length and self.settings.num_envs == 1:
+            if len(self._pending) > length:
+                self._before_policy_changes()
             rollout = _map(lambda *x: tf.constant(np.concatenate(x)), *self._pending[:length])
-            self._program("learn_from", self._learn_from, Jit.LEARNING)(rollout)
-            del self._pending[:length]
+            acted = np.append(self._acted, np.full(length, np.nan, np.float32))[:length]
+            self._program("learn_from", self._learn_from, Jit.LEARNING)(rollout, tf.constant(acted))
+            self._pending, self._acted = self._pending[length:], self._acted[length:]
 
-    def _snapshot(self) -> Arrays:
+    def _state(self, replay: bool) -> State:
         columns = zip(*map(tf.nest.flatten, self._pending), strict=True)
-        return super()._snapshot() | {f"pending/{i}": np.stack(x) for i, x in enumerate(columns)}
+        pending = {str(index): np.stack(column) for index, column in enumerate(columns)}
+        acted = {"running/acted": self._acted} if len(self._acted) else {}
+        return super()._state(replay) | prefixed("running/pending", pending) | acted
 
-    def _restore(self, arrays: Arrays) -> None:
-        super()._restore(arrays)
+    def _restore(self, stored: Stored) -> None:
+        super()._restore(stored)
         fields = self._task.zeros(1)
         shape = Rollout(fields, 0, 0, 0, fields, 0)
-        columns = [
-            arrays[f"pending/{i}"] for i in range(sum(k.startswith("pending/") for k in arrays))
-        ]
-        self._pending = [tf.nest.pack_sequence_as(shape, row) for row in zip(*columns, strict=True)]
+        rows = zip(*stored.under("running/pending").arrays().values(), strict=True)
+        self._pending = [tf.nest.pack_sequence_as(shape, row) for row in rows]
+        if "running/acted" in stored:
+            self._acted = stored["running/acted"]

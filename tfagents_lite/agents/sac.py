@@ -10,6 +10,7 @@ from tfagents_lite import ops
 from tfagents_lite.agents.actor_critic import ActorCritic, ActorCriticSettings
 from tfagents_lite.agents.replay_agent import ReplayBatch
 from tfagents_lite.policies.kinds import SquashedGaussianPolicy
+from tfagents_lite.settings import Converted, Fixed, Free
 from tfagents_lite.values import Flag, Positive, Real
 
 
@@ -17,10 +18,10 @@ class SAC(ActorCritic):
     """Learns a stochastic continuous policy that is paid for its entropy as well."""
 
     class Settings(ActorCriticSettings):
-        normalize_observations: Flag = True
-        temperature: Positive = 0.2
-        learn_temperature: Flag = True
-        target_entropy: Real | None = None
+        normalize_observations: Fixed[Flag] = True
+        temperature: Converted[Positive] = 0.2
+        learn_temperature: Converted[Flag] = True
+        target_entropy: Free[Real | None] = None
 
     policy: SquashedGaussianPolicy
 
@@ -31,6 +32,10 @@ class SAC(ActorCritic):
         self.log_temperature = keras.Variable(start, (), "float32", name="log_temperature")
         if self.settings.learn_temperature:
             self.temperature_optimizer = self.make_optimizer(self.log_temperature)
+
+    def settings_changed(self, names: frozenset[str]) -> None:
+        if "temperature" in names:
+            self.log_temperature.assign(math.log(self.settings.temperature))
 
     def train_step(self, batch: ReplayBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
         temperature = tf.exp(self.log_temperature.value)

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import platform
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +11,12 @@ import tensorflow as tf
 
 import tfagents_lite
 from tfagents_lite.checkpoints import archive
+from tfagents_lite.checkpoints.manifest import BestScore, Manifest
 from tfagents_lite.checkpoints.settings import readable
 from tfagents_lite.errors import StorageError
 from tfagents_lite.networks.models import full_precision, seeded
 from tfagents_lite.spaces.examples import examples
+from tfagents_lite.state import State
 
 if TYPE_CHECKING:
     from tfagents_lite.agents.agent import Agent
@@ -32,55 +33,8 @@ def versions() -> dict[str, str]:
     }
 
 
-def _holdings(agent: "Agent") -> Iterator[tuple[str, Any]]:
-    """Each attribute's models, optimizers and variables. The names are part of the format."""
-    plumbing = ("_built", "_scheduled", "_programs")
-    for name, value in sorted(vars(agent).items()):
-        if name in plumbing or isinstance(value, np.ndarray):
-            continue
-        parts = keras.tree.flatten(value) if isinstance(value, list | tuple | dict) else [value]
-        for index, part in enumerate(parts):
-            if isinstance(part, keras.Layer | keras.Optimizer | keras.Variable | tf.Variable):
-                yield name.lstrip("_") + ("" if part is value else f".{index}"), part
-
-
-def _unique(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
-    first: dict[int, tuple[str, Any]] = {}
-    for name, variable in pairs:
-        first.setdefault(id(variable), (name, variable))
-    return dict(first.values())
-
-
 def named_weights(agent: "Agent") -> dict[str, keras.Variable]:
-    def pairs() -> Iterator[tuple[str, Any]]:
-        # The policy last, so that its networks go by their own names.
-        for name, part in sorted(_holdings(agent), key=lambda pair: pair[0] == "policy"):
-            if isinstance(part, keras.Layer):
-                yield from ((f"{name}/{index}", w) for index, w in enumerate(part.weights))
-            elif isinstance(part, keras.Variable) and hasattr(agent, name):
-                yield name, part
-
-    return _unique(pairs())
-
-
-def weights_of(agent: "Agent") -> list[keras.Variable]:
-    return list(named_weights(agent).values())
-
-
-def variables_of(agent: "Agent") -> dict[str, Any]:
-    def pairs() -> Iterator[tuple[str, Any]]:
-        yield from ((f"weights/{name}", w) for name, w in named_weights(agent).items())
-        for name, part in _holdings(agent):
-            if isinstance(part, keras.Variable | tf.Variable):
-                yield f"state/{name}", part
-            elif isinstance(part, keras.Optimizer):
-                yield from ((f"state/{name}/{i}", v) for i, v in enumerate(part.variables))
-            elif not name.startswith("target_"):
-                # Dropout's generators. A target never draws from its own.
-                seeds = (v for v in part.variables if "seed_generator" in v.path)
-                yield from ((f"state/{name}/{i}", v) for i, v in enumerate(seeds))
-
-    return _unique(pairs())
+    return agent._attributes().weights()
 
 
 def behaviour(agent: "Agent") -> np.ndarray:
@@ -103,42 +57,42 @@ def class_name(agent: "Agent") -> str:
     )
 
 
+def snapshot(agent: "Agent", replay: bool) -> tuple[Manifest, State]:
+    """All that a checkpoint holds. The state is the agent's own variables, not a copy."""
+    agent._notice_freezing()
+    best, attributes = agent.best, agent._attributes()
+    manifest = Manifest(
+        agent=class_name(agent),
+        versions=versions(),
+        seed=agent.seed,
+        steps=agent.steps,
+        env_id=agent._world.id,
+        env_name=agent._world.name,
+        task=agent._task.describe(),
+        settings=agent.get_config(),
+        requested=min(agent._requested, agent.steps),
+        preset_steps=agent._preset_steps,
+        draws=agent._draws,
+        diverged=agent._diverged,
+        replay=replay,
+        best=None if best is None else BestScore(mean_return=best.mean_return, steps=best.steps),
+        setting_changes=agent.setting_changes,
+        trainable={name: x.trainable for name, x in attributes.switches().items()},
+        without_weight_decay=[
+            name for name, w in attributes.weights().items() if not agent._optimizers.decays(w)
+        ],
+    )
+    state = attributes.state() | agent._state(replay)
+    return manifest, state | {f"best/{i}": x for i, x in enumerate(best.weights if best else ())}
+
+
 def save(agent: "Agent", path: Path, replay: bool) -> Path:
     if path.is_dir():
         raise StorageError(
             f"{path} is a folder. A checkpoint is one file, such as {path / 'agent.tfl'}."
         )
-    best = agent.best
-    manifest = {
-        "agent": class_name(agent),
-        "versions": versions(),
-        "seed": agent.seed,
-        "steps": agent.steps,
-        "env_id": agent._world.id,
-        "env_name": agent._world.name,
-        "task": agent._task.describe(),
-        "settings": agent.get_config(),
-        "requested": min(agent._requested, agent.steps),
-        "preset_steps": agent._preset_steps,
-        "draws": agent._draws,
-        "diverged": agent._diverged,
-        "replay": replay,
-        "best": None if best is None else {"mean_return": best.mean_return, "steps": best.steps},
-    }
-
-    def arrays() -> Iterator[tuple[str, np.ndarray]]:
-        for name, variable in variables_of(agent).items():
-            yield name, np.asarray(variable.numpy())
-        for name, (variable, used) in agent._extra_variables(replay).items():
-            rows = used()
-            whole = rows is None or rows >= variable.shape[0]
-            yield name, np.asarray(variable.value() if whole else variable[:rows])
-        yield from ((f"running/{name}", np.asarray(x)) for name, x in agent._snapshot().items())
-        yield from ((f"best/{i}", x) for i, x in enumerate(best.weights if best else ()))
-        if agent._built:
-            yield "behaviour", behaviour(agent)
-
-    archive.write(path, manifest, arrays())
+    manifest, state = snapshot(agent, replay)
+    archive.write(path, manifest, state | ({"behaviour": behaviour(agent)} if agent._built else {}))
     return path
 
 
@@ -155,6 +109,7 @@ def card(agent: "Agent") -> dict[str, Any]:
         "seed": agent.seed,
         "steps": steps,
         "settings": readable(agent.get_config()),
+        "env_kwargs": agent.get_config()["env_kwargs"],
         "score": score,
         "versions": versions(),
     }

@@ -1,5 +1,6 @@
 """Agents that search among a policy's weights, a generation at a time."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from tfagents_lite.ops.keys import stream_key
 from tfagents_lite.replay.rollout import Rollout
 from tfagents_lite.seeds import derive_seed
 from tfagents_lite.spaces.task import Arrays
+from tfagents_lite.state import State, Stored
 from tfagents_lite.training import loop, metrics, population
 from tfagents_lite.training.evaluation import ENDLESS_AFTER
 from tfagents_lite.training.placement import Jit
@@ -35,11 +37,14 @@ class SearchAgent(Agent):
         rows = self.settings.population_size + self.settings.mean_episodes
         size = population.flatten(self.policy.trainable_weights).shape[0]
         # Derived from the rest, so kept in a closure where checkpoints do not look.
-        members = tf.Variable(tf.zeros((rows, size)), trainable=False)
-        self._members = lambda: members
+        self._members = functools.cache(lambda: self._blank((rows, size)))
         self._asked = False
         self._seen = np.zeros((3, self._preprocessor.width))
         self._crew: Any = None
+
+    def _blank(self, shape: tuple[int, int]) -> tf.Variable:
+        with tf.init_scope(), self._placement.scope():
+            return tf.Variable(tf.zeros(shape), trainable=False)
 
     def _noise(self, key: tf.Tensor) -> tf.Tensor:
         """Each member's offset from the mean."""
@@ -192,6 +197,7 @@ class SearchAgent(Agent):
         Each `act(..., member=i)` counts as a step, and a round as at least one step per member.
         """
         size = self.settings.population_size
+        self._notice_freezing()
         if not self._asked:
             raise UsageError("Call ask() before each tell().")
         scores = np.asarray(returns, np.float64)
@@ -215,13 +221,20 @@ class SearchAgent(Agent):
         self._asked, self._draws, self._seen = False, 0, np.zeros_like(self._seen)
         return logs
 
-    def _snapshot(self) -> Arrays:
-        return {"asked": np.array(self._asked), "seen": self._seen}
+    def _state(self, replay: bool) -> State:
+        return {"running/asked": np.array(self._asked), "running/seen": self._seen}
 
-    def _restore(self, arrays: Arrays) -> None:
-        self._seen = np.array(arrays["seen"])
-        if arrays["asked"]:
+    def _restore(self, stored: Stored) -> None:
+        self._seen = np.array(stored["running/seen"])
+        # Members that were drawn under other settings cannot be drawn again.
+        same = not stored.changed & {"seed", "population_size", "mirrored", "sigma", "env"}
+        if stored["running/asked"] and same:
             self.ask()
+
+    def _drop_programs(self) -> None:
+        super()._drop_programs()
+        self._call.traced.clear()
+        self._stop_workers()
 
     def _stop_workers(self) -> None:
         if self._crew is not None:

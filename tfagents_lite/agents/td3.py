@@ -7,6 +7,7 @@ from tfagents_lite.agents.actor_critic import Normalization
 from tfagents_lite.agents.ddpg import DDPG
 from tfagents_lite.agents.replay_agent import ReplayBatch
 from tfagents_lite.policies.kinds import SquashedPolicy
+from tfagents_lite.settings import Fixed, Free
 from tfagents_lite.values import Count, Flag, NonNegative
 
 
@@ -14,11 +15,11 @@ class TD3(DDPG):
     """DDPG that overestimates less: two critics, smoothed targets and a slower actor."""
 
     class Settings(DDPG.Settings):
-        normalization: Normalization = "none"
-        normalize_observations: Flag = True
-        policy_delay: Count = 2
-        target_noise: NonNegative = 0.2
-        target_noise_clip: NonNegative = 0.5
+        normalization: Fixed[Normalization] = "none"
+        normalize_observations: Fixed[Flag] = True
+        policy_delay: Free[Count] = 2
+        target_noise: Free[NonNegative] = 0.2
+        target_noise_clip: Free[NonNegative] = 0.5
 
     def build(self) -> None:
         self._build(SquashedPolicy, [self._task.actions.size], twin=True, target_actor=True)

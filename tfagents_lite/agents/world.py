@@ -1,18 +1,22 @@
 """An agent's envs: what it was given, what that implies for its settings, and their lifetime."""
 
+import copy
+from collections.abc import Set
 from typing import Any, NamedTuple
 
 from gymnasium import Space
 
-from tfagents_lite.agents.settings import AgentSettings
 from tfagents_lite.envs.host import Host
 from tfagents_lite.envs.origin import Origin, same_task_kwargs
+from tfagents_lite.envs.stream import Stream
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.spaces.task import Task
 from tfagents_lite.training.evaluation import Evaluator, require_same_task
 
+_OF_ENVS = {"env_kwargs", "num_envs", "subprocess", "workers", "exact_resume", "seed"}
 
-class Stored(NamedTuple):
+
+class StoredEnv(NamedTuple):
     """What a checkpoint knows of an agent's env."""
 
     task: Task
@@ -28,11 +32,13 @@ class World:
         env: Any,
         spaces: tuple[Space | None, Space | None],
         masked: bool,
-        settings: AgentSettings,
-        stored: Stored | None,
+        settings: Any,
+        stored: StoredEnv | None,
     ) -> None:
-        self._origin = None if env is None else Origin(env, settings.env_kwargs)
+        made = env is None or isinstance(env, Origin)
+        self._origin: Origin | None = env if made else Origin(env, settings.env_kwargs)
         self._host: Host | None = None
+        self._stream: Stream | None = None
         self.id, self.name = (stored.env_id, stored.env_name) if stored else (None, None)
         self.settings = settings
         if self._origin is not None:
@@ -128,6 +134,29 @@ class World:
             self._host = Host(group, self.task)
         return self._host
 
+    def stream(self, seed: int) -> Stream:
+        """Training's episodes in `host`. They outlive the programs that step them."""
+        if self._stream is None:
+            self._stream = Stream(self.host, seed, self.settings.exact_resume)
+        return self._stream
+
+    def successor(self, env: Any, settings: Any, changed: Set[str]) -> "World":
+        """The envs under other settings. These are left as they are, and shared where they fit."""
+        if env is None and not changed & _OF_ENVS:
+            same = copy.copy(self)
+            same.settings = settings
+            return same
+        if env is None and self._origin is not None:
+            env = self._origin.given if "env_kwargs" in changed else self._origin
+        return World(env, (None, None), False, settings, StoredEnv(self.task, self.id, self.name))
+
+    def hand_over(self, successor: "World") -> None:
+        """Close what `successor` does not share."""
+        if self._host is not None and self._host is not successor._host:
+            self._host.group.close()
+        if self._origin is not None and self._origin is not successor._origin:
+            self._origin.close()
+
     def separate(self, env: Any, **extra_kwargs: Any) -> Origin:
         """`env`, or else a new copy of the agent's own; never one that training steps."""
         mine = None if self._origin is None else self._origin.given
@@ -152,6 +181,6 @@ class World:
     def close(self) -> None:
         if self._host is not None:
             self._host.group.close()
-            self._host = None
+            self._host = self._stream = None
         if self._origin is not None:
             self._origin.close()

@@ -2,16 +2,20 @@
 
 import contextlib
 import json
+import math
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
+import pydantic
 
+from tfagents_lite.checkpoints.manifest import Manifest
 from tfagents_lite.errors import FormatError, NotFoundError
 from tfagents_lite.files import atomic_write
+from tfagents_lite.state import Rows, State, as_array
 
 FORMAT = "tfagents_lite.checkpoint"
 VERSION = 1
@@ -23,15 +27,25 @@ class DamagedError(FormatError):
     """A checkpoint is truncated or corrupt, so an older one is worth trying."""
 
 
-def write(path: Path, manifest: dict[str, Any], arrays: Iterable[tuple[str, np.ndarray]]) -> None:
+def _write_array(entry: IO[bytes], array: np.ndarray | Rows) -> None:
+    if isinstance(array, np.ndarray):
+        np.lib.format.write_array(entry, array, allow_pickle=False)
+        return
+    header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+    np.lib.format.write_array_header_1_0(entry, header)
+    for _, block in array.blocks():
+        entry.write(block.tobytes())
+
+
+def write(path: Path, manifest: Manifest, state: State) -> None:
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
-        names = []
-        for name, array in arrays:
-            names.append(name)
-            with archive.open(f"{name}.npy", "w", force_zip64=array.nbytes > 2**30) as entry:
-                np.lib.format.write_array(entry, array, allow_pickle=False)
-        whole = {"format": FORMAT, "format_version": VERSION, **manifest, "arrays": names}
-        archive.writestr(_MANIFEST, json.dumps(whole, indent=1))
+        for name, value in state.items():
+            array = value if isinstance(value, Rows) else as_array(value)
+            large = math.prod(array.shape) * array.dtype.itemsize > 2**30
+            with archive.open(f"{name}.npy", "w", force_zip64=large) as entry:
+                _write_array(entry, array)
+        whole = {"format": FORMAT, "format_version": VERSION, **manifest.model_dump()}
+        archive.writestr(_MANIFEST, json.dumps(whole | {"arrays": list(state)}, indent=1))
 
 
 class Archive:
@@ -71,12 +85,39 @@ class Archive:
             # Damage to a zip's headers surfaces as nearly any kind of exception.
             raise DamagedError(f"{self.path} is corrupt: {error}.") from error
 
-    def __getitem__(self, name: str) -> np.ndarray:
-        with self._reading(), self._zip.open(f"{name}.npy") as entry:
-            array = np.lib.format.read_array(entry, allow_pickle=False)
-            if entry.read(1):  # Also reaches the end, which is where the CRC is checked.
-                raise ValueError(f"{name} is longer than its header says")
-            return array
+    def checked_manifest(self) -> Manifest:
+        try:
+            return Manifest.model_validate(self.manifest)
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            raise DamagedError(
+                f"{self.path} is corrupt: its manifest's {first['loc'][0]}: {first['msg'].lower()}."
+            ) from None
+
+    def state(self) -> State:
+        """Every array, unread until it is used."""
+        with self._reading():
+            return {name: self._rows(f"{name}.npy") for name in self.names}
+
+    def _rows(self, name: str) -> Rows:
+        with self._zip.open(name) as entry:
+            np.lib.format.read_magic(entry)
+            shape, transposed, dtype = np.lib.format.read_array_header_1_0(entry)
+            start = entry.tell()
+        if dtype.hasobject:
+            raise ValueError(f"{name} holds Python objects, which would need allow_pickle")
+        if start + math.prod(shape) * dtype.itemsize != self._zip.getinfo(name).file_size:
+            raise ValueError(f"{name} is not as long as its header says")
+
+        def read(rows: int) -> Iterator[np.ndarray]:
+            with self._reading(), self._zip.open(name) as entry:
+                entry.read(start)
+                if transposed:
+                    yield np.frombuffer(entry.read(), dtype).reshape(shape[::-1]).T
+                while content := entry.read(rows * math.prod(shape[1:]) * dtype.itemsize):
+                    yield np.frombuffer(content, dtype).reshape(-1, *shape[1:])
+
+        return Rows(shape, dtype, read)
 
     def verify(self) -> None:
         with self._reading():

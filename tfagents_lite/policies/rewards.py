@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from tfagents_lite.ops.returns import linear_scan
 from tfagents_lite.policies.preprocessing import CLIP, mean_and_scale, moments
+from tfagents_lite.state import Stored
 
 
 class RewardScaler:
@@ -14,9 +15,17 @@ class RewardScaler:
         self.variables: dict[str, tf.Variable] = {}
         if normalize:
             self.variables = {
-                "returns": tf.Variable(tf.zeros(num_envs), trainable=False),
+                "returns": tf.Variable(
+                    lambda: tf.zeros(num_envs), trainable=False, shape=[num_envs]
+                ),
                 "totals": tf.Variable(tf.zeros((3, 1), tf.float64), trainable=False),
             }
+
+    def restore(self, stored: Stored) -> None:
+        """Statistics outlive a change of envs; the returns of episodes in progress do not."""
+        if "normalize_rewards" not in stored.changed:
+            dropped = {"returns"} if "num_envs" in stored.changed else set()
+            stored.assign({k: v for k, v in self.variables.items() if k not in dropped})
 
     def _clipped(self, reward: tf.Tensor) -> tf.Tensor:
         return tf.clip_by_value(reward, -1.0, 1.0) if self._clip else reward

@@ -1,8 +1,8 @@
 """A replay buffer in `tf.Variable`s."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -33,9 +33,10 @@ class Sample(NamedTuple):
 class Layout:
     """The sizes of a replay's arrays, known before any is allocated."""
 
-    def __init__(
-        self, task: Task, action: tf.TensorSpec, capacity: int, num_envs: int, rollout_length: int
-    ) -> None:
+    def __init__(self, task: Task, action: tf.TensorSpec, settings: Mapping[str, Any]) -> None:
+        capacity, num_envs = settings["replay_capacity"], settings["num_envs"]
+        rollout_length = settings["rollout_length"]
+        self.priority_exponent = settings["priority_exponent"] if settings["prioritized"] else None
         self.task, self.action, self.num_envs = task, action, num_envs
         self.rows = max(-(-capacity // num_envs), rollout_length)
         self.stack = task.frame_stack
@@ -48,6 +49,16 @@ class Layout:
             if field not in self.shared:
                 columns = self.tables.setdefault(field.dtype.name, {})
                 columns[f"before/{field.name}"] = columns[f"after/{field.name}"] = field.shape
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for two layouts of one task if their replays can take each other's variables."""
+        return self.num_envs, self.rows, self.frames * bool(self.shared), self.priority_exponent
+
+    def column(self, name: str) -> int:
+        """Where a value starts in a row of the float32 table."""
+        shapes = self.tables["float32"]
+        return sum(map(math.prod, list(shapes.values())[: list(shapes).index(name)]))
 
     @staticmethod
     def _is_shared(field: Field) -> bool:
@@ -69,8 +80,8 @@ class Replay:
     Within one XLA program, write before reading: the other order copies every array.
     """
 
-    def __init__(self, layout: Layout, priority_exponent: float | None) -> None:
-        self._layout, self._exponent = layout, priority_exponent
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self._exponent = layout, layout.priority_exponent
         self._rows, self._envs = layout.rows, layout.num_envs
         slots = self._rows * self._envs
         self._tables = {name: Table(slots, shapes, name) for name, shapes in layout.tables.items()}
@@ -85,22 +96,14 @@ class Replay:
             # Room for a whole stack, in case the first step that arrives is mid-episode.
             newest = tf.constant(layout.stack, tf.int64, (self._envs,))
             self._newest = self.variables["newest"] = tf.Variable(newest, trainable=False)
-        self._tree = None if priority_exponent is None else SumTree(slots)
-        if self._tree is not None:
+        self.tree = None if self._exponent is None else SumTree(slots)
+        if self.tree is not None:
             self._top = self.variables["top_priority"] = tf.Variable(1.0, trainable=False)
-            self.variables |= {f"priority/{i}": v for i, v in enumerate(self._tree.levels)}
+            self.variables |= {f"priority/{i}": v for i, v in enumerate(self.tree.levels)}
 
     def __len__(self) -> int:
         oldest, end = self._span.numpy()
         return int(end - oldest) * self._envs
-
-    def used_rows(self, name: str) -> int | None:
-        """How many leading rows of a variable hold data, if the rest may be left unsaved."""
-        if name.startswith("table/"):
-            return int(self._span.numpy()[1]) * self._envs
-        if name.startswith("frames/"):
-            return (int(self._newest.numpy().max()) + 1) * self._envs
-        return None
 
     def _slots(self, row: tf.Tensor, env: tf.Tensor) -> tf.Tensor:
         return tf.cast(row % self._rows, tf.int32) * self._envs + env
@@ -119,8 +122,8 @@ class Replay:
             table.write(slots, values)
         end = start + length
         oldest = tf.maximum(oldest, end - self._rows)
-        if self._tree is not None:
-            self._tree.set(tf.reshape(slots, [-1]), tf.fill([length * self._envs], self._top))
+        if self.tree is not None:
+            self.tree.set(tf.reshape(slots, [-1]), tf.fill([length * self._envs], self._top))
         if self._frames:
             oldest = self._add_frames(rollout, slots, oldest, end)
         self._span.assign(tf.stack([oldest, end]))
@@ -129,7 +132,7 @@ class Replay:
         self, rollout: Rollout, slots: tf.Tensor, oldest: tf.Tensor, end: tf.Tensor
     ) -> tf.Tensor:
         """Store the frames, and return the first row whose own have not been overwritten."""
-        stack = self._layout.stack
+        stack = self.layout.stack
         added = 1 + stack * tf.cast(rollout.first, tf.int64)
         position = self._newest + tf.cumsum(added, axis=0)
         self._newest.assign(position[-1])
@@ -139,10 +142,10 @@ class Replay:
 
         reach = min((stack + 1) * slots.shape[0], self._rows)
         at_risk = self._row_slots(oldest, reach)
-        lost = tf.gather(self._position, at_risk) - stack <= position[-1] - self._layout.frames
+        lost = tf.gather(self._position, at_risk) - stack <= position[-1] - self.layout.frames
         lost = tf.reduce_any(lost, axis=1) & (oldest + tf.range(reach, dtype=tf.int64) < end)
-        if self._tree is not None:
-            self._tree.clear(tf.reshape(at_risk, [-1]), tf.repeat(lost, self._envs))
+        if self.tree is not None:
+            self.tree.clear(tf.reshape(at_risk, [-1]), tf.repeat(lost, self._envs))
         return oldest + tf.reduce_sum(tf.cast(lost, tf.int64))
 
     def sample(
@@ -155,7 +158,7 @@ class Replay:
     ) -> Sample:
         """Draw transitions of up to `n_step` steps, cut at an episode's end or the newest step."""
         oldest, end = tf.unstack(self._span)
-        if self._tree is None:
+        if self.tree is None:
             bits = tf.random.stateless_uniform([count], key, None, None, tf.uint32)
             pick = tf.bitwise.right_shift(tf.cast(bits, tf.int64) * (end - oldest) * self._envs, 32)
             row, env, priority = (
@@ -164,7 +167,7 @@ class Replay:
                 None,
             )
         else:
-            slot, priority = self._tree.sample(count, key)
+            slot, priority = self.tree.sample(count, key)
             row = oldest + (tf.cast(slot // self._envs, tf.int64) - oldest) % self._rows
             env = slot % self._envs
         slot = last_slot = self._slots(row, env)
@@ -183,22 +186,22 @@ class Replay:
             finish = self._read(last_slot)
 
         before, after = {}, {}
-        for field in self._layout.task.fields:
+        for field in self.layout.task.fields:
             name = field.name
             if name in self._frames:
                 before[name] = self._frames[name].read(tf.gather(self._position, slot) - 1, env)
                 after[name] = self._frames[name].read(tf.gather(self._position, last_slot), env)
             else:
                 before[name], after[name] = start[f"before/{name}"], finish[f"after/{name}"]
-        action = tf.cast(start["action"], self._layout.action.dtype)
+        action = tf.cast(start["action"], self.layout.action.dtype)
         return Sample(before, action, reward, discount, after, slot, priority)
 
     def _read(self, slot: tf.Tensor) -> dict[str, tf.Tensor]:
         return {k: v for table in self._tables.values() for k, v in table.read(slot).items()}
 
     def set_priorities(self, slot: tf.Tensor, td_error: tf.Tensor) -> None:
-        assert self._tree is not None
+        assert self.tree is not None
         size = tf.where(tf.math.is_finite(td_error), tf.abs(td_error), 1.0)
         priority = tf.pow(size + _LEAST_PRIORITY, self._exponent)
-        self._tree.set(slot, priority)
+        self.tree.set(slot, priority)
         self._top.assign(tf.maximum(self._top, tf.reduce_max(priority)))

@@ -17,7 +17,7 @@ def as_list(model: Trainable | Sequence[Trainable]) -> list[Trainable]:
 
 def trainable_weights(parts: Sequence[Trainable]) -> list[keras.Variable]:
     weights = [w for part in parts for w in getattr(part, "trainable_weights", [part])]
-    return list({id(w): w for w in weights}.values())
+    return list({id(w): w for w in weights if w.trainable}.values())
 
 
 def minimize(

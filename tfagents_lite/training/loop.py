@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.envs.host import Host, Totals
+from tfagents_lite.envs.host import Totals
 from tfagents_lite.envs.origin import Origin
 from tfagents_lite.envs.stream import Stream
 from tfagents_lite.envs.tensors import FlatEnvironment
@@ -53,6 +53,9 @@ class Loop:
     def snapshot(self) -> Arrays:
         raise NotImplementedError
 
+    def mark_break(self) -> None:
+        """The next step does not follow from the last one that was stored."""
+
     def gauges(self) -> dict[str, float]:
         return {}
 
@@ -71,11 +74,18 @@ class _LocalLoop(Loop):
             state |= {f"{name}/{index}": x.numpy() for index, x in enumerate(parts)}
         return state
 
+    def mark_break(self) -> None:
+        first = self._collector.carry.first
+        first.assign(tf.ones_like(first))
+
     def _load(self, saved: Arrays) -> bool:
-        """Take the carry from `saved`, if it has this very layout."""
+        """Take the carry from `saved`, if it has this very layout. Noise may be of another kind."""
         present = _LocalLoop.snapshot(self)
-        stored = {name: x for name, x in saved.items() if not name.startswith("stream/")}
-        if {k: x.shape for k, x in present.items()} != {k: x.shape for k, x in stored.items()}:
+        mine, theirs = (
+            {k: x.shape for k, x in arrays.items() if not k.startswith(("stream/", "noise/"))}
+            for arrays in (present, saved)
+        )
+        if mine != theirs:
             return False
         carry = self._collector.carry
         variables = [
@@ -83,7 +93,7 @@ class _LocalLoop(Loop):
             *tf.nest.flatten((carry.env, carry.first, carry.noise)),
         ]
         for variable, name in zip(variables, present, strict=True):
-            variable.assign(saved[name])
+            variable.assign(saved.get(name, present[name]))
         return True
 
 
@@ -167,10 +177,9 @@ class HostLoop(_LocalLoop):
     """
 
     def __init__(
-        self, learner: Learner, host: Host, saved: Arrays | None, record: bool, inline: bool
+        self, learner: Learner, stream: Stream, saved: Arrays | None, inline: bool
     ) -> None:
-        self._learner, self._inline = learner, inline
-        self._stream = Stream(host, learner.seed, record)
+        self._learner, self._inline, self._stream, host = learner, inline, stream, stream.host
         self._source = HostSource(learner.task, learner.num_envs)
         self._source.stream = self._stream
         self._start = Carry((), host.observation, tf.ones(learner.num_envs), learner.noise)
@@ -178,7 +187,10 @@ class HostLoop(_LocalLoop):
             self._source, self._start, learner.action, learner.rollout_length, learner.seed
         )
         self.program: InlineLoop | None = None
-        self._in_step = bool(saved) and self._resume(saved or {})
+        if any(stream.episodes):  # They are still running, so there is nothing to replay.
+            self._in_step = self._load(saved or {}) and "stream/dropped" not in (saved or {})
+        else:
+            self._in_step = self._resume(saved or {})
 
     def _resume(self, saved: Arrays) -> bool:
         stream = {k.removeprefix("stream/"): v for k, v in saved.items() if k.startswith("stream/")}
@@ -187,11 +199,11 @@ class HostLoop(_LocalLoop):
             seen = {name: x.numpy() for name, x in self._collector.carry.observation.items()}
             cause = self._stream.restore(stream, seen, self._learner.sent_dtype.as_numpy_dtype)
             if "dropped" in stream:
-                return False
+                cause = "an error or an interruption had cut them short"
         else:
             # Past any number that an earlier episode can have had, so that no seed repeats.
             self._stream.episodes = [int(self._learner.steps.numpy())] * self._learner.num_envs
-        if cause:
+        if cause and saved:
             warn_of_new_episodes(cause)
         return cause is None
 

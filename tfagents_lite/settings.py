@@ -1,8 +1,9 @@
-"""The settings that agents share, and errors that say how to mend a wrong one."""
+"""Declaring an agent's settings, and errors that say how to mend a wrong one."""
 
 import difflib
+import enum
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 import keras
 import pydantic
@@ -13,6 +14,25 @@ from tfagents_lite.errors import SettingsError
 from tfagents_lite.networks.optimizers import OPTIMIZERS
 from tfagents_lite.schedules import Schedule
 from tfagents_lite.values import Count, Flag, Fraction, Positive, Sizes, Whole
+
+__all__ = ["Converted", "Fixed", "Free", "Kind"]
+
+
+class Kind(enum.StrEnum):
+    """What happens when a setting of an agent that already exists is changed."""
+
+    FREE = "free"
+    """It takes effect at the next step."""
+    CONVERTED = "converted"
+    """The state that depends on it is carried over to the new value."""
+    FIXED = "fixed"
+    """It is refused."""
+
+
+_T = TypeVar("_T")
+Free = Annotated[_T, Kind.FREE]
+Converted = Annotated[_T, Kind.CONVERTED]
+Fixed = Annotated[_T, Kind.FIXED]
 
 KerasSchedule = keras.optimizers.schedules.LearningRateSchedule
 # What other libraries call the same thing.
@@ -95,20 +115,45 @@ class AgentSettings(pydantic.BaseModel):
         frozen=True, extra="forbid", arbitrary_types_allowed=True, defer_build=True
     )
 
-    num_envs: Count = 1
-    env_kwargs: dict[str, Any] = pydantic.Field(default_factory=dict)
-    frame_stack: Count = 1
-    subprocess: Flag = False
-    workers: Whole = 0
-    worker_timeout: Positive = 60.0
-    hidden_units: Sizes = (64, 64)
-    activation: Activation = "relu"
-    learning_rate: Rate = 1e-3
-    optimizer: OptimizerChoice = "adam"
-    normalize_observations: Flag = False
-    jit_compile: Annotated[bool | Literal["auto"], BeforeValidator(_jit)] = "auto"
-    run_eagerly: Flag = False
-    device: str | None = None
+    # Settings that give an optimizer its rate.
+    rate_settings: ClassVar[tuple[str, ...]] = ("learning_rate",)
+    # Settings whose default depends on another's value, and which that one is.
+    default_follows: ClassVar[Mapping[str, str]] = {}
+
+    num_envs: Converted[Count] = 1
+    env_kwargs: Converted[dict[str, Any]] = pydantic.Field(default_factory=dict)
+    frame_stack: Fixed[Count] = 1
+    subprocess: Converted[Flag] = False
+    workers: Converted[Whole] = 0
+    worker_timeout: Free[Positive] = 60.0
+    hidden_units: Fixed[Sizes] = (64, 64)
+    activation: Fixed[Activation] = "relu"
+    learning_rate: Free[Rate] = 1e-3
+    optimizer: Converted[OptimizerChoice] = "adam"
+    normalize_observations: Fixed[Flag] = False
+    jit_compile: Free[Annotated[bool | Literal["auto"], BeforeValidator(_jit)]] = "auto"
+    run_eagerly: Free[Flag] = False
+    device: Converted[str | None] = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            raise SettingsError(f"Settings are read-only. Use agent.configure({name}=...).")
+        super().__setattr__(name, value)
+
+    @classmethod
+    def _declarations(cls, name: str) -> list[tuple[type, Any]]:
+        fields = [(base, getattr(base, "model_fields", {})) for base in cls.__mro__]
+        return [(base, declared[name]) for base, declared in fields if name in declared]
+
+    @classmethod
+    def declared_kind(cls, name: str) -> Kind | None:
+        """The kind that this class or its nearest base gives a setting. Without one it is free."""
+        marks = (mark for _, field in cls._declarations(name) for mark in field.metadata)
+        return next((mark for mark in marks if isinstance(mark, Kind)), None)
+
+    @classmethod
+    def is_built_in(cls, name: str) -> bool:
+        return any(x.__module__.startswith("tfagents_lite.") for x, _ in cls._declarations(name))
 
     @classmethod
     def read(cls, agent: str, given: Mapping[str, Any]) -> Self:
@@ -171,10 +216,10 @@ def _range(field: Any) -> str | None:
 
 
 class GradientSettings(AgentSettings):
-    gamma: Fraction = 0.99
-    rollout_length: Count = 1
-    max_gradient_norm: Positive | None = None
-    normalize_rewards: Flag = False
-    clip_rewards: Flag = False
-    exact_resume: Flag = True
-    encoder: Model = None
+    gamma: Free[Fraction] = 0.99
+    rollout_length: Free[Count] = 1
+    max_gradient_norm: Free[Positive | None] = None
+    normalize_rewards: Converted[Flag] = False
+    clip_rewards: Free[Flag] = False
+    exact_resume: Free[Flag] = True
+    encoder: Fixed[Model] = None

@@ -1,0 +1,128 @@
+"""The rules by which the settings of an agent that already exists may change."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from tfagents_lite.checkpoints.settings import encode_settings, readable
+from tfagents_lite.errors import SettingsError
+from tfagents_lite.settings import AgentSettings, KerasSchedule, Kind
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What `configure` or `load` was asked for, beside an env."""
+
+    settings: Mapping[str, Any]
+    seed: int | None = None
+    replay: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.replay not in (None, True, False):
+            raise SettingsError(f"replay must be True or False, not {self.replay!r}.")
+
+
+def _encoded(name: str, value: Any) -> Any:
+    return encode_settings({name: value}, {})[name]
+
+
+def _is_model(encoded: Any) -> bool:
+    return isinstance(encoded, dict) and ("$keras" in encoded or "$unsaved" in encoded)
+
+
+def _differs(name: str, stored: Any, value: Any) -> bool:
+    """What could not be stored is taken to have been given again as it was."""
+    if isinstance(stored, dict) and "$unsaved" in stored:
+        return value is None or isinstance(value, str)
+    new = _encoded(name, value)
+    if isinstance(value, keras.Optimizer) and _is_model(stored) and "$keras" in new:
+        # An optimizer object's rate is a setting of its own.
+        stored, new = (
+            (x["$keras"]["class_name"], x["$keras"]["config"] | {"learning_rate": None})
+            for x in (stored, new)
+        )
+    elif _is_model(stored) and callable(value) and not isinstance(value, KerasSchedule):
+        return False  # Given again, and checked by what it computes.
+    return bool(stored != new)
+
+
+def needed_kwargs(stored: dict[str, Any], env: Any) -> dict[str, Any]:
+    """The stored arguments that `env` still needs."""
+    if env is None or isinstance(env, str):
+        return stored
+    if hasattr(env, "step") and not isinstance(env, type):
+        return {}
+    if not callable(env) or not inspect.signature(env).parameters:
+        return {}
+    bound = {*env.keywords, "*"} if isinstance(env, functools.partial) else set()
+    return {name: value for name, value in stored.items() if name not in bound}
+
+
+def merged(
+    kind: type[AgentSettings],
+    agent: str,
+    stored: Mapping[str, Any],
+    kept: Mapping[str, Any],
+    given: Mapping[str, Any],
+) -> dict[str, Any]:
+    """`given` over `kept`, less the defaults that a given setting decides anew."""
+    values = dict(kept)
+    optimizer, was = given.get("optimizer"), stored.get("optimizer")
+    unsaved = isinstance(was, dict) and "$unsaved" in was
+    another = isinstance(optimizer, keras.Optimizer) and _encoded("optimizer", optimizer) != was
+    if another and not unsaved:
+        values.pop("learning_rate", None)
+    for name, leader in kind.default_follows.items():
+        if leader in given and name in values and not _is_model(stored[leader]):
+            others = {k: v for k, v in values.items() if k != name}
+            old = kind.read(agent, {**given, **others, leader: stored[leader]})
+            if getattr(old, name) == values[name]:
+                del values[name]
+    return values | dict(given)
+
+
+def changed(
+    settings: AgentSettings, stored: Mapping[str, Any], kept: Mapping[str, Any]
+) -> set[str]:
+    """The names of the settings that differ from the stored ones."""
+    candidates = [k for k in stored if k not in kept or k in settings.default_follows]
+    candidates += ["learning_rate"] * ("optimizer" not in kept)
+    names = type(settings).model_fields.keys() & candidates
+    return {name for name in names if _differs(name, stored[name], getattr(settings, name))}
+
+
+def replaced(before: AgentSettings, given: Mapping[str, Any]) -> set[str]:
+    """The models, functions and optimizers that are other objects than a live agent's."""
+    objects = {k: x for k, x in given.items() if callable(x) or isinstance(x, keras.Optimizer)}
+    return {k for k, x in objects.items() if x != getattr(before, k)}
+
+
+def refuse_fixed(settings: AgentSettings, stored: Mapping[str, Any], names: set[str]) -> None:
+    problems = {}
+    for name in sorted(names, reverse=True):
+        value = getattr(settings, name)
+        if settings.declared_kind(name) == Kind.FIXED or isinstance(value, keras.Layer):
+            was = readable({name: stored[name]})[name]
+            problems[name] = (
+                f"{name} cannot change from {was!r}, since what the agent has learnt depends on "
+                f"it. Leave it as it is, or train a new agent with the new {name}."
+            )
+    if problems:
+        error = SettingsError("\n".join(reversed(problems.values())))
+        error.problems = problems
+        raise error
+
+
+def record(
+    step: int, before: Mapping[str, Any], after: Mapping[str, Any], names: frozenset[str]
+) -> list[dict[str, Any]]:
+    """The entries of `Agent.setting_changes`, from encoded settings."""
+    old, new = (readable({name: x.get(name) for name in names}) for x in (before, after))
+    return [
+        {"step": step, "setting": name, "before": old[name], "after": new[name]}
+        for name in sorted(names)
+    ]

@@ -1,0 +1,32 @@
+"""What a checkpoint says beside its arrays."""
+
+from typing import Any
+
+import pydantic
+
+
+class BestScore(pydantic.BaseModel):
+    mean_return: float
+    steps: int
+
+
+class Manifest(pydantic.BaseModel):
+    """A field with a default is one that older checkpoints lack."""
+
+    agent: str
+    versions: dict[str, str]
+    seed: pydantic.NonNegativeInt
+    steps: pydantic.NonNegativeInt
+    env_id: str | None
+    env_name: str | None
+    task: dict[str, Any]
+    settings: dict[str, Any]
+    requested: int
+    preset_steps: int | None
+    draws: int
+    diverged: bool
+    replay: bool
+    best: BestScore | None
+    setting_changes: list[dict[str, Any]] = []
+    trainable: dict[str, bool] = {}
+    without_weight_decay: list[str] = []
