@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import tfagents_lite as tfl
+from tfagents_lite.checkpoints.settings import Unsaved
 from tfagents_lite.cli.envs import resolve_env
 from tfagents_lite.cli.process import has_display
 from tfagents_lite.cli.progress_file import read_history
 from tfagents_lite.cli.runs import SETTINGS, read_plan
 from tfagents_lite.envs.origin import Origin, same_task_kwargs
+from tfagents_lite.errors import SettingsError
 from tfagents_lite.spaces.task import Task
 from tfagents_lite.training import recording
 from tfagents_lite.training.evaluation import Evaluator
@@ -39,7 +41,15 @@ class _Player:
                 env, self.policy._world.name, self.policy.settings.env_kwargs
             )
             self.task = self.policy._task
-            return Origin(env, trained | self._kwargs | extra)
+            kwargs = trained | self._kwargs | extra
+            if self._kwargs:
+                kwargs.pop("*", None)  # Stands for kwargs whose very names were lost.
+            if lost := [key for key, value in kwargs.items() if isinstance(value, Unsaved)]:
+                raise SettingsError(
+                    f"Training's env_kwargs.{lost[0]} could not be stored. Give it again with "
+                    "--set, or name a function that makes the env."
+                )
+            return Origin(env, kwargs)
         origin, self.task = self.policy._meet(env, None, **self._kwargs, **extra)
         return origin
 
