@@ -77,8 +77,11 @@ class ProgressFile(Callback):
         return text.getvalue().encode()
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
-        self._rows.append({tag: value for tag, value in logs.items() if not math.isnan(value)})
-        if logs.keys() <= set(self._columns):
+        row = {tag: value for tag, value in logs.items() if not math.isnan(value)}
+        # An evaluation that a signal cut short is made up for at the same step.
+        again = bool(self._rows) and self._rows[-1][_STEPS] == row[_STEPS]
+        self._rows.append(self._rows.pop() | row if again else row)
+        if logs.keys() <= set(self._columns) and not again:
             with storage_errors(self._path), self._path.open("ab") as file:
                 file.write(self._text(self._rows[-1:], header=False))
         else:
