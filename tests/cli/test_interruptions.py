@@ -2,6 +2,7 @@
 
 import os
 import random
+import shlex
 import signal
 import time
 from pathlib import Path
@@ -13,6 +14,8 @@ from tests.helpers.agents import same_weights
 from tests.helpers.commands import SMALL, run, start, wait_for
 from tfagents_lite.checkpoints.archive import checkpoints_in
 from tfagents_lite.cli.progress_file import read_history
+from tfagents_lite.seeds import derive_seed
+from tfagents_lite.serving import extras
 
 # Each kill costs a start of TensorFlow. `KILLS=20` gives the full trial.
 KILLS = int(os.environ.get("KILLS", 3))
@@ -68,6 +71,55 @@ def test_a_signal_saves_and_a_second_writer_is_refused(number):
     assert "Stopped and saved" in process.communicate()[0]
     assert process.returncode == 128 + number
     assert tfl.load("cut").steps == newest() >= 1000
+
+
+SLOW = """
+import pathlib, time
+from tests.helpers.envs import Counter
+class Slow(Counter):
+    def reset(self, *, seed=None, options=None):
+        self.slow = seed is not None and pathlib.Path(f"slow-{seed}").exists()
+        return super().reset(seed=seed)
+    def step(self, action):
+        if self.slow:
+            pathlib.Path("stuck").touch()
+            time.sleep(0.05)
+            self.count = 0
+        return super().step(action)
+"""
+
+
+@pytest.mark.parametrize("evaluation", ["periodic evaluation", "final"])
+def test_sigterm_ends_an_endless_evaluation_and_the_printed_command_finishes_the_run(evaluation):
+    Path("slow env.py").write_text(SLOW)
+    slow = Path(f"slow-{derive_seed(derive_seed(3, evaluation), 'evaluate', 0)}")
+    slow.touch()
+    options = ["--seed=3", "--steps=40", "--set=jit_compile=false", "--out=cut", *SMALL]
+    process = start("train", "dqn", "slow env.py:Slow", *options)
+    try:
+        wait_for("stuck", process)
+        process.terminate()
+        text = process.communicate(timeout=20)[0]
+    finally:
+        process.kill()
+    assert process.returncode == 128 + signal.SIGTERM, text
+    assert newest() == 40
+    assert not Path("cut/result.json").exists()
+    slow.unlink()
+    assert run(*shlex.split(text.partition("Continue with: tfagents-lite")[2])) == 0
+    assert tfl.load_policy("cut").card["steps"] == 40
+    assert Path("cut/result.json").exists()
+    assert read_history(Path("cut")).steps["train/steps"] == [40]
+
+
+def test_a_signal_during_the_export_leaves_no_part_of_it(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(extras, "write_card", lambda *_: signal.raise_signal(signal.SIGTERM))
+        status = run(*TRAIN, "--steps=40", "--set=jit_compile=false", "--out=cut")
+    assert (status, newest()) == (128 + signal.SIGTERM, 40)
+    assert not any(Path("cut").rglob("*.pb"))
+    assert run("resume", "cut") == 0
+    assert tfl.load_policy("cut/savedmodel/1").card["steps"] == 40
 
 
 def test_a_second_ctrl_c_stops_at_once():

@@ -31,11 +31,24 @@ def test_env_kwargs_come_back_as_they_went_in():
     run(*TRAIN, "--out=r", *(f"--set=env_kwargs.{text}" for text in typed))
     for command in (
         ["resume", "r", "--env=mine.py:make"],
+        ["evaluate", "r", "mine.py:make", "--episodes=1"],
         ["evaluate", "r/checkpoints", "mine.py:make", "--episodes=1"],
     ):
         Path("seen.txt").unlink()
         assert run(*command) == 0
         assert Path("seen.txt").read_text() == repr(sorted(kwargs.items()))
+
+
+def test_a_sweep_hands_its_runs_the_env_kwargs_as_typed(monkeypatch):
+    def run_here(jobs):
+        return sum(run(*command[3:]) for command in jobs.values())
+
+    monkeypatch.setattr("tfagents_lite.cli.sweeps._run_all", run_here)
+    shared = ["--set=env_kwargs.start=2020-01-01", "--set=jit_compile=false", "--steps=40"]
+    grid = ["--seeds=0", "--grid=env_kwargs.limit=inf", "--set=eval_episodes=1"]
+    assert run("sweep", "a2c", "mine.py:make", *shared, *grid) == 0
+    kwargs = [("limit", math.inf), ("start", datetime.date(2020, 1, 1))]
+    assert Path("seen.txt").read_text() == repr(kwargs)
 
 
 def test_an_empty_progress_file_does_not_block_resume():

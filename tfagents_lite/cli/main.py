@@ -68,14 +68,18 @@ def _options(
     """Train reinforcement-learning agents, watch them, and export them for TF Serving."""
 
 
-def _plan(config: Path | None, sets: list[str] | None, preset: bool, **flags: Any) -> "Plan":
-    from tfagents_lite.cli.plan import Plan
-
+def _given(sets: list[str] | None, **flags: Any) -> dict[str, Any]:
     given = parse_assignments(sets or [])
     flags = {name: value for name, value in flags.items() if value is not None}
     if twice := given.keys() & flags.keys():
         raise SettingsError(f"{twice.pop()} is given twice, once with --set.")
-    return Plan.gather(Config(config) if config else None, given | flags, preset)
+    return given | flags
+
+
+def _plan(config: Path | None, sets: list[str] | None, preset: bool, **flags: Any) -> "Plan":
+    from tfagents_lite.cli.plan import Plan
+
+    return Plan.gather(Config(config) if config else None, _given(sets, **flags), preset)
 
 
 def _env_kwargs(sets: list[str] | None) -> dict[str, Any]:
@@ -131,17 +135,18 @@ def train(
 def resume(
     run: Run,
     env: Annotated[
-        str | None, Option(help="Your own env's name, which must be given again.")
+        str | None, Option(help="Another env to go on in. Your own must be named again.")
     ] = None,
     steps: Steps = None,
     sets: Sets = None,
+    replay: Annotated[bool | None, Option(help="Whether the stored replay comes along.")] = None,
 ) -> None:
-    """Continue a run from its newest checkpoint."""
-    changes = parse_assignments(sets or [])
+    """Continue a run from its newest checkpoint, with any changes."""
+    given = _given(sets, env=env, steps=steps)
     prepare_process()
-    from tfagents_lite.cli import runs
+    from tfagents_lite.cli import resuming
 
-    raise typer.Exit(runs.resume(run, env, steps, changes))
+    raise typer.Exit(resuming.resume(run, given, replay))
 
 
 @app.command()
@@ -258,6 +263,8 @@ def sweep(
 ) -> None:
     """Train several seeds and a grid of settings on Ray, and compare them."""
     plan = _plan(config, sets, preset, agent=agent, env=env, steps=steps)
+    if plan.seed is not None and "seed" not in plan.sources:
+        raise SettingsError("A sweep takes its seeds from --seeds, not from --set seed.")
     prepare_process()
     from tfagents_lite.cli import sweeps
 

@@ -6,38 +6,62 @@ import itertools
 import json
 import re
 import shlex
-import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import tfagents_lite as tfl
 from tfagents_lite.agents.saving import versions
-from tfagents_lite.checkpoints.archive import checkpoints_in
 from tfagents_lite.checkpoints.settings import readable
+from tfagents_lite.cli.assignments import Patch
+from tfagents_lite.cli.changes_file import read_changes
 from tfagents_lite.cli.config import Config
-from tfagents_lite.cli.envs import resolve_env
+from tfagents_lite.cli.envs import names_code, resolve_env
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.process import set_threads, threads_for
 from tfagents_lite.cli.progress_file import NAME as PROGRESS
 from tfagents_lite.cli.progress_file import ProgressFile, read_history
+from tfagents_lite.cli.signals import Signals
 from tfagents_lite.envs.origin import Origin
-from tfagents_lite.errors import NotFoundError, SettingsError, StorageError
+from tfagents_lite.errors import Error, NotFoundError, SettingsError, StorageError
 from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
 from tfagents_lite.seeds import derive_seed
 from tfagents_lite.training.fitting import Callback, default_epoch
 from tfagents_lite.training.plotting import plot
 
 SETTINGS = "settings.toml"
+# A copy of the settings as they were last carried out, by which an edit is recognised.
+APPLIED = ".applied.toml"
 RESULT = "result.json"
 _EVALUATIONS = 25
-_CHANGEABLE = ("workers", "worker_timeout", "subprocess", "device", "jit_compile", "run_eagerly")
 
 
-def read_plan(run: Path, **given: Any) -> Plan:
+def read_plan(run: Path, /, **given: Any) -> Plan:
     if not (run / SETTINGS).is_file():
         raise NotFoundError(f"{run} is not a run: it has no {SETTINGS}.")
-    return Plan.gather(Config(run / SETTINGS), given, use_preset=False)
+    config = Config(run / SETTINGS)
+    if "env_kwargs" in given and not isinstance(given["env_kwargs"], Patch):
+        config.values.pop("env_kwargs", None)
+    return Plan.gather(config, given, use_preset=False)
+
+
+def write_plan(plan: Plan, path: Path) -> None:
+    plan.write(path, versions())
+
+
+def as_built(plan: Plan, agent: Any) -> Plan:
+    """The plan with every setting spelled out, as the agent really has it."""
+    settings = readable(agent.get_config()) | {"env_kwargs": agent.settings.env_kwargs}
+    return dataclasses.replace(plan, seed=agent.seed, settings=settings)
+
+
+def _quoted(path: Path) -> str:
+    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
+
+
+def resume_command(run: Path, env: str) -> str:
+    again = f" --env {shlex.quote(env)}" if names_code(env) else ""
+    return f"tfagents-lite resume {_quoted(run)}{again}"
 
 
 def check_settings(plan: Plan) -> Any:
@@ -47,7 +71,7 @@ def check_settings(plan: Plan) -> Any:
         raise plan.located(error) from None
 
 
-def _prepare(plan: Plan) -> Any:
+def prepare(plan: Plan) -> Any:
     """Check the settings and choose the threads, before TensorFlow starts. Returns the env."""
     settings, env = check_settings(plan), resolve_env(plan.trusted_env())
     with contextlib.closing(Origin(env, settings.env_kwargs)) as origin:
@@ -60,11 +84,10 @@ def _require_unused(out: Path) -> None:
     if out.is_file():
         raise StorageError(f"{out} is a file. Give --out a new folder.")
     if out.is_dir() and any(not p.name.startswith((".lock", PARTIAL)) for p in out.iterdir()):
-        hint = (
-            f"Continue it with: tfagents-lite resume {shlex.quote(str(out))}"
-            if (out / SETTINGS).exists()
-            else "Choose another --out."
-        )
+        try:
+            hint = f"Continue it with: {resume_command(out, read_plan(out).env)}"
+        except Error:
+            hint = "Choose another --out."
         raise StorageError(f"{out} is not empty, and train never overwrites. {hint}")
 
 
@@ -92,7 +115,7 @@ def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
     """Returns the exit status."""
     if out is not None:
         _require_unused(out)
-    env = _prepare(plan)
+    env = prepare(plan)
     with getattr(tfl, plan.agent)(env, seed=plan.seed, **plan.settings) as agent:
         agent._world.separate(None).close()
         out = out or new_folder(plan)
@@ -101,69 +124,36 @@ def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
             source = f"the preset for {plan.env}" if plan.preset else "no preset"
             print(f"Using {source}. The run is in {out}.")
             epoch = default_epoch(plan.steps)
-            plan = dataclasses.replace(
-                plan,
-                seed=agent.seed,
-                settings=readable(agent.get_config()) | {"env_kwargs": agent.settings.env_kwargs},
-                eval_every=plan.eval_every
-                or epoch * max(1, round(plan.steps / _EVALUATIONS / epoch)),
-            )
-            plan.write(out / SETTINGS, versions())
-            return _carry_out(plan, agent, out, verbose)
+            every = plan.eval_every or epoch * max(1, round(plan.steps / _EVALUATIONS / epoch))
+            plan = dataclasses.replace(as_built(plan, agent), eval_every=every)
+            write_plan(plan, out / SETTINGS)
+            write_plan(plan, out / APPLIED)
+            return carry_out(plan, agent, out, verbose)
 
 
-def resume(
-    run: Path, env: str | None, steps: Any, changes: Mapping[str, Any], verbose: Any = "auto"
+def steps_left(plan: Plan, agent: Any) -> int:
+    reached = plan.stop_at is not None and agent.best and agent.best.mean_return >= plan.stop_at
+    return 0 if reached or agent.steps >= plan.steps else int(plan.steps - agent._requested)
+
+
+class _Accepted(Callback):
+    """Acts once every other callback has begun, so that none can refuse the plan any more."""
+
+    _turn = 4
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        super().__init__()
+        self._action = action
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._action()
+
+
+def carry_out(
+    plan: Plan, agent: Any, run: Path, verbose: Any, accepted: Callable[[], None] = lambda: None
 ) -> int:
-    if fixed := sorted(changes.keys() - set(_CHANGEABLE)):
-        raise SettingsError(f"A run cannot change its {fixed[0]}, only: {', '.join(_CHANGEABLE)}.")
-    flags = {k: v for k, v in (("env", env), ("steps", steps)) if v is not None}
-    plan = read_plan(run, **flags, **changes)
-    with lock_folder(run):
-        made = _prepare(plan)
-        if checkpoints_in(run / "checkpoints"):
-            agent = tfl.load(
-                run,
-                made,
-                **{name: plan.settings[name] for name in _CHANGEABLE if name in plan.settings},
-            )
-            print(f"Resuming {run} at step {agent.steps:,} of {plan.steps:,}.")
-        else:
-            agent = getattr(tfl, plan.agent)(made, seed=plan.seed, **plan.settings)
-            print(f"{run} has no checkpoint yet, so it starts again from step 0.")
-        with agent:
-            if steps is not None or changes:
-                plan.write(run / SETTINGS, versions())
-            return _carry_out(plan, agent, run, verbose)
-
-
-class _Signals(Callback):
-    """Turns the first Ctrl-C or SIGTERM into an orderly stop."""
-
-    received = 0
-
-    @contextlib.contextmanager
-    def caught(self) -> Iterator[None]:
-        def handle(number: int, frame: Any) -> None:
-            self.received = number
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-        before = {
-            number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)
-        }
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self.received:
-            self.model.stop_training = True
-
-
-def _carry_out(plan: Plan, agent: Any, run: Path, verbose: Any) -> int:
-    signals, quoted = _Signals(), shlex.quote(str(run))
+    """Train for the steps that are left, if any, then score and export. Returns the exit status."""
+    signals, steps = Signals(agent), steps_left(plan, agent)
     callbacks = [
         signals,
         ProgressFile(run),
@@ -172,26 +162,21 @@ def _carry_out(plan: Plan, agent: Any, run: Path, verbose: Any) -> int:
         tfl.callbacks.Checkpoint(run / "checkpoints", plan.checkpoint_every),
         *([tfl.callbacks.Video(run / "videos")] if plan.video else []),
         *([] if plan.stop_at is None else [tfl.callbacks.StopAtReturn(plan.stop_at)]),
+        _Accepted(accepted),
     ]
-    reached = plan.stop_at is not None and agent.best and agent.best.mean_return >= plan.stop_at
-    if agent.steps < plan.steps and not reached:
-        (run / RESULT).unlink(missing_ok=True)
-        epoch = min(
-            filter(None, (default_epoch(plan.steps), plan.eval_every, plan.checkpoint_every))
-        )
-        with signals.caught():
-            agent.fit(plan.steps - agent._requested, callbacks, verbose, epoch)
+    epoch = min(filter(None, (default_epoch(plan.steps), plan.eval_every, plan.checkpoint_every)))
+    with signals.caught():
+        # Also with no steps left, to make up for an evaluation that a signal cut short.
+        agent.fit(steps, callbacks, verbose if steps else 0, epoch)
+        signals.saved()
+        _finish(plan, agent, run)
     if signals.received:
         print(
             f"Stopped and saved at step {agent.steps:,}. "
-            f"Continue with: tfagents-lite resume {quoted}"
+            f"Continue with: {resume_command(run, plan.env)}"
         )
         return 128 + signals.received
-    if (run / RESULT).exists():
-        print("The run is complete. To train further, give a larger total with --steps.")
-        return 0
-    _finish(plan, agent, run)
-    print(f"See its curves with: tensorboard --logdir {quoted}")
+    print(f"See its curves with: tensorboard --logdir {_quoted(run)}")
     return 0
 
 
@@ -205,6 +190,13 @@ def _finish(plan: Plan, agent: Any, run: Path) -> None:
         f"The best policy, from step {steps:,}, scores {score.mean_return:.1f} \N{PLUS-MINUS SIGN} "
         f"{score.std_return:.1f} on {plan.eval_episodes} fresh episodes.\nExported to {version}"
     )
+    changed = max((x.step for x in read_changes(run) if x.step < agent.steps), default=0)
+    if 0 < steps <= changed:
+        print(
+            f"The training after step {changed:,} found nothing better, so this export is still "
+            "the old policy. To publish the latest one instead: tfagents-lite export "
+            f"{_quoted(run)} {_quoted(run / 'savedmodel')} --last"
+        )
     if (run / PROGRESS).is_file() and (history := read_history(run)).history:
         plot({f"{plan.agent} on {plan.env}": [history]}, run / "curve.png")
     with atomic_write(run / RESULT) as file:

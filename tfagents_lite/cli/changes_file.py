@@ -1,0 +1,54 @@
+"""`changes.csv`: what was changed in a run, and at which step."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from tfagents_lite.errors import FormatError
+from tfagents_lite.files import atomic_write
+
+NAME = "changes.csv"
+
+
+def _cell(value: Any) -> str:
+    """JSON, without the quotes around text that neither a reader nor a spreadsheet can mistake."""
+    plain = isinstance(value, str) and value[:1].isalpha()
+    return value if plain else json.dumps(value, ensure_ascii=False)
+
+
+class Change(NamedTuple):
+    step: int
+    setting: str
+    before: str
+    after: str
+
+    @classmethod
+    def of(cls, entry: Mapping[str, Any]) -> Self:
+        """From an entry like those of `agent.setting_changes`."""
+        return cls(entry["step"], entry["setting"], _cell(entry["before"]), _cell(entry["after"]))
+
+    def __str__(self) -> str:
+        return f"At step {self.step:,}, {self.setting} changes from {self.before} to {self.after}."
+
+
+def read_changes(run: Path) -> list[Change]:
+    path = run / NAME
+    if not path.exists():
+        return []
+    try:
+        rows = [row for row in csv.reader(io.StringIO(path.read_text("utf-8-sig"))) if any(row)]
+        return [Change(int(step), name, before, after) for step, name, before, after in rows[1:]]
+    except (ValueError, OSError, csv.Error) as error:
+        raise FormatError(
+            f"{path} is not as `resume` wrote it: {error}. Restore it, or move it away."
+        ) from None
+
+
+def write_changes(run: Path, changes: Iterable[Change]) -> None:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([Change._fields, *changes])
+    with atomic_write(run / NAME) as file:
+        file.write(text.getvalue().encode(errors="backslashreplace"))

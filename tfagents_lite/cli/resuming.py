@@ -1,0 +1,136 @@
+"""Continuing a run, and recording what has changed in it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tfagents_lite.checkpoints.archive import checkpoint_name
+from tfagents_lite.cli import runs
+from tfagents_lite.cli.changes_file import Change, read_changes, write_changes
+from tfagents_lite.cli.config import Config
+from tfagents_lite.cli.edits import changed_agent, differences
+from tfagents_lite.cli.envs import names_code
+from tfagents_lite.cli.plan import RUN_KEYS, Plan
+from tfagents_lite.errors import SettingsError
+from tfagents_lite.files import lock_folder, storage_errors
+
+# These say how the work is done, not what comes of it, so they need no steps to be left.
+_HOW = {"workers", "worker_timeout", "subprocess", "device", "jit_compile", "run_eagerly"}
+# These decide when a run ends and how its result is scored.
+_ENDING = {"steps", "stop_at", "eval_episodes"}
+# The changes that a checkpoint does not know of. It knows an env only by its id or class.
+_OWN = [*(name for name in RUN_KEYS if name not in ("agent", "seed")), "replay"]
+
+
+def _require_effect(names: set[str], plan: Plan, agent: Any, complete: bool) -> None:
+    """Refuse changes that no training would follow."""
+    idle = sorted(names - _HOW - (set() if complete else _ENDING))
+    if idle and not runs.steps_left(plan, agent):
+        way = (
+            f"has no steps left at step {agent.steps:,}. Add --steps with a larger total"
+            if agent.steps >= plan.steps
+            else f"has reached its stop_at of {plan.stop_at:g}. Raise it, or --set stop_at=none"
+        )
+        raise SettingsError(f"A change of {', '.join(idle)} would have no effect: the run {way}.")
+
+
+def _read(run: Path, given: Mapping[str, Any]) -> tuple[Plan, Plan]:
+    """The plan as it was last carried out, and as it is now."""
+    plan = runs.read_plan(run, **given)
+    if "env" in plan.sources and names_code(plan.env):
+        raise SettingsError(
+            f"{plan.sources['env']}: a stored file never imports code, so name the env again: "
+            f"{runs.resume_command(run, plan.env)}"
+        )
+    last = run / (runs.APPLIED if (run / runs.APPLIED).is_file() else runs.SETTINGS)
+    return Plan.gather(Config(last), {}, use_preset=False), plan
+
+
+def _new_changes(before: Plan, plan: Plan, agent: Any, known: int | None) -> list[Change]:
+    changes = [] if known is None else list(map(Change.of, agent.setting_changes[known:]))
+    noted = {change.setting for change in changes}
+    return changes + [
+        Change.of({"step": agent.steps, "setting": name, "before": old, "after": new})
+        for name, (old, new) in differences(before, plan).items()
+        if name not in noted and (name in _OWN or known is None)
+    ]
+
+
+def _all_changes(run: Path, agent: Any, new: list[Change]) -> list[Change]:
+    """The checkpoint's own list counts, since a kill can undo what the file says of a setting."""
+    kept = [
+        change._replace(step=min(change.step, agent.steps))
+        for change in read_changes(run)
+        if change.setting in _OWN or change.step == 0
+    ]
+    stored = list(map(Change.of, agent.setting_changes))
+    added = [change for change in new if change not in stored]
+    merged = stored + [change for change in kept if change not in stored + added] + added
+    return sorted(merged, key=lambda change: change.step)
+
+
+def resume(
+    run: Path, given: Mapping[str, Any], replay: bool | None = None, verbose: Any = "auto"
+) -> int:
+    """Returns the exit status. No file is written until every change has been accepted."""
+    _read(run, given)  # So that no lock is left in a folder that is not a run.
+    with lock_folder(run):
+        before, plan = _read(run, given)
+        agent, known = changed_agent(run, before, plan, given, replay)
+        with agent:
+            return _continue(run, before, runs.as_built(plan, agent), agent, known, replay, verbose)
+
+
+def _continue(
+    run: Path,
+    before: Plan,
+    plan: Plan,
+    agent: Any,
+    known: int | None,
+    replay: bool | None,
+    verbose: Any,
+) -> int:
+    new = _new_changes(before, plan, agent, known)
+    if replay is False and known is not None:
+        new.append(Change(agent.steps, "replay", "kept", "dropped"))
+    names, complete = {change.setting for change in new}, (run / runs.RESULT).exists()
+    if names_code(plan.env) and len(agent.setting_changes) == known:
+        names.discard("env")  # The same class, by another path.
+    if plan.steps < agent.steps and ("steps" in names or plan.steps < agent._requested):
+        _require_effect(names - {"steps"}, plan, agent, True)
+        print(
+            f"{run} is at step {agent.steps:,}, already past {plan.steps:,}, so nothing was "
+            "changed. Steps count from the run's start: give a larger total with --steps."
+        )
+        return 0
+    _require_effect(names, plan, agent, complete)
+    changes, idle = _all_changes(run, agent, new), complete and not runs.steps_left(plan, agent)
+
+    def record() -> None:
+        # In this order, the next resume takes whatever a kill left undone for an edit.
+        if not idle:
+            with storage_errors(run):
+                (run / runs.RESULT).unlink(missing_ok=True)
+        if new or differences(runs.read_plan(run), plan):
+            runs.write_plan(plan, run / runs.SETTINGS)
+        if known is not None and (len(agent.setting_changes) > known or replay is False):
+            agent.save(run / "checkpoints" / checkpoint_name(agent.steps))
+        if changes != read_changes(run):
+            write_changes(run, changes)
+        if new:
+            runs.write_plan(plan, run / runs.APPLIED)
+        for change in new:
+            print(change)
+
+    if idle:
+        if names:
+            record()
+        print(f"{run} is complete at step {agent.steps:,}. To train on, give a larger --steps.")
+        return 0
+    if known is None:
+        print(f"{run} has no checkpoint yet, so it starts again from step 0.")
+    elif runs.steps_left(plan, agent):
+        print(f"Resuming {run} at step {agent.steps:,} of {plan.steps:,}.")
+    else:
+        print(f"{run} has done its training, at step {agent.steps:,}. The export is left to do.")
+    return runs.carry_out(plan, agent, run, verbose, record)
