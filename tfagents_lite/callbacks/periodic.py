@@ -21,7 +21,7 @@ class Periodic(Callback):
 
     @property
     def _setting_changes(self) -> list[dict[str, Any]]:
-        return getattr(self.model, "setting_changes", [])
+        return list(self.model.setting_changes)
 
     def _new_changes(self) -> list[dict[str, Any]]:
         """What `configure` has changed since the last call, or since training began."""
