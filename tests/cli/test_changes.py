@@ -206,6 +206,18 @@ def test_another_env_is_fine_tuned_on_with_or_without_the_replay(no_export, flag
     assert [row[0] for row in changes() if row[1] == "env"] == ["60"]
 
 
+def test_dropping_the_replay_alone_is_no_change_of_env(finished, no_export):
+    run("resume", "r", "--steps=120", "--no-replay")
+    assert changes() == [("100", "steps", "100", "120"), ("100", "replay", "kept", "dropped")]
+
+
+def test_env_kwargs_that_a_released_record_lost_are_asked_for(finished):
+    table = re.compile(r"\[settings\.env_kwargs\]\n.*")
+    RECORD.write_text(table.sub('env_kwargs = "<custom>"', RECORD.read_text()))
+    with pytest.raises(tfl.Error, match=r"line \d+: .*--set env_kwargs.NAME"):
+        run("resume", "r", "--steps=120")
+
+
 def test_a_released_records_text_for_infinity_is_not_taken_for_an_edit(no_export):
     Path("pays.py").write_text(PAYS)
     run(

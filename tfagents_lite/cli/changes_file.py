@@ -31,6 +31,8 @@ class Change(NamedTuple):
         return cls(entry["step"], entry["setting"], _cell(entry["before"]), _cell(entry["after"]))
 
     def __str__(self) -> str:
+        if self.before == self.after:
+            return f"At step {self.step:,}, {self.setting} counts as changed."
         return f"At step {self.step:,}, {self.setting} changes from {self.before} to {self.after}."
 
 

@@ -13,6 +13,7 @@ from tfagents_lite.checkpoints.plain import for_people, to_json
 from tfagents_lite.checkpoints.settings import decode_settings, readable
 from tfagents_lite.cli import runs
 from tfagents_lite.cli.plan import RUN_KEYS, Plan
+from tfagents_lite.envs.origin import canonical_id
 from tfagents_lite.errors import Error, SettingsError
 
 
@@ -65,7 +66,10 @@ def _build(
         return getattr(tfl, plan.agent)(runs.prepare(plan), seed=plan.seed, **plan.settings), None
     _require_same_agent(plan, manifest.agent.rpartition(">")[2])
     edits = _edits(plan, given, manifest)
-    agent = tfl.load(run, runs.prepare(plan), replay=replay, **edits)
+    env = runs.prepare(plan)
+    if replay is not None and isinstance(env, str) and canonical_id(env) == manifest.env_id:
+        env = None  # Beside `replay`, any env would count as a new one.
+    agent = tfl.load(run, env, replay=replay, **edits)
     return agent, len(manifest.setting_changes)
 
 

@@ -37,6 +37,11 @@ def _require_effect(names: set[str], plan: Plan, agent: Any, complete: bool) -> 
 def _read(run: Path, given: Mapping[str, Any]) -> tuple[Plan, Plan]:
     """The plan as it was last carried out, and as it is now."""
     plan = runs.read_plan(run, **given)
+    if plan.settings.get("env_kwargs") == "<custom>":
+        raise SettingsError(
+            f"{plan.sources.get('env_kwargs', run)}: this run's env_kwargs were not recorded. "
+            "Give them again, each with --set env_kwargs.NAME=VALUE."
+        )
     if "env" in plan.sources and names_code(plan.env):
         raise SettingsError(
             f"{plan.sources['env']}: a stored file never imports code, so name the env again: "
@@ -91,7 +96,7 @@ def _continue(
     verbose: Any,
 ) -> int:
     new = _new_changes(before, plan, agent, known)
-    if replay is False and known is not None:
+    if replay is False and known is not None and "replay_capacity" in plan.settings:
         new.append(Change(agent.steps, "replay", "kept", "dropped"))
     names, complete = {change.setting for change in new}, (run / runs.RESULT).exists()
     if names_code(plan.env) and len(agent.setting_changes) == known:
