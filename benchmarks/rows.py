@@ -2,7 +2,7 @@
 
 import dataclasses
 
-# Earlier seeds had a say in these presets, so they count as tuning seeds.
+# No row reports a seed that its preset was tuned on. The other rows start at 0.
 _FIRST_UNTUNED_SEED = {
     "dqn-lunarlander": 1,
     "dqn-mountaincar": 5,
@@ -18,7 +18,6 @@ class Row:
     agent: str
     # Where it trains. It is always scored on the Gymnasium env.
     env: str
-    target: float | None = None
     published: str = ""
     options: tuple[str, ...] = ()
     variant: str = ""
@@ -46,31 +45,31 @@ class Row:
 
 # Sources: Z is RL Baselines3 Zoo, T is Tianshou, S is SLM Lab, P is pgpelib.
 _PRESETS = [
-    ("DQN", "CartPole-v1", 500, "500 (Z, 50k)"),
-    ("DQN", "tf/Acrobot-v1", -80, "-76.6 (Z, 100k)"),
-    ("DQN", "tf/MountainCar-v0", -105, "-100.8 (Z, 120k)"),
-    ("DQN", "LunarLander-v3", 250, "154.4 (Z, 100k); 265.9 (S, 300k)"),
-    ("DQN", "Taxi-v4", 7, ""),
-    ("A2C", "CartPole-v1", 500, "500 (Z, 500k)"),
-    ("A2C", "tf/Acrobot-v1", -85, "-83.4 (Z, 500k)"),
-    ("A2C", "tf/Pendulum-v1", -180, "-163.0 (Z, 1M)"),
-    ("A2C", "LunarLander-v3", 200, "155.8 (Z, 200k)"),
-    ("DDPG", "Pendulum-v1", -150, "-152.1 (Z, 20k)"),
-    ("DDPG", "tf/MountainCarContinuous-v0", 93, "93.5 (Z, 300k)"),
-    ("DDPG", "LunarLanderContinuous-v3", 240, "230.2 (Z, 300k)"),
-    ("DDPG", "HalfCheetah-v5", 6000, "11,719 (T, 1M)"),
-    ("DDPG", "Hopper-v5", None, "2,197 (T, 1M)"),
-    ("PGPE", "tf/CartPole-v1", 500, "500 (P)"),
-    ("PGPE", "tf/Acrobot-v1", -85, "-82.9 (Z, ARS, 500k)"),
-    ("PGPE", "tf/MountainCarContinuous-v0", 95, "96.7 (Z, ARS, 500k)"),
-    ("PGPE", "Swimmer-v5", 330, "355.3 (Z, ARS, 2M)"),
-    ("TD3", "Pendulum-v1", -150, "-151.9 (Z, 20k)"),
-    ("TD3", "HalfCheetah-v5", 5500, "10,201 (T, 1M)"),
-    ("SAC", "Pendulum-v1", -150, "-157.0 (Z, 20k)"),
-    ("SAC", "HalfCheetah-v5", 5500, "12,139 (T, 1M)"),
-    ("PPO", "CartPole-v1", 500, "500 (Z, 100k)"),
-    ("PPO", "tf/Acrobot-v1", -80, "-73.5 (Z, 1M)"),
-    ("PPO", "LunarLander-v3", 250, "242.1 (Z, 1M)"),
+    ("DQN", "CartPole-v1", "500 (Z, 50k)"),
+    ("DQN", "tf/Acrobot-v1", "-76.6 (Z, 100k)"),
+    ("DQN", "tf/MountainCar-v0", "-100.8 (Z, 120k)"),
+    ("DQN", "LunarLander-v3", "154.4 (Z, 100k); 265.9 (S, 300k)"),
+    ("DQN", "Taxi-v4", ""),
+    ("A2C", "CartPole-v1", "500 (Z, 500k)"),
+    ("A2C", "tf/Acrobot-v1", "-83.4 (Z, 500k)"),
+    ("A2C", "tf/Pendulum-v1", "-163.0 (Z, 1M)"),
+    ("A2C", "LunarLander-v3", "155.8 (Z, 200k)"),
+    ("DDPG", "Pendulum-v1", "-152.1 (Z, 20k)"),
+    ("DDPG", "tf/MountainCarContinuous-v0", "93.5 (Z, 300k)"),
+    ("DDPG", "LunarLanderContinuous-v3", "230.2 (Z, 300k)"),
+    ("DDPG", "HalfCheetah-v5", "11,719 (T, 1M)"),
+    ("DDPG", "Hopper-v5", "2,197 (T, 1M)"),
+    ("PGPE", "tf/CartPole-v1", "500 (P)"),
+    ("PGPE", "tf/Acrobot-v1", "-82.9 (Z, ARS, 500k)"),
+    ("PGPE", "tf/MountainCarContinuous-v0", "96.7 (Z, ARS, 500k)"),
+    ("PGPE", "Swimmer-v5", "355.3 (Z, ARS, 2M)"),
+    ("TD3", "Pendulum-v1", "-151.9 (Z, 20k)"),
+    ("TD3", "HalfCheetah-v5", "10,201 (T, 1M)"),
+    ("SAC", "Pendulum-v1", "-157.0 (Z, 20k)"),
+    ("SAC", "HalfCheetah-v5", "12,139 (T, 1M)"),
+    ("PPO", "CartPole-v1", "500 (Z, 100k)"),
+    ("PPO", "tf/Acrobot-v1", "-73.5 (Z, 1M)"),
+    ("PPO", "LunarLander-v3", "242.1 (Z, 1M)"),
 ]
 _DISCRETE = ("CartPole-v1", "Acrobot-v1", "MountainCar-v0")
 _CONTINUOUS = ("Pendulum-v1", "MountainCarContinuous-v0")

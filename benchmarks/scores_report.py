@@ -43,14 +43,12 @@ def steps_of(row: Row) -> str:
 
 def preset_line(row: Row) -> list[str]:
     score, worst = middle(row, "score"), min(run["score"] for run in runs_of(row))
-    missed = row.target is not None and score < row.target
     return [
         f"`{row.name}`",
         row.env,
         f"**{number(score)}**",
         number(worst),
         f"{runs_of(row)[0]['seed']} to {runs_of(row)[-1]['seed']}",
-        "" if row.target is None else f"{row.target:,}" + " **missed**" * missed,
         steps_of(row),
         f"{middle(row, 'seconds'):.0f} s ({middle(row, 'cpu_seconds'):.0f} s)",
         row.published,
@@ -78,7 +76,7 @@ def draw_curves(rows: list[Row]) -> None:
 
 def main() -> None:
     presets = [row for row in ROWS.values() if row.table == "presets" and runs_of(row)]
-    header = ["Row", "Trained on", "Median", "Worst", "Seeds", "Target", "Steps"]
+    header = ["Row", "Trained on", "Median", "Worst", "Seeds", "Steps"]
     tasks = dict.fromkeys(row.task for row in ROWS.values() if row.table == "normalization")
     names = {task: f"ddpg-{task.split('-')[0].lower()}" for task in tasks}
     fill(

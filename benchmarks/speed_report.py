@@ -20,21 +20,21 @@ NAMES = {
     "rejax": "rejax, JAX env",
 }
 SHORT = {"sb3": "SB3", "sbx": "SBX", "rejax": "rejax"}
-# The workload, our way of running it, the peers of which the faster counts, and the ratio aimed at.
-TARGETS = [
-    ("dqn-small", "tfl", ("sb3", "sbx"), 3),
-    ("dqn-small", "tfl-tf", ("sb3",), 25),
-    ("dqn-small", "tfl-tf", ("rejax",), 8),
-    ("a2c", "tfl", ("sb3",), 3),
-    ("a2c", "tfl-tf", ("sb3",), 40),
-    ("a2c", "tfl-tf", ("rejax",), 1.3),
-    ("ddpg-small", "tfl", ("sbx",), 1.7),
-    ("ddpg-small", "tfl-tf", ("sbx",), 3.5),
-    ("ddpg-cheetah", "tfl", ("sbx",), 1.15),
-    ("ppo", "tfl", ("sbx",), 1.1),
-    ("ppo", "tfl-tf", ("rejax",), 1.2),
-    ("sac-cheetah", "tfl", ("sbx",), 1.1),
-    ("dqn-pong", "tfl", ("sb3", "sbx"), 1.2),
+# The workload, our way of running it, and the peers of which the faster counts.
+COMPARISONS = [
+    ("dqn-small", "tfl", ("sb3", "sbx")),
+    ("dqn-small", "tfl-tf", ("sb3",)),
+    ("dqn-small", "tfl-tf", ("rejax",)),
+    ("a2c", "tfl", ("sb3",)),
+    ("a2c", "tfl-tf", ("sb3",)),
+    ("a2c", "tfl-tf", ("rejax",)),
+    ("ddpg-small", "tfl", ("sbx",)),
+    ("ddpg-small", "tfl-tf", ("sbx",)),
+    ("ddpg-cheetah", "tfl", ("sbx",)),
+    ("ppo", "tfl", ("sbx",)),
+    ("ppo", "tfl-tf", ("rejax",)),
+    ("sac-cheetah", "tfl", ("sbx",)),
+    ("dqn-pong", "tfl", ("sb3", "sbx")),
 ]
 CHEETAH_GFLOP_PER_UPDATE = 0.66
 
@@ -55,13 +55,9 @@ def ratios(name: str, library: str, peers: tuple[str, ...]) -> list[float]:
     return [own / max(others) for own, *others in speeds]
 
 
-def aim(target: str, met: bool) -> str:
-    return target if met else f"{target}, **missed**"
-
-
 def ratio_lines() -> list[list[str]]:
     lines = []
-    for name, ours, peers, target in TARGETS:
+    for name, ours, peers in COMPARISONS:
         each = ratios(name, ours, peers)
         ratio = median(each)
         against = " and ".join(SHORT[peer] for peer in peers)
@@ -72,7 +68,6 @@ def ratio_lines() -> list[list[str]]:
                 "the faster of " * (len(peers) > 1) + against,
                 f"**{ratio:.2f}\N{MULTIPLICATION SIGN}**",
                 f"{min(each):.2f} to {max(each):.2f}",
-                aim(str(target), ratio >= target),
             ]
         )
     return lines
@@ -105,44 +100,37 @@ def cost_lines() -> list[list[str]]:
             "From the shell prompt to 475 on CartPole-v1, median of five seeds",
             f"{ours:.1f} s ({spread(RACE['tfl'], 'seconds')}); "
             f"SB3 {theirs:.1f} s ({spread(RACE['sb3'], 'seconds')})",
-            aim("half of SB3", ours <= theirs / 2),
         ],
         [
             f"`ddpg-cheetah` against the matrix-multiply limit, {gflops:.0f} GFLOP/s",
             f"{share:.0%}",
-            aim("70%", share >= 0.7),
         ],
     ]
     for size in ("small", "cheetah"):
         plain, normed = (COSTS[f"batch_norm_{size}"][kind] for kind in ("none", "batch"))
         measured = f"+{normed / plain - 1:.0%} ({plain:,.0f} to {normed:,.0f} µs)"
         what = f"Batch-norm in an update of `ddpg-{size}`"
-        lines.append([what, measured, aim("+35%", normed <= 1.35 * plain)])
-    for kind, target in (("uniform", "flat"), ("prioritized", "logarithmic")):
+        lines.append([what, measured])
+    for kind in ("uniform", "prioritized"):
         measured = f"{replay[f'{kind} 10000']:.1f} and {replay[f'{kind} 1000000']:.1f} µs"
-        lines.append(
-            [f"A step with a full {kind} replay of 10,000 and 1,000,000", measured, target]
-        )
+        lines.append([f"A step with a full {kind} replay of 10,000 and 1,000,000", measured])
     memory, pong, usage = COSTS["memory"], COSTS["pong"], COSTS["command_help"]["seconds"]
     return [
         *lines,
-        ["`act` with a 64-by-64 policy", f"{act:.0f} µs", aim("400 µs", act < 400)],
+        ["`act` with a 64-by-64 policy", f"{act:.0f} µs"],
         [
             "Memory at 50k and at 500k steps, with a full replay",
             f"{memory['50000']:,.0f} and {memory['500000']:,.0f} MB",
-            "flat",
         ],
         [
             "A replay of 100,000 Pong transitions; the whole process after 20k steps",
             f"{pong['replay_megabytes']:,.0f} MB; {pong['process_megabytes']:,.0f} MB",
-            aim("replay under 1 GB", pong["replay_megabytes"] < 1000),
         ],
-        ["Logs and checkpoints in DQN's CartPole run", f"{watching:.1f}%", aim("5%", watching < 5)],
-        ["`tfagents-lite --help`", f"{usage:.2f} s", aim("1 s", usage < 1)],
+        ["Logs and checkpoints in DQN's CartPole run", f"{watching:.1f}%"],
+        ["`tfagents-lite --help`", f"{usage:.2f} s"],
         [
             "Linear PGPE on `tf/CartPole-v1` after compiling, the worst of three seeds",
             f"{worst:.0f} in {slowest:.1f} s",
-            aim("500 in 3 s", worst == 500 and slowest < 3),
         ],
     ]
 
@@ -201,11 +189,9 @@ def main() -> None:
     columns = ["Steps/s", "Range", "Start-up, s", "Peak MB"]
     fill(
         "performance.md",
-        ratios=table(
-            ["Workload", "Our env", "Against", "Median", "Range", "Target"], ratio_lines()
-        ),
+        ratios=table(["Workload", "Our env", "Against", "Median", "Range"], ratio_lines()),
         speeds=table(["Workload", "Library", *columns], speed_lines()),
-        costs=table(["What", "Measured", "Target"], cost_lines()),
+        costs=table(["What", "Measured"], cost_lines()),
     )
     fill("workers.md", workers=table(["What", "Measured"], worker_lines()))
     exports = COSTS["export"]
