@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
-.PHONY: setup demo test lint docs bench results test-ray test-old-server test-wheel pins
+.PHONY: setup demo test lint docs defaults bench results test-ray test-old-server test-wheel pins
 
 setup: .venv/ready
 
@@ -30,6 +30,10 @@ lint: setup
 
 docs: setup
 	$(BIN)/mkdocs build --strict
+
+# Writes each agent's settings into its page.
+defaults: setup
+	$(BIN)/python -m benchmarks.defaults
 
 # Servers are usually older than the exporter. This environment has only TensorFlow 2.18.
 .venv-old/ready: | setup

@@ -2,8 +2,6 @@ site_name: tfagents_lite
 theme:
   name: material
   font: false
-hooks: [docs/hooks.py]
-exclude_docs: "*.py"
 validation:
   anchors: warn
   omitted_files: warn

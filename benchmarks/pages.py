@@ -1,4 +1,4 @@
-"""Putting measured tables into the docs, between `<!-- name -->` and `<!-- end -->`."""
+"""Putting generated tables into the docs, between `<!-- name -->` and `<!-- end -->`."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,11 +12,16 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
-def fill(page: str, **blocks: str) -> None:
+def filled(page: str, **blocks: str) -> str:
+    """The text of `page` with these blocks in place of the ones it has."""
     text = (DOCS / page).read_text("utf-8")
     for name, content in blocks.items():
         start = f"<!-- {name} -->"
         before, rest = text.split(start)
         after = rest.partition("<!-- end -->")[2]
         text = f"{before}{start}\n\n{content}\n\n<!-- end -->{after}"
-    (DOCS / page).write_text(text, "utf-8")
+    return text
+
+
+def fill(page: str, **blocks: str) -> None:
+    (DOCS / page).write_text(filled(page, **blocks), "utf-8")

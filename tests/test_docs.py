@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import tfagents_lite as tfl
+from benchmarks.defaults import AGENTS_OF_PAGE, defaults_table
+from benchmarks.pages import DOCS, filled
 from tests.helpers.agents import ALL, ROOT
 from tests.helpers.commands import run
 from tfagents_lite.cli.config import Config
@@ -35,7 +37,21 @@ def test_a_pages_code_runs(page):
                 assert run(*shlex.split(line, comments=True)) == 0
 
 
-def test_every_setting_is_explained():
-    text = "".join(page.read_text("utf-8") for page in PAGES)
-    settings = {name for agent in ALL for name in getattr(tfl, agent).Settings.model_fields}
-    assert [name for name in settings if not re.search(rf"\b{name}\b", text)] == []
+@pytest.mark.parametrize("page", AGENTS_OF_PAGE)
+def test_an_agents_page_has_the_defaults_of_the_code(page):
+    current = filled(page, defaults=defaults_table(AGENTS_OF_PAGE[page]))
+    assert (DOCS / page).read_text("utf-8") == current, "Run `make defaults`."
+
+
+def names_explained_in(page):
+    """Names in code font, as `name` or `name=...`, outside code blocks and generated tables."""
+    text = (DOCS / page).read_text("utf-8")
+    prose = re.sub(r"^```.*?^```|^<!-- \w+ -->.*?^<!-- end -->", "", text, flags=re.M | re.S)
+    return {code.partition("=")[0] for code in re.findall(r"`([^`]+)`", prose)}
+
+
+@pytest.mark.parametrize("agent", ALL)
+def test_every_setting_is_explained_on_the_agents_page_or_among_the_shared_ones(agent):
+    (page,) = (page for page, agents in AGENTS_OF_PAGE.items() if agent in agents)
+    explained = names_explained_in(page) | names_explained_in("choosing.md")
+    assert getattr(tfl, agent).Settings.model_fields.keys() - explained == set()
