@@ -29,11 +29,22 @@ class Callback(keras.callbacks.Callback):
         """Called however `fit` ends."""
 
 
+class _SharedRate(Callback):
+    """Moves every optimizer's rate, since Keras's callbacks know of one optimizer only."""
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.model._optimizers.follow(self.model.optimizer)
+
+    on_epoch_end = on_epoch_begin
+
+
 class Hooks:
     """The callbacks of one `fit`, in their turns."""
 
-    def __init__(self, callbacks: Any) -> None:
-        given = keras_callbacks.accepted(callbacks)
+    def __init__(self, callbacks: Any, agent: Any) -> None:
+        given = keras_callbacks.accepted(callbacks, agent._optimizers.is_scheduled())
+        if any(isinstance(callback, keras_callbacks.RATE_SETTERS) for callback in given):
+            given.append(_SharedRate())
         self.all = sorted(given, key=lambda callback: getattr(callback, "_turn", 0))
         self.ours = [callback for callback in self.all if isinstance(callback, Callback)]
         self.info_keys = tuple(key for callback in self.ours for key in callback._info_keys)
