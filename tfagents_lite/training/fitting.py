@@ -35,7 +35,7 @@ class Fit:
         self._agent, self._last, self._verbose = agent, last_step, verbose
         if verbose not in ("auto", 0, 1, 2):
             raise SettingsError(f"verbose is 'auto', 0, 1 or 2, not {verbose!r}.")
-        self._hooks = Hooks(callbacks)
+        self._hooks = Hooks(callbacks, agent)
         self._period = default_epoch(last_step - agent.steps)
         if steps_per_epoch is not None:
             self._period = whole_number("steps_per_epoch", steps_per_epoch)
@@ -89,6 +89,7 @@ class Fit:
                 logs = self._epoch(self._steps // self._period)
                 history._add(self._steps, logs)
             hooks.wind_up("_store")
+            agent._use_averages()
         except DivergedError as error:
             # It is not saved, since that would push out a checkpoint that can still be trained.
             if not keras_callbacks.stops_on_nan(hooks.all):
