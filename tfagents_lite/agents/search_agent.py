@@ -121,7 +121,13 @@ class SearchAgent(Agent):
             host = self._world.host
             host.group.info_keys = info_keys
             played = population.play_on_host(
-                host, self._act_as_members, rows, size, seeds, self._max_steps
+                host,
+                self._act_as_members,
+                rows,
+                size,
+                seeds,
+                self._max_steps,
+                lambda: self.stop_training,
             )
             totals = host.drain_info()
         self._program("learn", self._learn, Jit.UPDATE)(noise, Played(*map(tf.constant, played)))

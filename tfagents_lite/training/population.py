@@ -1,7 +1,7 @@
 """Playing one episode with each of many versions of a policy."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -121,7 +121,13 @@ def play_in_graph(
 
 
 def play_on_host(
-    host: Host, act: Any, rows: Sequence[int], counted: int, seeds: Sequence[int], max_steps: int
+    host: Host,
+    act: Any,
+    rows: Sequence[int],
+    counted: int,
+    seeds: Sequence[int],
+    max_steps: int,
+    stop: Callable[[], bool] = lambda: False,
 ) -> Played:
     """Play the members `rows`. `act` takes the fields with each row's `member_` and `weight_`."""
     members = np.array(rows, np.int32)
@@ -133,5 +139,5 @@ def play_on_host(
         seen[:] = [sum(seen, result["moments"])]
         return np.asarray(result["action"])
 
-    returns, lengths, _ = play(host, choose, [seeds[row] for row in rows], max_steps)
+    returns, lengths, _ = play(host, choose, [seeds[row] for row in rows], max_steps, stop)
     return Played(returns, lengths, seen[0])
