@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from gymnasium import Space
 
+from tfagents_lite.envs.checking import warn_of_hazards
 from tfagents_lite.envs.host import Host
 from tfagents_lite.envs.origin import Origin, same_task_kwargs
 from tfagents_lite.envs.stream import Stream
@@ -62,6 +63,8 @@ class World:
             )
         self._check_processes()
         self._check_shares(resumed=stored is not None)
+        if not isinstance(env, Origin):
+            warn_of_hazards(self.task, self._origin)
 
     def _adapt(self, size: int | None, atari: bool) -> None:
         """Fill in the defaults that depend on the env."""

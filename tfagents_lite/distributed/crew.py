@@ -74,7 +74,7 @@ class Crew:
             paths, factory, origin.ask_for_mask, task, parcel.files, sizes, seed, noise_size
         )
         origin.close()
-        self.replaced = 0
+        self.replaced, self._watches = 0, task.watches
         self._seats = [_Seat(index) for index in range(self.size)]
         self._ray = cluster.connect()
         self.close = weakref.finalize(self, _dismiss, self._ray, self._seats)
@@ -110,7 +110,7 @@ class Crew:
 
     def _begin(self, seat: _Seat) -> None:
         if seat.request and not seat.starting:
-            seat.job = getattr(seat.actor, seat.request[1]).remote(*seat.request[2])
+            seat.job = seat.actor.run.remote(seat.request[1], *seat.request[2])
             seat.since = time.monotonic()
 
     def finished(self, block: bool = True) -> dict[int, Any]:
@@ -133,7 +133,9 @@ class Crew:
                 seat.starting = None
                 self._begin(seat)
             else:
-                results[seat.index] = result
+                results[seat.index], findings = result
+                for name, finding in findings.items():
+                    self._watches[name].report(finding)
                 seat.good_steps += seat.request[0]
                 seat.job, seat.request = None, ()
         return results

@@ -51,6 +51,11 @@ class Worker:
         self._first: np.ndarray | None = None
         self._noise = np.zeros((size, brief.noise_size), np.float32)
 
+    def run(self, method: str, *arguments: Any) -> tuple[Any, dict[str, str]]:
+        """Do one job. Nobody sees a worker's warnings, so its findings go back with the result."""
+        result = getattr(self, method)(*arguments)
+        return result, {name: x.finding for name, x in self._host.task.watches.items() if x.finding}
+
     def collect(
         self, weights: Sequence[np.ndarray], step: int, info_keys: Sequence[str]
     ) -> tuple[tuple[Any, ...], Totals]:
