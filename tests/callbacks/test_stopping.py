@@ -51,6 +51,7 @@ def test_the_next_fit_makes_up_for_an_evaluation_that_was_given_up(steps):
     whole, cut = small("A2C", Counter), small("A2C", Counter)
     expected = train(whole, steps, first_is_best(whole), steps_per_epoch=8)
     train(cut, steps, Evaluate(stopping(cut, after=2), episodes=1), steps_per_epoch=8)
+    cut = tfl.load(cut.save("agent.tfl"), Counter)
     history = train(cut, steps - 8, first_is_best(cut), steps_per_epoch=8)
     assert history["eval/return"] == expected["eval/return"]
     assert (cut.best.steps, cut.best.mean_return) == (8, 92)
@@ -63,6 +64,19 @@ def test_an_evaluation_that_is_made_up_for_can_end_the_run():
     train(agent, 80, Evaluate(stopping(agent, after=2), episodes=1), steps_per_epoch=8)
     train(agent, 72, Evaluate(episodes=1), StopAtReturn(3), steps_per_epoch=8)
     assert agent.steps == 8
+
+
+def test_a_generation_is_given_up_and_played_again_after_loading():
+    def trouble(env):
+        cut.stop_training |= env.total == 11
+
+    whole, cut = small("PGPE", Counter), small("PGPE", lambda: Counter(trouble=trouble))
+    train(whole, 48)
+    train(cut, 48, Checkpoint("saved"))
+    assert max(cut._world.host.steps) == 11
+    cut = tfl.load("saved", Counter)
+    train(cut, 48 - cut.steps)
+    np.testing.assert_equal(whole_state(cut), whole_state(whole))
 
 
 def test_only_a_long_evaluation_shows_progress(capsys, monkeypatch):

@@ -68,6 +68,7 @@ class Agent(Learner):
         self.best: Best | None = None
         self._requested = self._draws = 0
         self._preset_steps: int | None = None
+        self._unscored_step: int | None = None  # Where an evaluation was cut short.
         self._score: dict[str, Any] | None = None
         self.setting_changes: list[dict[str, Any]] = []
         """What `configure` and `load` have changed: `step`, `setting`, `before` and `after`."""

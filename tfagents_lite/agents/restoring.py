@@ -63,7 +63,7 @@ def restore(
 
     _restore_attributes(agent, manifest, stored, request)
     agent._requested, agent._draws = manifest.requested, manifest.draws
-    agent._preset_steps = manifest.preset_steps
+    agent._preset_steps, agent._unscored_step = manifest.preset_steps, manifest.unscored_step
     agent._restore(stored)
     agent._diverged, agent.best = manifest.diverged, None
     if manifest.best is not None and not other_task:

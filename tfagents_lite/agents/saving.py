@@ -76,6 +76,7 @@ def snapshot(agent: "Agent", replay: bool) -> tuple[Manifest, State]:
         diverged=agent._diverged,
         replay=replay,
         best=None if best is None else BestScore(mean_return=best.mean_return, steps=best.steps),
+        unscored_step=agent._unscored_step,
         setting_changes=agent.setting_changes,
         trainable={name: x.trainable for name, x in attributes.switches().items()},
         without_weight_decay=[

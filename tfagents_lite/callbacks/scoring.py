@@ -52,7 +52,7 @@ class Evaluate(Periodic):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin()
         self._open()
-        self._overdue = getattr(self.model, "_unscored_step", None) == self.model.steps
+        self._overdue = self.model._unscored_step == self.model.steps
 
     def _open(self) -> None:
         self._release()

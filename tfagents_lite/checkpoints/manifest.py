@@ -27,6 +27,7 @@ class Manifest(pydantic.BaseModel):
     diverged: bool
     replay: bool
     best: BestScore | None
+    unscored_step: int | None = None
     setting_changes: list[dict[str, Any]] = []
     trainable: dict[str, bool] = {}
     without_weight_decay: list[str] = []
