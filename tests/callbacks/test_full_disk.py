@@ -50,5 +50,5 @@ def test_a_full_disk_is_one_storage_error(writer, kind, monkeypatch):
     with pytest.raises(StorageError, match=r"Cannot write full.*No space left") as caught:
         WRITERS[writer](small("A2C"))
     printed = "".join(traceback.format_exception(caught.value))
-    assert printed.count("Cannot write full") == 1, printed
+    assert printed.count("No space left") == 1, printed
     assert not list(Path("full").glob(".partial*"))
