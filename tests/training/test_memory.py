@@ -1,8 +1,12 @@
-"""Each runs in a process of its own, whose memory no other test has touched."""
+"""Sizes are measured in a process of their own, whose memory no other test has touched."""
 
+import gc
 import json
 
-from tests.helpers.agents import python
+import pytest
+import tensorflow as tf
+
+from tests.helpers.agents import python, small, train
 
 PRELUDE = """
 import gc, psutil, tfagents_lite as tfl
@@ -46,3 +50,14 @@ print([growth(lambda: None), growth(keras.backend.clear_session)])
     # Each replay is 48 MB. The kernels of a DQN's loop were measured at 3 MB.
     assert kept < 4.5
     assert cleared < 1
+
+
+@pytest.mark.parametrize("name", ["PPO", "SAC"])
+def test_a_dropped_agent_leaves_no_graph_behind(name):
+    def graphs():
+        gc.collect(), gc.collect()
+        return sum(issubclass(type(x), tf.Graph) for x in gc.get_objects())
+
+    before = graphs()
+    train(small(name), 20)
+    assert graphs() <= before + 1  # The first agent makes TensorFlow's default graph.

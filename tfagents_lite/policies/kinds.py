@@ -192,6 +192,6 @@ class SquashedGaussianPolicy(GaussianPolicy):
         """A differentiable sample in [-1, 1], and its log-density."""
         # The density comes from the value before the tanh, which a saturated action has lost.
         raw = super().draw(output, None, ops.normal_like(output[:, : self.actions.size], key))
-        squash = _tfp().bijectors.Tanh()
-        stretch = squash.forward_log_det_jacobian(raw, event_ndims=1)
+        # log(1 - tanh**2). TFP's Tanh bijector would keep the whole graph in a global cache.
+        stretch = tf.reduce_sum(2.0 * (math.log(2.0) - raw - tf.nn.softplus(-2.0 * raw)), axis=-1)
         return tf.tanh(raw), self.distribution(output).log_prob(raw) - stretch
