@@ -1,5 +1,6 @@
 """Playing one episode with each of many versions of a policy."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -44,10 +45,12 @@ def member_actions(policy: Policy, members: Sequence[tf.Tensor], fields: Tensors
             return policy.network_output({name: x[None] for name, x in row.items()})[0]
 
     inputs = (list(members), {field.name: fields[field.name] for field in policy.task.inputs})
-    try:
-        outputs = tf.vectorized_map(output, inputs, fallback_to_while_loop=False)
-    except (ValueError, TypeError, NotImplementedError):
+    outputs = None
+    if not tf.executing_eagerly():  # Vectorizing would trace again at every step.
         # Some layers, convolutions among them, cannot take a kernel per row.
+        with contextlib.suppress(ValueError, TypeError, NotImplementedError):
+            outputs = tf.vectorized_map(output, inputs, fallback_to_while_loop=False)
+    if outputs is None:
         outputs = tf.map_fn(output, inputs, fn_output_signature=tf.float32)
     return policy.to_env(policy.best(outputs, policy.mask_of(fields)))
 
