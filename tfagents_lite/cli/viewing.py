@@ -15,6 +15,7 @@ from tfagents_lite.cli.process import has_display
 from tfagents_lite.cli.progress_file import read_history
 from tfagents_lite.cli.runs import SETTINGS, read_plan
 from tfagents_lite.envs.origin import Origin, same_task_kwargs
+from tfagents_lite.envs.unsaved import fill_in
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.spaces.task import Task
 from tfagents_lite.training import recording
@@ -41,9 +42,7 @@ class _Player:
                 env, self.policy._world.name, self.policy.settings.env_kwargs
             )
             self.task = self.policy._task
-            kwargs = trained | self._kwargs | extra
-            if self._kwargs:
-                kwargs.pop("*", None)  # Stands for kwargs whose very names were lost.
+            kwargs = (fill_in(trained, self._kwargs) if self._kwargs else trained) | extra
             if lost := [key for key, value in kwargs.items() if isinstance(value, Unsaved)]:
                 raise SettingsError(
                     f"Training's env_kwargs.{lost[0]} could not be stored. Give it again with "
