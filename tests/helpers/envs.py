@@ -50,6 +50,33 @@ class Constant(Counter):
         return np.ones(1, np.float32)
 
 
+class Ledger(gymnasium.Env):
+    """Observes its episode's number and its age, and writes down every step that it takes."""
+
+    observation_space = spaces.Box(0, 1, (2,))
+    stepped = []
+    # By observation: each action taken, with the next observation, the reward and the flags.
+    happened = {}
+
+    def __init__(self, action_space, scale=1.0):
+        self.action_space, self.scale = action_space, scale
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.seen = np.float32([self.np_random.random(), 0])
+        return self.seen, {}
+
+    def step(self, action):
+        before, level = self.seen, float(np.sum(action))
+        self.seen = before + np.float32([0, 1 / 16])
+        reward = self.scale * float(np.float32(2 + 3 * level + before.sum()))
+        over, terminal = self.seen[1] > 0.1 + 0.6 * before[0], int(before[0] * 1000) % 2 == 1
+        outcome = self.seen, reward, bool(over and terminal), bool(over and not terminal)
+        self.stepped.append(self)
+        self.happened.setdefault(before.tobytes(), []).append((level, *outcome))
+        return *outcome, {}
+
+
 class Bandit(gymnasium.Env):
     """One step, which pays `pay(action)`."""
 

@@ -1,0 +1,219 @@
+"""A change to any setting of any agent alters what it does, or is refused."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfagents_lite as tfl
+from tests.helpers.agents import ALL, actions_for, small, train, whole_state
+from tests.helpers.envs import Ledger
+from tfagents_lite.settings import Kind
+
+# Under these, every other setting has something to act on.
+BASE = {
+    "run_eagerly": True,
+    "prioritized": True,
+    "warmup_steps": 4,
+    "target_update_steps": 4,
+    "epsilon": 0.0,
+    "learning_rate": 0.05,
+    "fitness": "raw",
+    "policy_delay": 1,
+    "normalize_rewards": False,
+    "hidden_units": (4,),
+}
+OTHER = {
+    "activation": "elu",
+    "actor": lambda: keras.layers.Dense(1),
+    "baseline_rate": 0.9,
+    "batch_size": 2,
+    "clip_range": 0.0,
+    "clip_rewards": True,
+    "critic": lambda: keras.layers.Dense(1),
+    "critic_learning_rate": 0.5,
+    "device": "cpu:1",
+    "double": False,
+    "dueling": True,
+    "encoder": lambda: keras.layers.Dense(3),
+    "entropy_weight": 1.0,
+    "env_kwargs": {"scale": 3.0},
+    "epsilon": 1.0,
+    "exact_resume": False,
+    "fitness": "ranks",
+    "frame_stack": 3,
+    "gae_lambda": 0.1,
+    "gamma": 0.3,
+    "hidden_units": (5,),
+    "importance_exponent": 1.0,
+    "initial_stddev": 0.1,
+    "jit_compile": True,
+    "learn_temperature": False,
+    "learning_rate": 0.5,
+    "loss": "huber",
+    "max_episode_steps": 1,
+    "max_gradient_norm": 1e-6,
+    "max_sigma_change": 0.0,
+    "max_staleness": 1,
+    "mean_episodes": 3,
+    "min_sigma": 0.3,
+    "mirrored": False,
+    "n_step": 3,
+    "noise": "gaussian",
+    "noise_scale": 0.0,
+    "noise_theta": 0.9,
+    "normalization": "layer",
+    "normalize_advantages": lambda old: not old,
+    "normalize_observations": lambda old: not old,
+    "normalize_rewards": True,
+    "num_envs": 3,
+    "optimizer": "sgd",
+    "passes": 3,
+    "policy_delay": 3,
+    "population_size": 6,
+    "prioritized": False,
+    "priority_exponent": 0.0,
+    "q_network": lambda: keras.layers.Dense(2),
+    "replay_capacity": 4,
+    "rollout_length": 6,
+    "run_eagerly": False,
+    "seed": 5,
+    "shared_trunk": True,
+    "sigma": 2.0,
+    "sigma_learning_rate": 0.0,
+    "subprocess": True,
+    "target_entropy": 50.0,
+    "target_kl": 1e-12,
+    "target_network": False,
+    "target_noise": 0.0,
+    "target_noise_clip": 0.0,
+    "target_update_steps": 1000,
+    "tau": 0.5,
+    "temperature": 3.0,
+    "updates_per_rollout": 2,
+    "value_weight": 0.0,
+    "warmup_steps": 1000,
+    "worker_timeout": 7.0,
+    "workers": 2,
+}
+# These show only beside another setting, which both sides of the comparison get.
+BESIDE = {
+    "jit_compile": {"run_eagerly": False},
+    "max_staleness": {"workers": 1},
+    "worker_timeout": {"workers": 1},
+    "double": {"target_update_steps": 1000, "learning_rate": 2.0, "updates_per_rollout": 3},
+}
+
+
+class Reached(BaseException):
+    """Training got as far as something too slow to run for every agent."""
+
+
+@pytest.fixture
+def shortcuts(monkeypatch):
+    """Stop at tracing, at a child process or at Ray, and tell what was asked of it."""
+
+    trace = tf.function
+
+    def traced(*_, **__):
+        raise Reached("traced")
+
+    def compiled(*arguments, jit_compile=None, **options):
+        if jit_compile:
+            raise Reached("compiled")
+        return trace(*arguments, **options)
+
+    def process(*_, **__):
+        raise Reached("a child process")
+
+    def workers(*arguments):
+        numbers = [getattr(x, "worker_timeout", x) for x in arguments]
+        counts = [x.workers for x in arguments if hasattr(x, "workers")]
+        raise Reached("workers", [x for x in numbers if isinstance(x, int | float)], counts)
+
+    def apply(setting):
+        if setting == "subprocess":
+            monkeypatch.setattr("subprocess.Popen", process)
+        monkeypatch.setattr("tfagents_lite.distributed.collecting.RemoteLoop", workers)
+        monkeypatch.setattr("tfagents_lite.distributed.searching.RemotePopulation", workers)
+        if setting in ("jit_compile", "run_eagerly"):
+            monkeypatch.setattr(tf, "function", traced if setting == "run_eagerly" else compiled)
+
+    return apply
+
+
+def conduct(agent):
+    """What the agent does in a few more steps."""
+    Ledger.stepped.clear()
+    try:
+        train(agent, 8)
+        if isinstance(agent, tfl.PGPE):  # Its baseline shows in the next generation.
+            train(agent, agent.steps // agent.updates)
+    except Reached as reached:
+        return reached.args
+    return {
+        "weights": [weight.tobytes() for weight in agent.get_weights()],
+        "counts": (agent.steps, agent.updates),
+        "steps taken in envs": len(Ledger.stepped),
+        "envs": len(set(map(id, Ledger.stepped))),
+        "device": agent.policy.weights[-1].value.device,
+    }
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    @functools.cache
+    def checkpoint(name):
+        fields = getattr(tfl, name).Settings.model_fields
+        # A Gaussian, since it has more settings to act on than a categorical policy.
+        actions = actions_for("SAC" if name in ("A2C", "PPO", "PGPE") else name)
+        env = functools.partial(Ledger, actions)
+        agent = small(name, env, **{k: v for k, v in BASE.items() if k in fields})
+        train(agent, 16)
+        path = agent.save(tmp_path_factory.mktemp(name) / "agent.tfl")
+        return path, env, conduct(tfl.load(path, env))
+
+    return checkpoint
+
+
+@pytest.mark.filterwarnings("ignore:The saved episodes")
+@pytest.mark.parametrize("name", ALL)
+def test_a_change_alters_what_the_agent_does_or_is_refused(name, trained, shortcuts, monkeypatch):
+    path, env, usual = trained(name)
+    kind, inert = getattr(tfl, name).Settings, []
+    assert conduct(tfl.load(path, env)) == usual
+    untouched = tfl.load(path, env)
+    state, stored = whole_state(untouched), path.read_bytes()
+    for index, setting in enumerate([*kind.model_fields, "seed"]):
+        declared = Kind.FREE if setting == "seed" else kind.declared_kind(setting)
+        assert declared is not None, f"declare {setting} as Free, Converted or Fixed"
+        value = OTHER[setting]
+        if setting.startswith("normalize") and callable(value):
+            value = value(getattr(untouched.settings, setting))
+        if declared == Kind.FIXED:
+            for change in (untouched.configure, functools.partial(tfl.load, path)):
+                with pytest.raises(tfl.Error, match=f"{setting} cannot change.*new agent"):
+                    change(**{setting: value})
+            continue
+        beside = BESIDE.get(setting, {})
+        # Both ways in follow one path, so each setting takes one of them, in turn.
+        if (index + ALL.index(name)) % 2:
+            changed = tfl.load(path, env, **beside, **{setting: value}, **keeping(setting))
+        else:
+            changed = tfl.load(path, env, **beside)
+            changed.configure(**{setting: value}, **keeping(setting))
+        control = tfl.load(path, env, **beside) if beside else None
+        shortcuts(setting)
+        if conduct(changed) == (conduct(control) if control else usual):
+            inert.append(setting)
+        monkeypatch.undo()
+        assert setting in {change["setting"] for change in changed.setting_changes}
+    assert inert == []
+    np.testing.assert_equal(whole_state(untouched), state)
+    assert (path.read_bytes(), untouched.setting_changes) == (stored, [])
+
+
+def keeping(setting):
+    return {"replay": True} if setting == "env_kwargs" else {}
