@@ -27,6 +27,7 @@ nav:
   - command-line.md
   - monitoring.md
   - checkpoints.md
+  - changing.md
   - serving.md
   - gpu.md
   - workers.md
