@@ -9,8 +9,8 @@ from pages import DOCS, fill, table
 from rows import ROWS, Row
 from scores import RESULTS, recorded
 
-from tfagents_lite.training.history import History
-from tfagents_lite.training.plotting import draw, save_figure, tidy
+from tfagents_lite.reporting.history import History
+from tfagents_lite.reporting.plotting import draw, save_figure, tidy
 
 DONE = recorded()
 AGENTS = list(dict.fromkeys(row.agent for row in ROWS.values()))

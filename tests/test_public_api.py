@@ -11,9 +11,9 @@ import tfagents_lite as tfl
 from tests.helpers.agents import ALL, ROOT, small, train
 from tfagents_lite.cli.main import app
 from tfagents_lite.envs.checking import Report
+from tfagents_lite.reporting.history import History
+from tfagents_lite.running.evaluation import Best, Evaluation
 from tfagents_lite.serving.client import ExportedPolicy
-from tfagents_lite.training.evaluation import Best, Evaluation
-from tfagents_lite.training.history import History
 
 FIXTURES = ROOT / "tests" / "fixtures"
 

@@ -7,22 +7,23 @@ from typing import Any as _Any
 from tfagents_lite.backend import require_tensorflow_backend as _require_tensorflow_backend
 from tfagents_lite.errors import Error
 from tfagents_lite.lazy import lazy_attributes as _lazy_attributes
+from tfagents_lite.version import VERSION as _VERSION
 
 if _TYPE_CHECKING:
     from tfagents_lite import callbacks, envs, networks, ops, schedules, settings
-    from tfagents_lite.agents.a2c import A2C
-    from tfagents_lite.agents.agent import Agent
-    from tfagents_lite.agents.ddpg import DDPG
-    from tfagents_lite.agents.dqn import DQN
-    from tfagents_lite.agents.loading import load
-    from tfagents_lite.agents.pgpe import PGPE
-    from tfagents_lite.agents.ppo import PPO
-    from tfagents_lite.agents.sac import SAC
-    from tfagents_lite.agents.td3 import TD3
+    from tfagents_lite.agent.agent import Agent
+    from tfagents_lite.algorithms.a2c import A2C
+    from tfagents_lite.algorithms.ddpg import DDPG
+    from tfagents_lite.algorithms.dqn import DQN
+    from tfagents_lite.algorithms.pgpe import PGPE
+    from tfagents_lite.algorithms.ppo import PPO
+    from tfagents_lite.algorithms.sac import SAC
+    from tfagents_lite.algorithms.td3 import TD3
     from tfagents_lite.envs.checking import check_env
+    from tfagents_lite.loading import load
     from tfagents_lite.serving.client import load_policy
 
-__version__ = "0.1.0"
+__version__ = _VERSION
 __all__ = [
     "A2C",
     "DDPG",
@@ -47,13 +48,13 @@ __all__ = [
 _find = _lazy_attributes(
     __name__,
     {
-        **{name: f"agents.{name.lower()}" for name in __all__ if name.isupper()},
+        **{name: f"algorithms.{name.lower()}" for name in __all__ if name.isupper()},
         **{
             name: name for name in ("callbacks", "envs", "networks", "ops", "schedules", "settings")
         },
-        "Agent": "agents.agent",
+        "Agent": "agent.agent",
         "check_env": "envs.checking",
-        "load": "agents.loading",
+        "load": "loading",
         "load_policy": "serving.client",
     },
 )

@@ -8,7 +8,7 @@ from gymnasium import spaces
 import tfagents_lite as tfl
 from tests.helpers.agents import small, train
 from tests.helpers.envs import UNIT, Bandit
-from tfagents_lite.agents.rollout_agent import RolloutBatch
+from tfagents_lite.agent.rollout_agent import RolloutBatch
 
 
 def own_loop(name, **settings):

@@ -9,7 +9,7 @@ import tfagents_lite as tfl
 from tests.helpers.agents import small, train, whole_state
 from tests.helpers.envs import Counter
 from tfagents_lite.callbacks import Checkpoint, Evaluate, StopAtReturn, Video
-from tfagents_lite.training import progress
+from tfagents_lite.reporting import progress
 
 
 class Drawn(Counter):

@@ -10,7 +10,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import tfagents_lite as tfl
-from tfagents_lite.agents.saving import snapshot
+from tfagents_lite.agent.saving import snapshot
 from tfagents_lite.state import as_array
 
 ROOT = Path(__file__).parents[2]

@@ -11,7 +11,7 @@ from tensorflow.python.framework import kernels  # noqa: TID251 - no public API 
 import tfagents_lite as tfl
 from tests.helpers.agents import ALL, GRADIENT, XLA, actions_for, small, task_for, train
 from tests.helpers.envs import Random
-from tfagents_lite.agents.saving import snapshot
+from tfagents_lite.agent.saving import snapshot
 from tfagents_lite.serving.runtime import all_nodes
 
 
@@ -45,7 +45,7 @@ def test_everything_lives_on_the_chosen_device(name, env):
 
 
 def test_a_large_replay_stays_in_host_memory(monkeypatch):
-    monkeypatch.setattr("tfagents_lite.agents.replay_agent._LARGEST_ON_DEVICE", 1000)
+    monkeypatch.setattr("tfagents_lite.agent.replay_agent._LARGEST_ON_DEVICE", 1000)
     agent = small("DQN", device="cpu:1", prioritized=True, **XLA)
     train(agent, 40)
     assert devices_of(agent._replay.variables.values()) == {"CPU:0"}

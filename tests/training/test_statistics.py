@@ -1,4 +1,4 @@
-from tfagents_lite.training.statistics import summarize
+from tfagents_lite.reporting.statistics import summarize
 
 
 def test_the_interquartile_mean_ignores_the_outer_quarters():

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tfagents_lite.training.hooks import Callback
+from tfagents_lite.running.hooks import Callback
 from tfagents_lite.values import whole_number
 
 Logs = dict[str, Any]

@@ -7,9 +7,9 @@ from typing import Any
 from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.envs.episodes import StoppedError
 from tfagents_lite.errors import SettingsError
+from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator
+from tfagents_lite.running.hooks import Callback
 from tfagents_lite.seeds import derive_seed
-from tfagents_lite.training.evaluation import Best, Evaluation, Evaluator
-from tfagents_lite.training.hooks import Callback
 from tfagents_lite.values import whole_number
 
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from tfagents_lite.agents.saving import named_weights
+from tfagents_lite.agent.saving import named_weights
 from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.callbacks.scoring import Evaluate
 from tfagents_lite.checkpoints.archive import Archive, checkpoint_name, checkpoints_in

@@ -17,7 +17,7 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from tfagents_lite.agents.saving import named_weights
+from tfagents_lite.agent.saving import named_weights
 from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.checkpoints.settings import readable
 from tfagents_lite.errors import SettingsError

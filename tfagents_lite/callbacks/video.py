@@ -10,8 +10,8 @@ from tfagents_lite.callbacks.tensorboard import TensorBoard
 from tfagents_lite.envs.episodes import StoppedError
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.files import atomic_write
-from tfagents_lite.training.progress import EpisodeProgress
-from tfagents_lite.training.recording import Stage, renderable, to_gif
+from tfagents_lite.reporting.progress import EpisodeProgress
+from tfagents_lite.running.recording import Stage, renderable, to_gif
 from tfagents_lite.values import whole_number
 
 _VIDEOS_PER_RUN = 5

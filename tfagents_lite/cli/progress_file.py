@@ -8,8 +8,8 @@ from typing import Any
 
 from tfagents_lite.errors import FormatError, NotFoundError
 from tfagents_lite.files import atomic_write, storage_errors
-from tfagents_lite.training.fitting import Callback
-from tfagents_lite.training.history import History
+from tfagents_lite.reporting.history import History
+from tfagents_lite.running.fitting import Callback
 
 NAME = "progress.csv"
 _STEPS = "train/steps"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import tfagents_lite as tfl
-from tfagents_lite.agents.saving import versions
+from tfagents_lite.agent.saving import versions
 from tfagents_lite.checkpoints.settings import readable
 from tfagents_lite.cli.assignments import Patch
 from tfagents_lite.cli.changes_file import read_changes
@@ -25,9 +25,9 @@ from tfagents_lite.cli.signals import Signals
 from tfagents_lite.envs.origin import Origin
 from tfagents_lite.errors import Error, NotFoundError, SettingsError, StorageError
 from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
+from tfagents_lite.reporting.plotting import plot
+from tfagents_lite.running.fitting import Callback, default_epoch
 from tfagents_lite.seeds import derive_seed
-from tfagents_lite.training.fitting import Callback, default_epoch
-from tfagents_lite.training.plotting import plot
 
 SETTINGS = "settings.toml"
 # A copy of the settings as they were last carried out, by which an edit is recognised.

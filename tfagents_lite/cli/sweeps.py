@@ -28,8 +28,8 @@ from tfagents_lite.distributed import cluster
 from tfagents_lite.envs.origin import Origin
 from tfagents_lite.errors import SettingsError, StorageError
 from tfagents_lite.files import atomic_write, lock_folder
-from tfagents_lite.training.plotting import plot
-from tfagents_lite.training.statistics import summarize
+from tfagents_lite.reporting.plotting import plot
+from tfagents_lite.reporting.statistics import summarize
 
 _MOST_RUNS = 10_000
 _RECORD = "sweep.json"

@@ -17,10 +17,10 @@ from tfagents_lite.cli.runs import SETTINGS, read_plan
 from tfagents_lite.envs.origin import Origin, same_task_kwargs
 from tfagents_lite.envs.unsaved import fill_in
 from tfagents_lite.errors import SettingsError
+from tfagents_lite.reporting.plotting import plot
+from tfagents_lite.running import recording
+from tfagents_lite.running.evaluation import Evaluator
 from tfagents_lite.spaces.task import Task
-from tfagents_lite.training import recording
-from tfagents_lite.training.evaluation import Evaluator
-from tfagents_lite.training.plotting import plot
 from tfagents_lite.values import whole_number
 
 

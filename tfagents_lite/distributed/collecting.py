@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.compute import metrics
 from tfagents_lite.distributed.crew import Crew, shares
 from tfagents_lite.distributed.shipping import Parcel
 from tfagents_lite.envs.host import Totals
 from tfagents_lite.envs.origin import Origin
+from tfagents_lite.experience.rollout import Rollout
 from tfagents_lite.policies.policy import Policy
-from tfagents_lite.replay.rollout import Rollout
+from tfagents_lite.running.collector import draws_for
+from tfagents_lite.running.loop import Learner, Loop, warn_of_new_episodes
 from tfagents_lite.spaces.task import Arrays
-from tfagents_lite.training import metrics
-from tfagents_lite.training.collector import draws_for
-from tfagents_lite.training.loop import Learner, Loop, warn_of_new_episodes
 
 
 class _Piece(NamedTuple):

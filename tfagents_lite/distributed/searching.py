@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.compute import metrics
 from tfagents_lite.distributed.crew import Crew, shares
 from tfagents_lite.distributed.shipping import Parcel
 from tfagents_lite.envs.host import Totals
 from tfagents_lite.envs.origin import Origin
+from tfagents_lite.running.population import Played
 from tfagents_lite.spaces.task import Task
-from tfagents_lite.training import metrics
-from tfagents_lite.training.population import Played
 
 
 class RemotePopulation:

@@ -81,7 +81,7 @@ class Worker:
         self, weights: Sequence[np.ndarray], info_keys: Sequence[str], *arguments: Any
     ) -> tuple[Any, Totals]:
         """Play some members of a population."""
-        from tfagents_lite.training.population import play_on_host
+        from tfagents_lite.running.population import play_on_host
 
         self._host.group.info_keys = info_keys
         self._policy.assign(weights)

@@ -11,6 +11,7 @@ import numpy as np
 from tfagents_lite.envs.origin import Origin, same_task_kwargs
 from tfagents_lite.envs.unsaved import Unsaved, fill_in
 from tfagents_lite.errors import FormatError, NotFoundError, SettingsError, SpaceError, UsageError
+from tfagents_lite.running.evaluation import Evaluation, Evaluator
 from tfagents_lite.serving.extras import env_kwargs_in, read_card
 from tfagents_lite.serving.rest import Server
 from tfagents_lite.serving.runtime import Runtime
@@ -18,7 +19,6 @@ from tfagents_lite.serving.signatures import to_wire
 from tfagents_lite.serving.versions import versions_in
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import Arrays, Task, tensor_names
-from tfagents_lite.training.evaluation import Evaluation, Evaluator
 from tfagents_lite.values import whole_number
 
 

@@ -1,0 +1,1 @@
+"""`Agent`: its parts, its settings' changes, and its state."""

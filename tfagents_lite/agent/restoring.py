@@ -1,0 +1,170 @@
+"""Putting stored state into an agent that was built under the same or other settings."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+
+from tfagents_lite.agent import changes, saving
+from tfagents_lite.agent.changes import Request
+from tfagents_lite.checkpoints.manifest import Manifest
+from tfagents_lite.errors import SettingsError
+from tfagents_lite.running.evaluation import Best
+from tfagents_lite.settings import AgentSettings, Kind
+from tfagents_lite.state import MisfitError, State, Stored, as_array
+from tfagents_lite.values import whole_number
+
+if TYPE_CHECKING:
+    from tfagents_lite.agent.agent import Agent
+
+_EPISODES: tuple[str, ...] = ("running/loop/", "running/own/", "running/previous/")
+_STEPS = ("replay/", "running/pending/", "running/acted")
+
+
+def refusal(kind: type[AgentSettings], changed: set[str], error: MisfitError) -> Exception | None:
+    """Blame a misfit on the subclass's own settings, if any of them changed."""
+    own = sorted(name for name in changed if not kind.is_built_in(name))
+    if not own:
+        return None
+    return SettingsError(
+        f"{', '.join(own)} cannot change, since the agent's state would not fit: {error}. "
+        "Leave it as it is, or train a new agent."
+    )
+
+
+def _plain(name: str | None) -> str:
+    return (name or "").removeprefix("tf/")
+
+
+def restore(
+    agent: "Agent",
+    manifest: Manifest,
+    state: State,
+    request: Request,
+    changed: set[str],
+    env_given: bool,
+) -> None:
+    world = agent._world
+    if "env_kwargs" in changed and world.id is not None:
+        world.origin  # noqa: B018 - fails now if they give other spaces
+    renamed = manifest.env_name is not None and _plain(world.name) != _plain(manifest.env_name)
+    chosen = env_given and request.replay is not None
+    changed = changed | {"env"} if renamed or chosen else set(changed)
+    if agent.seed != manifest.seed:
+        changed.add("seed")
+    # A function under another name may well make the same env, so its episodes are tried.
+    other_env = chosen or (renamed and None not in (world.id, manifest.env_id))
+    dropped = _EPISODES if other_env or changed & {"env_kwargs", "num_envs", "seed"} else ()
+    dropped += _STEPS if request.replay is False else ()
+    state = {name: x for name, x in state.items() if not name.startswith(dropped)}
+    stored = Stored(state, manifest.settings, frozenset(changed))
+    other_task = bool(changed & {"env", "env_kwargs"})
+
+    _restore_attributes(agent, manifest, stored, request)
+    agent._requested, agent._draws = manifest.requested, manifest.draws
+    agent._preset_steps, agent._unscored_step = manifest.preset_steps, manifest.unscored_step
+    agent._restore(stored)
+    agent._diverged, agent.best = manifest.diverged, None
+    if manifest.best is not None and not other_task:
+        names = stored.under("weights").state
+        named = {name: stored[f"best/{index}"] for index, name in enumerate(names)}
+        agent.best = Best(weights=agent._attributes().arrange(named), **dict(manifest.best))
+    if "behaviour" in stored:
+        _require_behaviour(agent, stored)
+    before = manifest.settings | {"seed": manifest.seed, "env": manifest.env_name}
+    after = agent.get_config() | {"seed": agent.seed, "env": world.name} if changed else {}
+    noted = changes.record(agent.steps, before, after, stored.changed)
+    agent.setting_changes = [*manifest.setting_changes, *noted]
+    if changed:
+        agent._score = None
+        with agent._placement.scope():
+            agent.settings_changed(stored.changed)
+    if other_task and request.replay is None and stored.under("replay") and agent.steps:
+        warnings.warn(
+            "The env has changed, and the agent will go on learning from the replay of the old "
+            "one. Choose with replay=False or replay=True.",
+            stacklevel=4,
+        )
+
+
+def _restore_attributes(
+    agent: "Agent", manifest: Manifest, stored: Stored, request: Request
+) -> None:
+    settings, attributes = agent.settings, agent._attributes()
+    given = [x for x in request.settings.values() if isinstance(x, keras.Layer)]
+    attributes.set_trainable(manifest.trainable, keep_frozen=given)
+    undecayed = [] if "optimizer" in stored.changed else manifest.without_weight_decay
+    agent._notice_freezing([w for name, w in attributes.weights().items() if name in undecayed])
+    attributes = agent._attributes()
+    flags = {name: x.trainable for name, x in attributes.switches().items()}
+    refrozen = any(flags.get(name, was) != was for name, was in manifest.trainable.items())
+
+    names = stored.changed & type(settings).model_fields.keys()
+    own = any(not settings.is_built_in(name) for name in names)
+    reshaped = own or any(settings.declared_kind(name) == Kind.CONVERTED for name in names)
+    attributes.restore(stored, may_differ=reshaped)
+    new_rate = own or bool({*request.settings, *names} & {*settings.rate_settings})
+    for key, optimizer in attributes.of_type(keras.Optimizer).items():
+        if (theirs := stored.under(f"state/{key}")) or not reshaped:
+            try:
+                agent._optimizers.restore(optimizer, theirs, keep_rate=not new_rate)
+            except MisfitError:
+                if not refrozen:
+                    raise
+
+
+def _require_behaviour(agent: "Agent", stored: Stored) -> None:
+    expected, found = stored["behaviour"], saving.behaviour(agent)
+    slack = 1e-2 * np.abs(expected).max() + 1e-4
+    if found.shape != expected.shape or not np.allclose(found, expected, 1e-5, slack, True):
+        raise MisfitError(
+            f"the models given as {', '.join(agent._built)} do not compute what the saved ones did"
+        )
+
+
+def configure(agent: "Agent", env: Any, request: Request) -> None:
+    """Build the agent again in place, around its present networks, and restore its state."""
+    name, kind, before = type(agent).__name__, agent.Settings, agent.settings
+    stored = agent.get_config()
+    kept = {k: v for k, v in dict(before).items() if k not in request.settings}
+    if "env_kwargs" in kept:
+        kept["env_kwargs"] = changes.needed_kwargs(before.env_kwargs, env)
+    settings = kind.read(name, changes.merged(kind, name, stored, kept, request.settings))
+    changed = changes.changed(settings, stored, kept) | changes.replaced(before, request.settings)
+    changes.refuse_fixed(settings, stored, changed)
+    seed = agent.seed if request.seed is None else whole_number("seed", request.seed, least=0)
+
+    manifest, live = saving.snapshot(agent, replay=True)
+    state = {k: x if k.startswith("replay/") else np.array(as_array(x)) for k, x in live.items()}
+    own = any(not kind.is_built_in(setting) for setting in changed)
+    reusable = {
+        key: made
+        for key, made in agent._made.items()
+        if "device" not in changed
+        and (not own if isinstance(made, keras.Layer) else request.replay is not False)
+    }
+    former = object.__new__(type(agent))
+    vars(former).update(vars(agent))
+    reseeded = {"seed"} if seed != agent.seed else set()
+    world = former._world.successor(env, settings, changed | reseeded)
+    try:
+        for attribute in former._from_build:
+            vars(agent).pop(attribute, None)
+        agent._world = world
+        with former._placement.scope():
+            agent._assemble(seed, reusable)
+        restore(agent, manifest, state, request, changed, env is not None)
+    except BaseException as error:
+        world.hand_over(former._world)
+        vars(agent).clear()
+        vars(agent).update(vars(former))
+        Stored(state, {}).assign(agent._attributes().state())
+        if isinstance(error, MisfitError):
+            raise refusal(kind, changed, error) or SettingsError(
+                f"Cannot change: {error}."
+            ) from None
+        raise
+    former._drop_programs()
+    former._world.hand_over(world)
+    agent._requested = former._requested

@@ -1,0 +1,189 @@
+"""An agent's envs: what it was given, what that implies for its settings, and their lifetime."""
+
+import copy
+from collections.abc import Set
+from typing import Any, NamedTuple
+
+from gymnasium import Space
+
+from tfagents_lite.envs.checking import warn_of_hazards
+from tfagents_lite.envs.host import Host
+from tfagents_lite.envs.origin import Origin, same_task_kwargs
+from tfagents_lite.envs.stream import Stream
+from tfagents_lite.errors import SettingsError, UsageError
+from tfagents_lite.running.evaluation import Evaluator, require_same_task
+from tfagents_lite.spaces.task import Task
+
+_OF_ENVS = {"env_kwargs", "num_envs", "subprocess", "workers", "exact_resume", "seed"}
+
+
+class StoredEnv(NamedTuple):
+    """What a checkpoint knows of an agent's env."""
+
+    task: Task
+    env_id: str | None
+    env_name: str | None
+
+
+class World:
+    """Makes envs when they are first needed, so that a loaded agent needs none to act."""
+
+    def __init__(
+        self,
+        env: Any,
+        spaces: tuple[Space | None, Space | None],
+        masked: bool,
+        settings: Any,
+        stored: StoredEnv | None,
+    ) -> None:
+        made = env is None or isinstance(env, Origin)
+        self._origin: Origin | None = env if made else Origin(env, settings.env_kwargs)
+        self._host: Host | None = None
+        self._stream: Stream | None = None
+        self.id, self.name = (stored.env_id, stored.env_name) if stored else (None, None)
+        self.settings = settings
+        if self._origin is not None:
+            if masked or any(space is not None for space in spaces):
+                raise SettingsError("Give an env, or observation_space and action_space; not both.")
+            self.id, self.name = self._origin.id, self._origin.name
+        if stored is not None:
+            self.task = stored.task
+            if self._origin is not None:
+                self.task = require_same_task(stored.task, self._origin)
+                self._require_size(self._origin.fixed_size)
+        elif self._origin is not None:
+            self._adapt(self._origin.fixed_size, self._origin.atari)
+            self.task = self._origin.task(self.settings.frame_stack)
+        elif spaces[0] is not None and spaces[1] is not None:
+            self._adapt(1, False)
+            self.task = Task(spaces[0], spaces[1], masked, self.settings.frame_stack)
+        else:
+            raise SettingsError(
+                "An agent needs an env, or both observation_space and action_space."
+            )
+        self._check_processes()
+        self._check_shares(resumed=stored is not None)
+        if not isinstance(env, Origin):
+            warn_of_hazards(self.task, self._origin)
+
+    def _adapt(self, size: int | None, atari: bool) -> None:
+        """Fill in the defaults that depend on the env."""
+        settings = self.settings
+        defaults: dict[str, Any] = {"frame_stack": 4, "clip_rewards": True} if atari else {}
+        if size is None and settings.workers:
+            defaults["num_envs"] = -(-settings.num_envs // settings.workers) * settings.workers
+        elif size is not None:
+            # With fewer envs than the default, a longer rollout keeps the batch its size.
+            length = getattr(settings, "rollout_length", 1)
+            defaults |= {
+                "num_envs": size,
+                "rollout_length": max(length, length * settings.num_envs // size),
+            }
+        unset = type(settings).model_fields.keys() - settings.model_fields_set
+        self.settings = settings.model_copy(
+            update={k: v for k, v in defaults.items() if k in unset}
+        )
+        self._require_size(size)
+
+    def _require_size(self, size: int | None) -> None:
+        if size is not None and self.settings.num_envs != size:
+            raise SettingsError(
+                f"num_envs is {self.settings.num_envs}, but there can only be {size} here. "
+                "To run more, give the env as an id or as a function that makes one."
+            )
+
+    def _check_processes(self) -> None:
+        settings = self.settings
+        if settings.subprocess and settings.workers:
+            raise SettingsError("Choose subprocess=True or workers, not both.")
+        can_copy = self.id is not None if self._origin is None else self._origin.factory is not None
+        if (
+            (settings.subprocess or settings.workers)
+            and not can_copy
+            and (self._origin or not self.name)
+        ):
+            raise SettingsError(
+                "subprocess and workers need a Gymnasium id, or a function that makes one "
+                "Gymnasium env. A TensorFlow env is faster inside the loop."
+            )
+
+    def _check_shares(self, resumed: bool) -> None:
+        size, workers = self.settings.num_envs, self.settings.workers
+        if hasattr(self.settings, "max_staleness"):
+            # Replay keeps its width, and any number of workers can take turns at filling it.
+            if workers and size % workers and not resumed:
+                raise SettingsError(
+                    f"num_envs is {size}, which {workers} workers cannot share equally."
+                )
+        elif workers > size:
+            raise SettingsError(f"num_envs is {size}, which is too few for {workers} workers.")
+
+    @property
+    def origin(self) -> Origin:
+        if self._origin is None:
+            if self.id is None:
+                how = "tfl.load(path, env=...)" if self.name else "an env in its constructor"
+                raise UsageError(f"This agent has no env to step. It needs {how}.")
+            origin = Origin(self.id, self.settings.env_kwargs)
+            require_same_task(self.task, origin)
+            self._origin = origin
+        return self._origin
+
+    @property
+    def host(self) -> Host:
+        """The Gymnasium envs that training steps."""
+        if self._host is None:
+            group = self.origin.group(self.settings.num_envs, self.settings.subprocess)
+            self._host = Host(group, self.task)
+        return self._host
+
+    def stream(self, seed: int) -> Stream:
+        """Training's episodes in `host`. They outlive the programs that step them."""
+        if self._stream is None:
+            self._stream = Stream(self.host, seed, self.settings.exact_resume)
+        return self._stream
+
+    def successor(self, env: Any, settings: Any, changed: Set[str]) -> "World":
+        """The envs under other settings. These are left as they are, and shared where they fit."""
+        if env is None and not changed & _OF_ENVS:
+            same = copy.copy(self)
+            same.settings = settings
+            return same
+        if env is None and self._origin is not None:
+            env = self._origin.given if "env_kwargs" in changed else self._origin
+        return World(env, (None, None), False, settings, StoredEnv(self.task, self.id, self.name))
+
+    def hand_over(self, successor: "World") -> None:
+        """Close what `successor` does not share."""
+        if self._host is not None and self._host is not successor._host:
+            self._host.group.close()
+        if self._origin is not None and self._origin is not successor._origin:
+            self._origin.close()
+
+    def separate(self, env: Any, **extra_kwargs: Any) -> Origin:
+        """`env`, or else a new copy of the agent's own; never one that training steps."""
+        mine = None if self._origin is None else self._origin.given
+        kwargs = self.settings.env_kwargs
+        if env is None:
+            env = self.id or mine
+            if env is None:
+                raise UsageError("This agent has no env of its own, so pass env.")
+        elif env is not mine:
+            kwargs = same_task_kwargs(env, self.name, kwargs)
+        same = getattr(env, "unwrapped", env) is getattr(mine, "unwrapped", mine)
+        if same and self._origin is not None and not self._origin.copyable:
+            raise UsageError(
+                "This agent trains on an env object, and playing in it would change its "
+                "training. Pass another one as env, or build the agent on an id or a function."
+            )
+        return Origin(env, {**kwargs, **extra_kwargs})
+
+    def evaluator(self, env: Any) -> Evaluator:
+        return Evaluator(self.separate(env), self.task, self.settings.subprocess)
+
+    def close(self) -> None:
+        if self._host is not None:
+            self._host.group.close()
+            self._host = self._stream = None
+        if self._origin is not None:
+            self._origin.close()

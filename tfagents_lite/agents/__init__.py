@@ -1,1 +1,0 @@
-"""`Agent`, the three kinds of learner, and one file per algorithm."""

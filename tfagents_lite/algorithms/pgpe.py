@@ -1,0 +1,151 @@
+"""Policy gradients with parameter-based exploration (Sehnke et al., 2010)."""
+
+import math
+from typing import Annotated, ClassVar, Literal, Self
+
+import keras
+import numpy as np
+import pydantic
+import tensorflow as tf
+
+from tfagents_lite import networks, ops
+from tfagents_lite.agent.search_agent import Generation, SearchAgent
+from tfagents_lite.errors import SettingsError
+from tfagents_lite.policies.kinds import ClippedPolicy, GreedyPolicy
+from tfagents_lite.running.population import flatten, unflatten
+from tfagents_lite.settings import (
+    Activation,
+    AgentSettings,
+    Converted,
+    Fixed,
+    Free,
+    Model,
+    OptimizerChoice,
+    Rate,
+)
+from tfagents_lite.values import Count, Flag, Fraction, NonNegative, Positive, Sizes, Word
+
+
+class PGPE(SearchAgent):
+    """Learns a Gaussian over the policy's weights from whole episodes' returns alone."""
+
+    class Settings(AgentSettings):
+        default_follows: ClassVar = {"learning_rate": "optimizer"}
+
+        num_envs: Converted[Count] = 33
+        hidden_units: Fixed[Sizes] = (16,)
+        activation: Fixed[Activation] = "tanh"
+        optimizer: Converted[OptimizerChoice] = "clipup"
+        learning_rate: Free[Rate] = 0.15
+        normalize_observations: Fixed[Flag] = True
+        population_size: Free[Annotated[Count, pydantic.Field(ge=2)]] = 32
+        mirrored: Free[Flag] = True
+        fitness: Free[Annotated[Literal["ranks", "raw"], Word]] = "ranks"
+        baseline_rate: Free[Fraction] = 0.1
+        sigma: Converted[Positive] = 0.3
+        sigma_learning_rate: Free[NonNegative] = 0.1
+        max_sigma_change: Free[Fraction] = 0.2
+        min_sigma: Free[Positive] = 1e-3
+        mean_episodes: Free[Count] = 1
+        max_episode_steps: Free[Count | None] = None
+        encoder: Fixed[Model] = None
+        actor: Fixed[Model] = None
+
+        @pydantic.model_validator(mode="after")
+        def _agree(self) -> Self:
+            if self.mirrored and self.population_size % 2:
+                raise ValueError(
+                    f"mirrored pairs need an even population_size, not {self.population_size}"
+                )
+            if self.min_sigma > self.sigma:
+                raise ValueError(f"sigma is {self.sigma}, below min_sigma, {self.min_sigma}")
+            if self.optimizer != "clipup" and "learning_rate" not in self.model_fields_set:
+                vars(self)["learning_rate"] = 0.02  # ClipUp's rate is a distance, and far larger.
+            return self
+
+    def build(self) -> None:
+        settings, actions = self.settings, self._task.actions
+
+        def default() -> keras.Model:
+            body, zeros = (settings.hidden_units, settings.activation), keras.initializers.Zeros()
+            return networks.mlp(actions.network_size, *body, output_initializer=zeros)
+
+        self.encoder, _, features = self._encode_example()
+        # A greedy choice needs only the outputs' order, and a finite range runs from -1 to 1.
+        harmless = ["tanh"] if actions.discrete or actions.bounded.all() else []
+        harmless += ["softmax", "sigmoid"] if actions.discrete and not actions.binary else []
+        self.actor = self._network("actor", default, features, [actions.network_size], harmless)
+        kind = GreedyPolicy if actions.discrete else ClippedPolicy
+        self.policy = self._once(
+            "policy", lambda: kind(self._preprocessor, self.encoder, self.actor)
+        )
+        self._baseline = tf.Variable(0.0, trainable=False)
+        self._sigmas: dict[int, np.ndarray] = {}
+        self._start_search()
+
+    def _start_search(self) -> None:
+        weights = self.policy.trainable_weights
+        if not weights:
+            raise SettingsError("The policy has no trainable weights to search among.")
+        self._searched = [(id(weight), math.prod(weight.shape)) for weight in weights]
+        # The policy's weights are the mean. This flat copy gives the optimizer one vector.
+        self._mean = keras.Variable(flatten(weights), name="mean")
+        start = self.settings.sigma
+        sigmas = [self._sigmas.get(key, np.full(size, start)) for key, size in self._searched]
+        self.sigma = keras.Variable(np.concatenate(sigmas), dtype="float32", trainable=False)
+        self.optimizer = self.make_optimizer(self._mean)
+
+    def _trainable_changed(self) -> None:
+        keys, sizes = zip(*self._searched, strict=True)
+        if keys != tuple(map(id, self.policy.trainable_weights)):
+            parts = np.split(self.sigma.numpy(), np.cumsum(sizes)[:-1])
+            self._sigmas = dict(zip(keys, parts, strict=True))
+            self._start_search()
+            self._prepare()
+
+    def _use_averages(self) -> bool:
+        averaged = super()._use_averages()
+        if averaged and self.updates:
+            self._move_policy()
+        return averaged
+
+    def _move_policy(self) -> None:
+        weights = self.policy.trainable_weights
+        for weight, value in zip(weights, unflatten(self._mean.value, weights), strict=True):
+            weight.assign(value)
+
+    def settings_changed(self, names: frozenset[str]) -> None:
+        if "sigma" in names:
+            self.sigma.assign(tf.fill(self.sigma.shape, self.settings.sigma))
+
+    def _noise(self, key: tf.Tensor) -> tf.Tensor:
+        count = self.settings.population_size // (2 if self.settings.mirrored else 1)
+        noise = self.sigma.value * tf.random.stateless_normal([count, *self.sigma.shape], key)
+        return tf.concat([noise, -noise], axis=0) if self.settings.mirrored else noise
+
+    def _fitness(self, returns: tf.Tensor) -> tf.Tensor:
+        if self.settings.fitness == "ranks":
+            return ops.centered_ranks(returns)
+        # Measured from one member, so that equal returns give exactly their own mean.
+        mean = returns[0] + tf.reduce_mean(returns - returns[0])
+        baseline = tf.where(self._updates > 0, self._baseline, mean)
+        self._baseline.assign(ops.moving_average(baseline, mean, self.settings.baseline_rate))
+        return returns - baseline
+
+    def train_step(self, batch: Generation, key: tf.Tensor) -> dict[str, tf.Tensor]:
+        settings, sigma = self.settings, tf.convert_to_tensor(self.sigma)
+        fitness = self._fitness(batch.returns)
+        ascent, widening = ops.pgpe_gradients(batch.noise, fitness, sigma)
+        if settings.mirrored:
+            # The same sum by pairs, so that a tie cancels exactly: ClipUp would blow up a crumb.
+            plus, minus = tf.split(fitness, 2)
+            ascent = ops.pgpe_gradients(tf.split(batch.noise, 2)[0], (plus - minus) / 2, sigma)[0]
+
+        self._mean.assign(flatten(self.policy.trainable_weights))
+        self.minimize(lambda: -tf.reduce_sum(ascent * self._mean.value), self._mean, self.optimizer)
+        self._move_policy()
+
+        limit = settings.max_sigma_change * sigma
+        change = tf.clip_by_value(settings.sigma_learning_rate * widening, -limit, limit)
+        self.sigma.assign(tf.maximum(sigma + change, settings.min_sigma))
+        return {"train/sigma": tf.reduce_mean(self.sigma.value)}

@@ -1,0 +1,1 @@
+"""Where tensor code runs, and how it is traced and compiled."""

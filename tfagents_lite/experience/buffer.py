@@ -1,0 +1,207 @@
+"""A replay buffer in `tf.Variable`s."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite import ops
+from tfagents_lite.experience.priorities import SumTree
+from tfagents_lite.experience.rollout import Rollout
+from tfagents_lite.experience.storage import Frames, Table, blank
+from tfagents_lite.spaces.fields import Field
+from tfagents_lite.spaces.task import Task
+
+_SHARE_FROM_BYTES = 1024
+# Room for the frames that start episodes. Shorter episodes make old steps leave early.
+_SPARE_FRAMES = 0.1
+_LEAST_PRIORITY = 1e-6
+
+
+class Sample(NamedTuple):
+    observation: dict[str, tf.Tensor]
+    action: tf.Tensor
+    reward: tf.Tensor
+    discount: tf.Tensor
+    next_observation: dict[str, tf.Tensor]
+    slot: tf.Tensor
+    priority: tf.Tensor | None
+
+
+class Layout:
+    """The sizes of a replay's arrays, known before any is allocated."""
+
+    def __init__(self, task: Task, action: tf.TensorSpec, settings: Mapping[str, Any]) -> None:
+        capacity, num_envs = settings["replay_capacity"], settings["num_envs"]
+        rollout_length = settings["rollout_length"]
+        self.priority_exponent = settings["priority_exponent"] if settings["prioritized"] else None
+        self.task, self.action, self.num_envs = task, action, num_envs
+        self.rows = max(-(-capacity // num_envs), rollout_length)
+        self.stack = task.frame_stack
+        self.shared = [f for f in task.inputs if self._is_shared(f)]
+        self.frames = math.ceil(self.rows * (1 + _SPARE_FRAMES)) + (self.stack + 1) * rollout_length
+        self.tables: dict[str, dict[str, tuple[int, ...]]] = {
+            "float32": {"action": tuple(action.shape), "reward": (), "terminated": (), "first": ()}
+        }
+        for field in task.fields:
+            if field not in self.shared:
+                columns = self.tables.setdefault(field.dtype.name, {})
+                columns[f"before/{field.name}"] = columns[f"after/{field.name}"] = field.shape
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for two layouts of one task if their replays can take each other's variables."""
+        return self.num_envs, self.rows, self.frames * bool(self.shared), self.priority_exponent
+
+    def column(self, name: str) -> int:
+        """Where a value starts in a row of the float32 table."""
+        shapes = self.tables["float32"]
+        return sum(map(math.prod, list(shapes.values())[: list(shapes).index(name)]))
+
+    @staticmethod
+    def _is_shared(field: Field) -> bool:
+        return field.stack > 1 or field.size * field.dtype.itemsize >= _SHARE_FROM_BYTES
+
+    @property
+    def bytes(self) -> int:
+        row = sum(
+            np.dtype(dtype).itemsize * sum(math.prod(shape) for shape in columns.values())
+            for dtype, columns in self.tables.items()
+        )
+        frame = sum(f.dtype.itemsize * math.prod(f.frame_shape) for f in self.shared)
+        return self.num_envs * (self.rows * (row + 8 * bool(frame)) + self.frames * frame)
+
+
+class Replay:
+    """A ring of rows, each with one step of every env. Step `t` of env `e` is in one slot.
+
+    Within one XLA program, write before reading: the other order copies every array.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self._exponent = layout, layout.priority_exponent
+        self._rows, self._envs = layout.rows, layout.num_envs
+        slots = self._rows * self._envs
+        self._tables = {name: Table(slots, shapes, name) for name, shapes in layout.tables.items()}
+        self._frames = {f.name: Frames(f, layout.frames, self._envs) for f in layout.shared}
+        # The first row still held, and the one to be written next, counted from the start.
+        self._span = blank((2,), tf.int64)
+        self.variables = {"span": self._span}
+        self.variables |= {f"table/{name}": t.variable for name, t in self._tables.items()}
+        self.variables |= {f"frames/{name}": f.variable for name, f in self._frames.items()}
+        if self._frames:
+            self._position = self.variables["position"] = blank((slots,), tf.int64)
+            # Room for a whole stack, in case the first step that arrives is mid-episode.
+            newest = tf.constant(layout.stack, tf.int64, (self._envs,))
+            self._newest = self.variables["newest"] = tf.Variable(newest, trainable=False)
+        self.tree = None if self._exponent is None else SumTree(slots)
+        if self.tree is not None:
+            self._top = self.variables["top_priority"] = tf.Variable(1.0, trainable=False)
+            self.variables |= {f"priority/{i}": v for i, v in enumerate(self.tree.levels)}
+
+    def __len__(self) -> int:
+        oldest, end = self._span.numpy()
+        return int(end - oldest) * self._envs
+
+    def _slots(self, row: tf.Tensor, env: tf.Tensor) -> tf.Tensor:
+        return tf.cast(row % self._rows, tf.int32) * self._envs + env
+
+    def _row_slots(self, start: tf.Tensor, count: int) -> tf.Tensor:
+        return self._slots(start + tf.range(count, dtype=tf.int64)[:, None], tf.range(self._envs))
+
+    def add(self, rollout: Rollout) -> None:
+        length = rollout.reward.shape[0]
+        oldest, start = tf.unstack(self._span)
+        slots = self._row_slots(start, length)
+        values = rollout._asdict()
+        values |= {f"before/{name}": x for name, x in rollout.observation.items()}
+        values |= {f"after/{name}": x for name, x in rollout.next_observation.items()}
+        for table in self._tables.values():
+            table.write(slots, values)
+        end = start + length
+        oldest = tf.maximum(oldest, end - self._rows)
+        if self.tree is not None:
+            self.tree.set(tf.reshape(slots, [-1]), tf.fill([length * self._envs], self._top))
+        if self._frames:
+            oldest = self._add_frames(rollout, slots, oldest, end)
+        self._span.assign(tf.stack([oldest, end]))
+
+    def _add_frames(
+        self, rollout: Rollout, slots: tf.Tensor, oldest: tf.Tensor, end: tf.Tensor
+    ) -> tf.Tensor:
+        """Store the frames, and return the first row whose own have not been overwritten."""
+        stack = self.layout.stack
+        added = 1 + stack * tf.cast(rollout.first, tf.int64)
+        position = self._newest + tf.cumsum(added, axis=0)
+        self._newest.assign(position[-1])
+        self._position.scatter_nd_update(tf.reshape(slots, [-1, 1]), tf.reshape(position, [-1]))
+        for name, frames in self._frames.items():
+            frames.write(position, rollout.observation[name], rollout.next_observation[name])
+
+        reach = min((stack + 1) * slots.shape[0], self._rows)
+        at_risk = self._row_slots(oldest, reach)
+        lost = tf.gather(self._position, at_risk) - stack <= position[-1] - self.layout.frames
+        lost = tf.reduce_any(lost, axis=1) & (oldest + tf.range(reach, dtype=tf.int64) < end)
+        if self.tree is not None:
+            self.tree.clear(tf.reshape(at_risk, [-1]), tf.repeat(lost, self._envs))
+        return oldest + tf.reduce_sum(tf.cast(lost, tf.int64))
+
+    def sample(
+        self,
+        count: int,
+        key: tf.Tensor,
+        n_step: int,
+        gamma: float,
+        scale_reward: Callable[[tf.Tensor], tf.Tensor],
+    ) -> Sample:
+        """Draw transitions of up to `n_step` steps, cut at an episode's end or the newest step."""
+        oldest, end = tf.unstack(self._span)
+        if self.tree is None:
+            bits = tf.random.stateless_uniform([count], key, None, None, tf.uint32)
+            pick = tf.bitwise.right_shift(tf.cast(bits, tf.int64) * (end - oldest) * self._envs, 32)
+            row, env, priority = (
+                oldest + pick // self._envs,
+                tf.cast(pick % self._envs, tf.int32),
+                None,
+            )
+        else:
+            slot, priority = self.tree.sample(count, key)
+            row = oldest + (tf.cast(slot // self._envs, tf.int64) - oldest) % self._rows
+            env = slot % self._envs
+        slot = last_slot = self._slots(row, env)
+        start = finish = self._read(slot)
+        if n_step == 1:
+            reward, discount = scale_reward(start["reward"]), gamma * (1.0 - start["terminated"])
+        else:
+            rows = row + tf.range(n_step, dtype=tf.int64)[:, None]
+            window = self._tables["float32"].read(self._slots(rows, env))
+            breaks = tf.maximum(window["first"], tf.cast(rows >= end, tf.float32))
+            cut = tf.concat([breaks[1:], tf.ones((1, count))], axis=0)
+            reward, discount, last = ops.n_step_return(
+                scale_reward(window["reward"]), window["terminated"], cut, gamma
+            )
+            last_slot = self._slots(row + tf.cast(last, tf.int64), env)
+            finish = self._read(last_slot)
+
+        before, after = {}, {}
+        for field in self.layout.task.fields:
+            name = field.name
+            if name in self._frames:
+                before[name] = self._frames[name].read(tf.gather(self._position, slot) - 1, env)
+                after[name] = self._frames[name].read(tf.gather(self._position, last_slot), env)
+            else:
+                before[name], after[name] = start[f"before/{name}"], finish[f"after/{name}"]
+        action = tf.cast(start["action"], self.layout.action.dtype)
+        return Sample(before, action, reward, discount, after, slot, priority)
+
+    def _read(self, slot: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {k: v for table in self._tables.values() for k, v in table.read(slot).items()}
+
+    def set_priorities(self, slot: tf.Tensor, td_error: tf.Tensor) -> None:
+        assert self.tree is not None
+        size = tf.where(tf.math.is_finite(td_error), tf.abs(td_error), 1.0)
+        priority = tf.pow(size + _LEAST_PRIORITY, self._exponent)
+        self.tree.set(slot, priority)
+        self._top.assign(tf.maximum(self._top, tf.reduce_max(priority)))

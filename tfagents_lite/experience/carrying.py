@@ -1,0 +1,130 @@
+"""Saving a replay, and restoring it into one of the same or another shape."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.experience.buffer import Layout, Replay
+from tfagents_lite.state import MisfitError, Rows, State, Stored
+
+# Where envs' steps are dealt anew, this many stay in a row. Each cut shortens n-step windows.
+_RUN = 256
+
+
+def _leading(variable: tf.Variable, count: int) -> Rows:
+    count = min(count, variable.shape[0])
+
+    def read(size: int) -> Iterator[np.ndarray]:
+        for start in range(0, count, size):
+            # A slice would copy the whole variable first.
+            with tf.device(variable.device):
+                block = tf.gather(variable, np.arange(start, min(start + size, count)))
+            yield block.numpy()
+
+    return Rows((count, *variable.shape[1:]), np.dtype(variable.dtype.as_numpy_dtype), read)
+
+
+def state_of(replay: Replay) -> State:
+    """The replay's variables, without the rows that have never been written."""
+    state: State = dict(replay.variables)
+    for name, variable in replay.variables.items():
+        if name.startswith("table/"):
+            state[name] = _leading(variable, int(state["span"].numpy()[1]) * replay.layout.num_envs)
+        elif name.startswith("frames/"):
+            frames = int(state["newest"].numpy().max()) + 1
+            state[name] = _leading(variable, frames * replay.layout.num_envs)
+    return state
+
+
+def _copy(rows: Rows, variable: tf.Variable, source: np.ndarray | None = None) -> None:
+    """Fill row `i` of `variable` from row `source[i]`, or without a `source` from row `i`."""
+    too_long = source is None and rows.shape[0] > variable.shape[0]
+    if too_long or rows.shape[1:] != tuple(variable.shape[1:]):
+        raise MisfitError(f"its replay has an array of shape {rows.shape}, not {variable.shape}")
+    source = np.arange(rows.shape[0]) if source is None else source
+    for start, block in rows.blocks():
+        places = np.flatnonzero((source >= start) & (source < start + len(block)))
+        with tf.device(variable.device):
+            variable.scatter_nd_update(places[:, None], block[source[places] - start])
+
+
+def _deal(count: int, old: int, layout: Layout) -> np.ndarray:
+    """For each new `[row, env]`, which of `count` steps in rows of `old` envs it holds.
+
+    Old steps stay in early rows, so that they leave first. The oldest are dropped if there
+    is no room, or repeated to fill a row.
+    """
+    new = layout.num_envs
+    kept = np.arange(max(0, count - layout.rows * new), count)
+    kept = np.concatenate([np.resize(kept, -len(kept) % new), kept])
+    size = -(-_RUN * max(old, new) // new) * new
+    blocks = np.split(kept, np.arange(len(kept) - size, 0, -size)[::-1])
+    return np.concatenate(
+        [x[np.argsort(x % old, kind="stable")].reshape(new, -1).T for x in blocks]
+    )
+
+
+def _convert(replay: Replay, stored: Stored, old: Layout) -> np.ndarray:
+    """Move the steps into another layout. Returns the slot that each one had."""
+    layout, variables = replay.layout, replay.variables
+    oldest, end = stored["span"]
+    steps = _deal(int(end - oldest) * old.num_envs, old.num_envs, layout)
+    slots = (steps + oldest * old.num_envs) % (old.rows * old.num_envs)
+    column = layout.column("first")
+    table = stored.entry("table/float32")
+    first = np.concatenate([block[:, column] > 0 for _, block in table.blocks()])[slots]
+    first[1:] |= steps[1:] != steps[:-1] + old.num_envs
+    if layout.shared:
+        # Each break takes a whole stack of frames, so the oldest rows may find no room.
+        needed = np.cumsum((1 + layout.stack * first)[::-1], axis=0).max(axis=1)
+        rows = np.searchsorted(needed + layout.stack, layout.frames, "right")
+        slots, first = slots[-rows:], first[-rows:]
+    first[0] = True
+    for name in layout.tables:
+        _copy(stored.entry(f"table/{name}"), variables[f"table/{name}"], slots.ravel())
+    starts = np.flatnonzero(first)
+    places = np.stack([starts, np.full_like(starts, column)], axis=1)
+    variables["table/float32"].scatter_nd_update(places, np.ones(len(starts), np.float32))
+    variables["span"].assign([0, len(slots)])
+    if layout.shared:
+        _convert_frames(replay, stored, old, slots, first)
+    return slots.ravel()
+
+
+def _convert_frames(
+    replay: Replay, stored: Stored, old: Layout, slots: np.ndarray, first: np.ndarray
+) -> None:
+    layout, variables = replay.layout, replay.variables
+    was, now = stored["position"][slots], np.cumsum(1 + layout.stack * first, axis=0) - 1
+    source = np.full((layout.frames, layout.num_envs), -1)
+    for back in range(layout.stack + 1):
+        frame = (was - back) % old.frames * old.num_envs + slots % old.num_envs
+        source[now - back, np.arange(layout.num_envs)] = frame
+    for name in (f"frames/{field.name}" for field in layout.shared):
+        _copy(stored.entry(name), variables[name], source.ravel())
+    variables["position"].scatter_nd_update(np.arange(now.size)[:, None], now.ravel())
+    variables["newest"].assign(now[-1])
+
+
+def restore(replay: Replay, stored: Stored, old: Layout) -> None:
+    """Fill a new replay from the state of one whose layout was `old`, unless it is that one."""
+    if not stored or stored.entry("span") is replay.variables["span"] or not stored["span"][1]:
+        return
+    if old.key == replay.layout.key:
+        for name, variable in replay.variables.items():
+            if name.startswith(("table/", "frames/")):
+                _copy(stored.entry(name), variable)
+            else:
+                stored.assign({name: variable})
+        return
+    slots, exponent = _convert(replay, stored, old), replay.layout.priority_exponent
+    if replay.tree is not None and exponent is not None:
+        # Without stored errors to go by, all steps start equal.
+        priority, top = np.ones(len(slots), np.float32), np.float32(1)
+        if old.priority_exponent:
+            power = exponent / old.priority_exponent
+            priority = stored["priority/0"].ravel()[slots] ** power
+            top = stored["top_priority"] ** power
+        replay.tree.set(tf.range(len(slots)), priority)
+        replay.variables["top_priority"].assign(top)

@@ -1,0 +1,1 @@
+"""An update and what it moves: optimizers, targets and counters."""

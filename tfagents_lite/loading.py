@@ -1,0 +1,167 @@
+"""Bringing an agent back from a checkpoint."""
+
+import contextlib
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfagents_lite.agent import changes, restoring
+from tfagents_lite.agent.agent import Agent
+from tfagents_lite.agent.changes import Request
+from tfagents_lite.agent.world import StoredEnv
+from tfagents_lite.algorithms import a2c, ddpg, dqn, pgpe, ppo, sac, td3
+from tfagents_lite.checkpoints.archive import Archive, DamagedError, checkpoints_in
+from tfagents_lite.checkpoints.manifest import Manifest
+from tfagents_lite.checkpoints.settings import decode_settings
+from tfagents_lite.envs.origin import canonical_id
+from tfagents_lite.errors import Error, FormatError, NotFoundError, SettingsError
+from tfagents_lite.networks.models import seeded
+from tfagents_lite.spaces.task import Task
+from tfagents_lite.state import MisfitError
+
+_BUILT_IN = {
+    f"tfagents_lite>{kind.__name__}": kind
+    for kind in (a2c.A2C, ddpg.DDPG, dqn.DQN, pgpe.PGPE, ppo.PPO, sac.SAC, td3.TD3)
+}
+# Room for the slots of a new optimizer, and for models that are built twice.
+_ALLOWED_PER_BYTE, _LEAST_ALLOWED = 16, 32 * 2**20
+_GIVE_MODELS = (
+    "If a model subclass has constructor arguments, give it get_config, or pass the model to "
+    "tfl.load again, as in tfl.load(path, q_network=...)."
+)
+
+
+def load(
+    path: str | os.PathLike[str],
+    env: Any = None,
+    custom_objects: Mapping[str, Any] | None = None,
+    *,
+    seed: int | None = None,
+    replay: bool | None = None,
+    **overrides: Any,
+) -> Any:
+    """Load an agent, ready to act or to train on exactly where it stopped.
+
+    Args:
+        path: A checkpoint, a folder of them, or a run's folder. From a folder the newest
+            one that is whole is taken.
+        env: Needed to train or evaluate on an env that is not registered under an id. Another
+            env with the same spaces fine-tunes the agent.
+        custom_objects: Classes and functions by name, as for Keras, agent subclasses included.
+        seed: As in `Agent.configure`.
+        replay: As in `Agent.configure`.
+        **overrides: Settings to change, as in `Agent.configure`, or models to give again.
+    """
+    path, request = Path(path), changes.Request(overrides, seed, replay)
+    if not path.is_dir():
+        return _load(path, env, custom_objects or {}, request)
+    found = checkpoints_in(path) or checkpoints_in(path / "checkpoints")
+    if not found:
+        hint = (
+            " It is an export: use tfl.load_policy." if any(path.glob("**/saved_model.pb")) else ""
+        )
+        raise NotFoundError(f"There is no checkpoint in {path}.{hint}")
+    for (_, newest), (_, older) in zip(found, found[1:], strict=False):  # noqa: RUF007
+        try:
+            return _load(newest, env, custom_objects or {}, request)
+        except DamagedError as error:
+            warnings.warn(f"{error} Falling back to {older.name}.", stacklevel=2)
+    return _load(found[-1][1], env, custom_objects or {}, request)
+
+
+def _agent_class(name: str, custom_objects: Mapping[str, Any]) -> type[Agent]:
+    short = name.rpartition(">")[2]
+    kind = (
+        _BUILT_IN.get(name)
+        or custom_objects.get(short)
+        or keras.saving.get_registered_object(name, custom_objects)
+    )
+    if not (isinstance(kind, type) and issubclass(kind, Agent)):
+        raise FormatError(
+            f"This checkpoint is of the agent class {short}. Register it with "
+            "keras.saving.register_keras_serializable, or pass "
+            f"custom_objects={{{short!r}: {short}}}."
+        )
+    return kind
+
+
+def _registered(env_id: str | None) -> str | None:
+    """The id, if it can be made without importing a module that the file names."""
+    if env_id is not None and ":" not in env_id:
+        with contextlib.suppress(Error):
+            return canonical_id(env_id)
+    return None
+
+
+@contextlib.contextmanager
+def _within_size_of(archive: Archive) -> Iterator[None]:
+    """A manifest could ask for any size of network. One that fits has its weights in the file."""
+    left = _LEAST_ALLOWED + _ALLOWED_PER_BYTE * archive.path.stat().st_size
+
+    def create(proceed: Callable[..., Any], **arguments: Any) -> Any:
+        nonlocal left
+        if callable(arguments["initial_value"]) and arguments["shape"] is not None:
+            left -= 4 * math.prod(arguments["shape"])
+        if left < 0:
+            raise MisfitError("its settings need larger networks than it holds")
+        return proceed(**arguments)
+
+    with tf.variable_creator_scope(create):
+        yield
+
+
+def _load(path: Path, env: Any, custom_objects: Mapping[str, Any], request: Request) -> Agent:
+    with contextlib.closing(Archive(path)) as archive, contextlib.ExitStack() as undo:
+        archive.verify()
+        manifest, state = archive.checked_manifest(), archive.state()
+        kind = _agent_class(manifest.agent, custom_objects)
+        changed: set[str] = set()
+        try:
+            with _within_size_of(archive):
+                settings, changed = _settings(kind, manifest, env, custom_objects, request, path)
+                task = Task.rebuild(manifest.task)
+                known = StoredEnv(task, _registered(manifest.env_id), manifest.env_name)
+                seed = manifest.seed if request.seed is None else request.seed
+                agent = kind(env, seed=seed, _stored=known, **settings)
+            undo.callback(agent.close)
+            restoring.restore(agent, manifest, state, request, changed, env is not None)
+        except MisfitError as error:
+            raise restoring.refusal(kind.Settings, changed, error) or FormatError(
+                f"{path} does not fit the rebuilt agent: {error}. {_GIVE_MODELS}"
+            ) from None
+        undo.pop_all()
+    return agent
+
+
+def _settings(
+    kind: type[Agent],
+    manifest: Manifest,
+    env: Any,
+    custom_objects: Mapping[str, Any],
+    request: Request,
+    path: Path,
+) -> tuple[dict[str, Any], set[str]]:
+    """The arguments that rebuild the agent, and which of them differ from the stored ones."""
+    stored = manifest.settings
+    with seeded(0):
+        kept = decode_settings(
+            {k: v for k, v in stored.items() if k not in request.settings}, custom_objects
+        )
+    if isinstance(kept.get("env_kwargs"), dict):
+        kept["env_kwargs"] = changes.needed_kwargs(kept["env_kwargs"], env)
+    try:
+        values = changes.merged(kind.Settings, kind.__name__, stored, kept, request.settings)
+        settings = kind.Settings.read(kind.__name__, values)
+    except SettingsError as error:
+        if error.problems.keys() & kept.keys():
+            raise FormatError(f"{path} has settings that do not fit: {error}") from None
+        raise
+    changed = changes.changed(settings, stored, kept)
+    changes.refuse_fixed(settings, stored, changed)
+    return values, changed

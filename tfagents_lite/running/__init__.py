@@ -1,0 +1,1 @@
+"""Playing in envs: `fit`, the loop, evaluation and video."""

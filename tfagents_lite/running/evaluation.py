@@ -1,0 +1,116 @@
+"""Scoring a policy on fresh episodes."""
+
+import dataclasses
+import secrets
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tfagents_lite.envs.episodes import play
+from tfagents_lite.envs.host import Host
+from tfagents_lite.envs.origin import Origin
+from tfagents_lite.errors import SpaceError
+from tfagents_lite.reporting.progress import EpisodeProgress, to_stderr
+from tfagents_lite.seeds import derive_seed
+from tfagents_lite.spaces.task import Arrays, Task
+from tfagents_lite.values import whole_number
+
+# Past the 27,000 steps at which Atari games stop themselves.
+ENDLESS_AFTER = 30_000
+_SIDE_BY_SIDE = 20
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Evaluation:
+    """The raw return and the length of each episode."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+
+    @property
+    def mean_return(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def std_return(self) -> float:
+        return float(self.returns.std())
+
+    def __repr__(self) -> str:
+        return (
+            f"Evaluation(mean_return={self.mean_return:.2f}, std_return={self.std_return:.2f}, "
+            f"episodes={len(self.returns)})"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Best:
+    """The agent at its best evaluation so far. `weights` are as `get_weights` gives them."""
+
+    mean_return: float
+    steps: int
+    weights: list[np.ndarray] = dataclasses.field(repr=False)
+
+
+def require_same_task(task: Task, origin: Origin) -> Task:
+    """The env's own task, which may hold its mask elsewhere, if the policy can act in it."""
+    theirs = origin.task(task.frame_stack)
+    difference = task.difference(theirs)
+    if difference:
+        origin.close()
+        raise SpaceError(
+            f"This policy was made for other spaces than {origin.name}'s: {difference}."
+        )
+    return theirs
+
+
+class Evaluator:
+    """Keeps its envs between evaluations."""
+
+    def __init__(self, origin: Origin, task: Task, subprocess: bool = False) -> None:
+        self.origin, self._subprocess = origin, subprocess
+        self._task = require_same_task(task, origin)
+        self._host: Host | None = None
+
+    def run(
+        self,
+        act: Callable[[Arrays], np.ndarray],
+        episodes: Any,
+        seed: Any,
+        max_steps: Any,
+        stop: Callable[[], bool] = lambda: False,
+        report: Callable[[str], None] = to_stderr,
+    ) -> Evaluation:
+        """`stop` is as in `play`. `report` gets a line now and then if this takes long."""
+        episodes = whole_number("episodes", episodes)
+        seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
+        limit = self.origin.time_limit or ENDLESS_AFTER
+        if max_steps is not None:
+            limit = whole_number("max_steps", max_steps)
+        widest = 1000 if self.origin.tensor_env else _SIDE_BY_SIDE
+        size = self.origin.fixed_size or min(episodes, widest)
+        if self._host is None or self._host.size != size:
+            self._release()
+            self._host = Host(self.origin.group(size, self._subprocess), self._task)
+        seeds = [derive_seed(seed, "evaluate", episode) for episode in range(episodes)]
+        progress = EpisodeProgress("evaluating", episodes, report)
+        returns, lengths, capped = play(
+            self._host, lambda seen, *_: act(seen), seeds, limit, stop, progress
+        )
+        if capped.any() and max_steps is None:
+            warnings.warn(
+                f"{capped.sum()} of {episodes} episodes had not ended after {limit:,} steps and "
+                "were cut there. Pass max_steps to choose the cap.",
+                stacklevel=3,
+            )
+        return Evaluation(returns, lengths)
+
+    def _release(self) -> None:
+        if self._host is not None:
+            self._host.group.close()
+            self._host = None
+
+    def close(self) -> None:
+        self._release()
+        self.origin.close()

@@ -1,0 +1,144 @@
+"""Cutting a run into epochs for callbacks, and into calls short enough to interrupt."""
+
+import contextlib
+import math
+import time
+import warnings
+from typing import Any
+
+from tfagents_lite.compute import metrics
+from tfagents_lite.envs.episodes import StoppedError
+from tfagents_lite.envs.host import Totals
+from tfagents_lite.errors import DivergedError, SettingsError
+from tfagents_lite.reporting.history import History
+from tfagents_lite.reporting.progress import Display
+from tfagents_lite.running import keras_callbacks
+from tfagents_lite.running.hooks import Callback, Hooks
+from tfagents_lite.values import whole_number
+
+__all__ = ["Callback", "Fit", "default_epoch"]
+
+_SECONDS_PER_CALL = 0.25
+_MOST_GROWTH = 16
+
+
+def default_epoch(steps: int) -> int:
+    """About a hundredth of `steps`, as a round number."""
+    wanted = max(steps / 100, 1000)
+    unit = 10 ** math.floor(math.log10(wanted))
+    return int(max(m * unit for m in (1, 2, 5) if m * unit <= wanted))
+
+
+class Fit:
+    def __init__(
+        self, agent: Any, last_step: int, callbacks: Any, verbose: Any, steps_per_epoch: Any
+    ) -> None:
+        self._agent, self._last, self._verbose = agent, last_step, verbose
+        if verbose not in ("auto", 0, 1, 2):
+            raise SettingsError(f"verbose is 'auto', 0, 1 or 2, not {verbose!r}.")
+        self._hooks = Hooks(callbacks, agent)
+        self._period = default_epoch(last_step - agent.steps)
+        if steps_per_epoch is not None:
+            self._period = whole_number("steps_per_epoch", steps_per_epoch)
+        self._steps, self._stride, self._calls = agent.steps, 1, 0
+        self._score: float | None = None
+        self._display: Display | None = None
+
+    def _report(self, text: str) -> None:
+        if self._display is not None:
+            self._display.note(text)
+
+    def run(self) -> History:
+        agent, hooks, history = self._agent, self._hooks, History()
+        agent.stop_training = False
+        hooks.tell("set_model", agent)
+        hooks.tell(
+            "set_params",
+            {
+                "epochs": -(-self._last // self._period),
+                "steps_per_epoch": self._period,
+                "last_step": self._last,
+                "verbose": self._verbose,
+                "callbacks": hooks.all,
+                "report": self._report,
+            },
+        )
+        try:
+            hooks.tell("on_train_begin", {})
+            logs = self._train(history)
+            hooks.tell("on_train_end", logs)
+        except BaseException as error:
+            hooks.wind_up("_release", error)
+            raise
+        hooks.wind_up("_release")
+        return history
+
+    def _train(self, history: History) -> dict[str, float]:
+        """Run the epochs and store the agent. Returns the last epoch's logs."""
+        agent, hooks = self._agent, self._hooks
+        logs: dict[str, float] = {}
+        if self._verbose:
+            task = f"{type(agent).__name__} on {agent._world.name}"
+            title = f"{task}, seed {agent.seed}, on {agent.device}"
+            self._display = Display(title, agent.steps, self._last, plain=self._verbose == 2)
+        try:
+            if any(callback._overdue for callback in hooks.ours):
+                logs, epoch = {"train/steps": self._steps}, (self._steps - 1) // self._period
+                hooks.end_epoch(epoch, logs, agent._metrics.tags, only_ours=True)
+                history._add(self._steps, logs)
+            while self._steps < self._last and not agent.stop_training:
+                logs = self._epoch(self._steps // self._period)
+                history._add(self._steps, logs)
+            hooks.wind_up("_store")
+            agent._use_averages()
+        except DivergedError as error:
+            # It is not saved, since that would push out a checkpoint that can still be trained.
+            if not keras_callbacks.stops_on_nan(hooks.all):
+                raise
+            warnings.warn(str(error), stacklevel=4)
+        except BaseException as error:
+            hooks.wind_up("_rescue", error)
+            raise
+        finally:
+            if self._display is not None:
+                self._display.close()
+        return logs
+
+    def _epoch(self, epoch: int) -> dict[str, float]:
+        agent, hooks = self._agent, self._hooks
+        first = steps = self._steps
+        end = min((epoch + 1) * self._period, self._last)
+        totals: Totals = {}
+        spent = 0.0
+        hooks.tell("on_epoch_begin", epoch, {})
+        while steps < end and not agent.stop_training:
+            hooks.tell("on_train_batch_begin", self._calls, {})
+            began = time.perf_counter()
+            more: Totals = {}
+            with contextlib.suppress(StoppedError):
+                more = agent._advance(min(self._stride, end - steps), hooks.info_keys)
+            self._steps = agent.steps
+            elapsed, done, steps = time.perf_counter() - began, self._steps - steps, self._steps
+            spent += elapsed
+            self._pace(done, elapsed, steps)
+            metrics.merge(totals, more)
+            so_far = metrics.means(totals)
+            self._score = so_far.get("train/return", self._score)
+            if self._display is not None:
+                self._display.show(steps, self._score)
+            hooks.tell("on_train_batch_end", self._calls, so_far)
+            self._calls += 1
+        logs = {"train/steps": steps, **metrics.means(totals), **agent._gauges(steps)}
+        if spent:
+            logs["train/steps_per_second"] = (steps - first) / spent
+        hooks.end_epoch(epoch, logs, agent._metrics.tags)
+        return logs
+
+    def _pace(self, done: int, elapsed: float, steps: int) -> None:
+        """Size the next call by time. The result of training does not depend on it."""
+        fitting = int(done * _SECONDS_PER_CALL / max(elapsed, 1e-6))
+        self._stride = max(1, min(fitting, _MOST_GROWTH * max(done, self._stride // _MOST_GROWTH)))
+        # Warm-up is far quicker than what follows, so it says nothing of the speed after it.
+        warmup = getattr(self._agent.settings, "warmup_steps", 0)
+        if steps - done <= warmup:
+            self._stride = max(1, min(self._stride, warmup - steps))

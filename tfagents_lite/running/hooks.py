@@ -1,0 +1,84 @@
+"""The hooks that `fit` calls, and the order in which callbacks get them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from tfagents_lite.running import keras_callbacks
+
+
+class Callback(keras.callbacks.Callback):
+    """A Keras callback with the hooks that reinforcement learning adds."""
+
+    # Those that add logs run before Keras's and the user's, and those that store them after.
+    _turn = 0
+    _tags: Sequence[str] = ()
+    _info_keys: Sequence[str] = ()
+    # Whether it has work left from the epoch at which an earlier `fit` was stopped.
+    _overdue = False
+
+    def _store(self) -> None:
+        """Called when training stops, before `on_train_end` may put older weights back."""
+
+    def _rescue(self) -> None:
+        """Called in place of `_store` and `on_train_end` when an exception ends training."""
+
+    def _release(self) -> None:
+        """Called however `fit` ends."""
+
+
+class _SharedRate(Callback):
+    """Moves every optimizer's rate, since Keras's callbacks know of one optimizer only."""
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.model._optimizers.follow(self.model.optimizer)
+
+    on_epoch_end = on_epoch_begin
+
+
+class Hooks:
+    """The callbacks of one `fit`, in their turns."""
+
+    def __init__(self, callbacks: Any, agent: Any) -> None:
+        given = keras_callbacks.accepted(callbacks, agent._optimizers.is_scheduled())
+        if any(isinstance(callback, keras_callbacks.RATE_SETTERS) for callback in given):
+            given.append(_SharedRate())
+        self.all = sorted(given, key=lambda callback: getattr(callback, "_turn", 0))
+        self.ours = [callback for callback in self.all if isinstance(callback, Callback)]
+        self.info_keys = tuple(key for callback in self.ours for key in callback._info_keys)
+
+    def tell(self, hook: str, *arguments: Any) -> None:
+        for callback in self.all:
+            getattr(callback, hook)(*arguments)
+
+    def end_epoch(
+        self, epoch: int, logs: dict[str, float], tags: Sequence[str], only_ours: bool = False
+    ) -> None:
+        """`tags` are those that the agent can log, whether or not it did in this epoch."""
+        added = [tag for callback in self.ours for tag in callback._tags]
+        blank = dict.fromkeys(["train/return", "train/length", *tags, *added], math.nan)
+        for callback in self.ours if only_ours else self.all:
+            # Keras's CSVLogger drops every key that its first row lacked.
+            needs_columns = isinstance(callback, keras.callbacks.CSVLogger) or getattr(
+                callback, "_needs_all_tags", False
+            )
+            callback.on_epoch_end(epoch, blank | logs if needs_columns else logs)
+
+    def wind_up(self, hook: str, error: BaseException | None = None) -> None:
+        """Call `hook` on each of ours, even if some fail.
+
+        Failures become notes on `error`. Without an `error`, the first of them is raised.
+        """
+        first = error
+        for callback in self.ours:
+            try:
+                getattr(callback, hook)()
+            except Exception as failure:
+                if first is None:
+                    first = failure
+                elif str(failure) != str(first):
+                    first.add_note(f"Then, as fit ended: {failure}")
+        if first is not None and first is not error:
+            raise first

@@ -1,0 +1,110 @@
+"""Episodes as pictures."""
+
+import contextlib
+import io
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from tfagents_lite.envs.groups import SerialGroup
+from tfagents_lite.envs.host import Host
+from tfagents_lite.envs.origin import Origin
+from tfagents_lite.errors import EnvError, SettingsError
+from tfagents_lite.files import atomic_write
+from tfagents_lite.running.evaluation import ENDLESS_AFTER, require_same_task
+from tfagents_lite.seeds import derive_seed
+from tfagents_lite.spaces.task import Arrays, Task
+
+# Browsers slow down a GIF whose frames are shorter than 20 ms.
+_MOST_GIF_FPS = 50
+_WIDEST_GIF = 480
+
+
+def renderable(make: Callable[..., Origin], env: Any, mode: str) -> Origin:
+    """Call `make(env, **kwargs)` so that its env draws itself. A twin is drawn by its original."""
+    if isinstance(env, str):
+        name = env.strip()
+        return make(name[3:] if name.lower().startswith("tf/") else name, render_mode=mode)
+    origin = make(env)
+    if origin.factory is None or origin.render_mode == mode:
+        return origin
+    origin.close()
+    try:
+        return make(env, render_mode=mode)
+    except TypeError as error:
+        raise EnvError(
+            f"The function that makes {origin.name} must take render_mode={mode!r}."
+        ) from error
+
+
+class Stage:
+    """One env in which a policy is watched."""
+
+    def __init__(self, origin: Origin, task: Task, mode: str) -> None:
+        self._origin, self._mode = origin, mode
+        task = require_same_task(task, origin)
+        group = origin.group(1)
+        if origin.render_mode != mode or not isinstance(group, SerialGroup) or group.size != 1:
+            group.close()
+            raise EnvError(
+                f"To be shown, {origin.name} must be one Gymnasium env with render_mode={mode!r}."
+            )
+        self._host, self._env = Host(group, task), group.steppers[0].env
+        self.fps = float(self._env.metadata.get("render_fps") or 30) / (4 if origin.atari else 1)
+        self.returns: list[float] = []
+
+    def frames(
+        self, act: Callable[[Arrays], np.ndarray], episodes: int, seed: int, max_steps: int | None
+    ) -> Iterator[Any]:
+        self.returns = []
+        for episode in range(episodes):
+            self._host.start([derive_seed(seed, "evaluate", episode)])
+            self.returns.append(0.0)
+            for _ in range(max_steps or self._origin.time_limit or ENDLESS_AFTER):
+                yield self._env.render() if self._mode == "rgb_array" else None
+                ((reward, *flags),) = self._host.step([0], act(self._host.observation))
+                self.returns[-1] += reward
+                if any(flags):
+                    break
+
+    def close(self) -> None:
+        self._host.group.close()
+        self._origin.close()
+
+
+def to_gif(frames: Iterable[np.ndarray], fps: float) -> bytes:
+    stride = int(np.ceil(fps / _MOST_GIF_FPS * 2))
+    images = []
+    for index, frame in enumerate(frames):
+        if index % stride == 0:
+            image = Image.fromarray(np.asarray(frame, np.uint8)).convert("RGB")
+            image.thumbnail((_WIDEST_GIF, _WIDEST_GIF))
+            images.append(image.quantize(128, Image.Quantize.FASTOCTREE))
+    file = io.BytesIO()
+    duration = round(1000 * stride / fps)
+    images[0].save(file, "GIF", save_all=True, append_images=images[1:], duration=duration, loop=0)
+    return file.getvalue()
+
+
+def require_video_name(path: Path) -> None:
+    if path.suffix.lower() not in (".gif", ".mp4"):
+        raise SettingsError(f"Cannot record to {path.name}: end the name in .gif or .mp4.")
+
+
+def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
+    if path.suffix.lower() == ".gif":
+        content = to_gif(frames, fps)
+    else:
+        import imageio.v2 as imageio
+
+        buffer = io.BytesIO()
+        writer = imageio.get_writer(buffer, format="mp4", fps=fps, macro_block_size=2)
+        with contextlib.closing(writer):
+            for frame in frames:
+                writer.append_data(frame)
+        content = buffer.getvalue()
+    with atomic_write(path) as file:
+        file.write(content)
