@@ -169,7 +169,7 @@ def slow_cartpole() -> gymnasium.Env:
 def _steps_per_second(agent: Any, steps: int) -> float:
     agent.fit(steps // 2, verbose=0)
     # Asynchronous workers start one by one, and the first need not wait for the last.
-    while agent.settings.workers and any(seat.starting for seat in agent._loop._crew._seats):
+    while agent.settings.workers and any(worker.starting for worker in agent._loop._pool._workers):
         agent.fit(steps // 8, verbose=0)
     return steps / seconds(lambda: agent.fit(steps, verbose=0))
 

@@ -14,12 +14,12 @@ import tensorflow as tf
 from tfagents_lite.agent import changes, restoring
 from tfagents_lite.agent.agent import Agent
 from tfagents_lite.agent.changes import Request
-from tfagents_lite.agent.world import StoredEnv
+from tfagents_lite.agent.envs import StoredEnv
 from tfagents_lite.algorithms import a2c, ddpg, dqn, pgpe, ppo, sac, td3
 from tfagents_lite.checkpoints.archive import Archive, DamagedError, checkpoints_in
 from tfagents_lite.checkpoints.manifest import Manifest
 from tfagents_lite.checkpoints.settings import decode_settings
-from tfagents_lite.envs.origin import canonical_id
+from tfagents_lite.envs.maker import canonical_id
 from tfagents_lite.errors import Error, FormatError, NotFoundError, SettingsError
 from tfagents_lite.networks.models import seeded
 from tfagents_lite.spaces.task import Task

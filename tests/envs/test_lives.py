@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.episodes import play
-from tfagents_lite.envs.host import Host
-from tfagents_lite.envs.origin import Origin
-from tfagents_lite.envs.stream import Stream
+from tfagents_lite.envs.maker import EnvMaker
+from tfagents_lite.envs.stream import EpisodeStream
 
 GAME = "ALE/SpaceInvaders-v5"
 FIRE = np.array([1])
@@ -28,30 +28,30 @@ def own_function(lives=True):
 
 
 @contextlib.contextmanager
-def host_of(env, subprocess=False, **kwargs):
-    with contextlib.closing(Origin(env, kwargs)) as origin:
-        task = origin.task(2)
-        with contextlib.closing(origin.group(1, subprocess)) as group:
-            yield Host(group, task)
+def batch_of(env, subprocess=False, **kwargs):
+    with contextlib.closing(EnvMaker(env, kwargs)) as maker:
+        task = maker.task(2)
+        with contextlib.closing(maker.pool(1, subprocess)) as pool:
+            yield EnvBatch(pool, task)
 
 
-def first_game(host):
+def first_game(envs):
     """The logs of the first game, and the steps at which the learner saw a termination."""
-    stream, ends = Stream(host, 0, record=True), []
+    stream, ends = EpisodeStream(envs, 0, record=True), []
     stream.start()
     while not (logs := stream.drain()):
         seen, _, signals = stream.step(FIRE)
         assert signals[0, 1] == signals[0, 2]
         if signals[0, 1]:
-            ends.append(host.steps[0])
+            ends.append(envs.steps[0])
             np.testing.assert_array_equal(*seen["observation"][0])
     return logs, ends
 
 
 @functools.cache
 def whole_game():
-    with host_of(GAME) as host:
-        return first_game(host)
+    with batch_of(GAME) as envs:
+        return first_game(envs)
 
 
 @pytest.mark.parametrize(
@@ -65,8 +65,8 @@ def whole_game():
     ids=["id", "own function in a subprocess", "wrapped vector env", "async vector env"],
 )
 def test_training_ends_an_episode_at_each_life_and_logs_the_whole_game(env, options):
-    with host_of(env, **options) as host:
-        logs, ends = first_game(host)
+    with batch_of(env, **options) as envs:
+        logs, ends = first_game(envs)
     assert len(ends) == 3
     assert (logs, ends[-1:]) == whole_game()
 
@@ -74,18 +74,18 @@ def test_training_ends_an_episode_at_each_life_and_logs_the_whole_game(env, opti
 def test_evaluation_scores_whole_games_and_leaves_the_users_wrapper_as_it_was():
     env, scores = own_function(), []
     for game in (env, own_function(lives=False)):
-        with host_of(game) as host:
-            scores.append(play(host, lambda *_: FIRE, [0], 9999))
+        with batch_of(game) as envs:
+            scores.append(play(envs, lambda *_: FIRE, [0], 9999))
     np.testing.assert_array_equal(*scores)
     assert env.get_wrapper_attr("terminal_on_life_loss")
 
 
 def test_a_game_resumes_exactly_just_after_a_lost_life():
-    with host_of(own_function) as first, host_of(own_function) as second:
-        stream = Stream(first, 0, record=True)
+    with batch_of(own_function) as first, host_of(own_function) as second:
+        stream = EpisodeStream(first, 0, record=True)
         stream.start()
         while not stream.step(FIRE)[2][0, 1]:
             pass
         saved = stream.snapshot()
         assert saved["lengths"] == saved["steps"]
-        assert Stream(second, 0, True).restore(saved, first.observation, FIRE.dtype) is None
+        assert EpisodeStream(second, 0, True).restore(saved, first.observation, FIRE.dtype) is None

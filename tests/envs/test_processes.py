@@ -62,9 +62,9 @@ def test_children_outlive_a_stop_signal_until_they_are_closed(number, monkeypatc
         send(child, message)
 
     monkeypatch.setattr(processes._Child, "send", signal_then_send)
-    with contextlib.closing(processes.ProcessGroup(Counter, 1, False)) as group:
-        group.start([0])
-        assert [group.step([0], [0])[0][0] for _ in range(2)] == [1, 2]
+    with contextlib.closing(processes.ProcessPool(Counter, 1, False)) as pool:
+        pool.start([0])
+        assert [pool.step([0], [0])[0][0] for _ in range(2)] == [1, 2]
     assert not env_processes()
     assert number not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
@@ -79,6 +79,6 @@ def test_an_env_in_a_subprocess_can_terminate_its_own_simulators():
         return {"observation": [program.wait(), fork.exitcode]}
 
     env = functools.partial(Counter, trouble=stop_simulators)
-    with contextlib.closing(processes.ProcessGroup(env, 1, False)) as group:
-        group.start([0])
-        assert group.step([0], [0])[0][0] == [-signal.SIGTERM] * 2
+    with contextlib.closing(processes.ProcessPool(env, 1, False)) as pool:
+        pool.start([0])
+        assert pool.step([0], [0])[0][0] == [-signal.SIGTERM] * 2

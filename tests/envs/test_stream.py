@@ -5,14 +5,14 @@ import numpy as np
 from gymnasium import spaces
 
 from tests.helpers.envs import Counter
-from tfagents_lite.envs.host import Host
-from tfagents_lite.envs.origin import Origin
-from tfagents_lite.envs.stream import Stream
+from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.envs.maker import EnvMaker
+from tfagents_lite.envs.stream import EpisodeStream
 
 
 def stream_of(size, length):
-    origin = Origin(functools.partial(Counter, length, action_space=spaces.Discrete(1000)))
-    return Stream(Host(origin.group(size), origin.task(1)), 0, record=True)
+    maker = EnvMaker(functools.partial(Counter, length, action_space=spaces.Discrete(1000)))
+    return EpisodeStream(EnvBatch(maker.pool(size), maker.task(1)), 0, record=True)
 
 
 def test_saving_and_restoring_episodes_takes_memory_in_proportion_to_the_envs():

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import tfagents_lite as tfl
 from tests.helpers.agents import ROOT, small
-from tfagents_lite.distributed.shipping import Parcel, Unpacked
+from tfagents_lite.distributed.shipping import LoadedBundle, PolicyBundle
 from tfagents_lite.errors import StorageError
 from tfagents_lite.serving import paths
 
@@ -38,8 +38,8 @@ def test_a_policy_exports_to_a_folder_of_any_name(kind, odd_temporary_folder):
 
 def test_a_policy_reaches_workers_through_a_temporary_folder_of_any_name(odd_temporary_folder):
     weight = tf.Variable(3.0)
-    parcel = Parcel({"scale": (lambda x: x * weight, [tf.TensorSpec(())])}, [weight])
-    assert Unpacked(parcel.files)("scale", 2.0) == 6
+    bundle = PolicyBundle({"scale": (lambda x: x * weight, [tf.TensorSpec(())])}, [weight])
+    assert LoadedBundle(bundle.files)("scale", 2.0) == 6
 
 
 @pytest.mark.parametrize(

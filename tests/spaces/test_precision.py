@@ -9,7 +9,7 @@ from gymnasium import spaces
 import tfagents_lite as tfl
 from tests.helpers.envs import Counter
 from tfagents_lite.envs.checking import warn_of_hazards
-from tfagents_lite.envs.origin import Origin
+from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.spaces.task import Task
 
 ANY = spaces.Box(-np.inf, np.inf, (2,), np.float64)
@@ -95,6 +95,6 @@ def test_a_tensorflow_envs_values_are_judged_before_training():
         def advance(self, state, action, key):
             return state + 1, tf.zeros(self.num_envs), tf.zeros(self.num_envs, tf.bool)
 
-    origin = Origin(Ticking)
+    maker = EnvMaker(Ticking)
     with pytest.warns(UserWarning, match=r"observation\[0\] runs from 1700000000"):
-        warn_of_hazards(origin.task(1), origin)
+        warn_of_hazards(maker.task(1), maker)

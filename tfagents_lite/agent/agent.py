@@ -18,10 +18,10 @@ from tfagents_lite import presets
 from tfagents_lite.agent import restoring, saving
 from tfagents_lite.agent.acting import Calls
 from tfagents_lite.agent.changes import Request
+from tfagents_lite.agent.envs import AgentEnvs, StoredEnv
 from tfagents_lite.agent.learner import Learner
-from tfagents_lite.agent.world import StoredEnv, World
 from tfagents_lite.checkpoints.settings import encode_settings
-from tfagents_lite.envs.host import Totals
+from tfagents_lite.envs.batch import Totals
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.networks.models import seeded
 from tfagents_lite.policies.preprocessing import Tensors
@@ -63,7 +63,7 @@ class Agent(Learner):
         stored: StoredEnv | None = settings.pop("_stored", None)
         seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
         given = self.Settings.read(type(self).__name__, settings)
-        self._world = World(env, (observation_space, action_space), masked, given, stored)
+        self._world = AgentEnvs(env, (observation_space, action_space), masked, given, stored)
         self.stop_training = False
         self.best: Best | None = None
         self._requested = self._draws = 0
@@ -177,7 +177,7 @@ class Agent(Learner):
             raise SettingsError("fit needs the number of steps, such as fit(50_000).")
         steps = whole_number("steps", self._preset_steps if steps is None else steps, least=0)
         self._require_health("train on")
-        self._world.origin  # noqa: B018 - fails now if there is no env
+        self._world.maker  # noqa: B018 - fails now if there is no env
         run = fitting.Fit(self, self._requested + steps, callbacks, verbose, steps_per_epoch)
         self._requested += steps
         self._score = None
@@ -246,7 +246,7 @@ class Agent(Learner):
     def _evaluate(self, evaluator: Evaluator, *arguments: Any) -> Evaluation:
         result = evaluator.run(self._best_actions, *arguments)
         self._score = {
-            "env": evaluator.origin.name,
+            "env": evaluator.maker.name,
             "mean_return": result.mean_return,
             "std_return": result.std_return,
             "episodes": len(result.returns),

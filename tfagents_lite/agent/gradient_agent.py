@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfagents_lite.agent.agent import Agent
 from tfagents_lite.compute import metrics
 from tfagents_lite.compute.placement import Jit
-from tfagents_lite.envs.host import Totals, read_outcome
+from tfagents_lite.envs.batch import Totals, read_outcome
 from tfagents_lite.errors import SpaceError, UsageError
 from tfagents_lite.experience.rollout import Rollout
 from tfagents_lite.learning.rewards import RewardScaler
@@ -96,7 +96,7 @@ class GradientAgent(Agent):
         return dict(self._program("update", self._update, Jit.UPDATE)(batch))
 
     def _make_loop(self) -> loop.Loop:
-        settings, origin, size = self.settings, self._world.origin, self._noise_size()
+        settings, maker, size = self.settings, self._world.maker, self._noise_size()
         learner = loop.Learner(
             self._task,
             self._seed,
@@ -111,9 +111,9 @@ class GradientAgent(Agent):
             self._learn,
             self._metrics.healthy,
         )
-        if origin.tensor_env is not None:
+        if maker.tensor_env is not None:
             whole = self._jit == Jit.LOOP
-            return loop.TensorLoop(learner, origin, self._saved_loop, settings.run_eagerly, whole)
+            return loop.TensorLoop(learner, maker, self._saved_loop, settings.run_eagerly, whole)
         inline = self._placement.on_host and not settings.run_eagerly and not settings.workers
         if self._jit >= Jit.LEARNING or not inline:
             learner = learner._replace(learn=self._program("learn", self._learn, Jit.LEARNING))
@@ -121,7 +121,7 @@ class GradientAgent(Agent):
             from tfagents_lite.distributed.collecting import RemoteLoop
 
             staleness = settings.max_staleness if self._off_policy else None
-            return RemoteLoop(learner, origin, self.policy, self._saved_loop, settings, staleness)
+            return RemoteLoop(learner, maker, self.policy, self._saved_loop, settings, staleness)
         if not inline:
             learner = learner._replace(
                 draw=self._program("draw", self._draw, Jit.LEARNING),

@@ -13,7 +13,7 @@ from tfagents_lite.compute import placement
 from tfagents_lite.compute.compiling import Traced
 from tfagents_lite.compute.metrics import Metrics
 from tfagents_lite.compute.placement import Jit, Placement
-from tfagents_lite.envs.host import Totals
+from tfagents_lite.envs.batch import Totals
 from tfagents_lite.errors import DivergedError, UsageError
 from tfagents_lite.learning import gradients
 from tfagents_lite.learning.attributes import Attributes

@@ -47,7 +47,7 @@ def restore(
 ) -> None:
     world = agent._world
     if "env_kwargs" in changed and world.id is not None:
-        world.origin  # noqa: B018 - fails now if they give other spaces
+        world.maker  # noqa: B018 - fails now if they give other spaces
     renamed = manifest.env_name is not None and _plain(world.name) != _plain(manifest.env_name)
     chosen = env_given and request.replay is not None
     changed = changed | {"env"} if renamed or chosen else set(changed)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfagents_lite.agent.agent import Agent
 from tfagents_lite.compute import metrics
 from tfagents_lite.compute.placement import Jit
-from tfagents_lite.envs.host import Totals
+from tfagents_lite.envs.batch import Totals
 from tfagents_lite.envs.tensors import FlatEnvironment, Tensors
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.experience.rollout import Rollout
@@ -41,7 +41,7 @@ class SearchAgent(Agent):
         self._members = functools.cache(lambda: self._blank((rows, size)))
         self._asked = False
         self._seen = np.zeros((3, self._preprocessor.width))
-        self._crew: Any = None
+        self._pool: Any = None
 
     def _blank(self, shape: tuple[int, int]) -> tf.Variable:
         with tf.init_scope(), self._placement.scope():
@@ -75,10 +75,10 @@ class SearchAgent(Agent):
 
     @property
     def _max_steps(self) -> int:
-        return self.settings.max_episode_steps or self._world.origin.time_limit or ENDLESS_AFTER
+        return self.settings.max_episode_steps or self._world.maker.time_limit or ENDLESS_AFTER
 
     def _generation_in_graph(self) -> Any:
-        settings, env = self.settings, self._world.origin.tensor_env
+        settings, env = self.settings, self._world.maker.tensor_env
         assert env is not None
         halves = 2 if settings.mirrored else 1
         sizes = [settings.population_size // halves] * halves + [settings.mean_episodes]
@@ -119,10 +119,10 @@ class SearchAgent(Agent):
         if settings.workers:
             played, totals = self._remote().play(size, seeds, self._max_steps, info_keys)
         else:
-            host = self._world.host
-            host.group.info_keys = info_keys
-            played = population.play_on_host(
-                host,
+            envs = self._world.envs
+            envs.pool.info_keys = info_keys
+            played = population.play_in_envs(
+                envs,
                 self._act_as_members,
                 rows,
                 size,
@@ -130,23 +130,23 @@ class SearchAgent(Agent):
                 self._max_steps,
                 lambda: self.stop_training,
             )
-            totals = host.drain_info()
+            totals = envs.drain_info()
         self._program("learn", self._learn, Jit.UPDATE)(noise, Played(*map(tf.constant, played)))
         return totals
 
     def _remote(self) -> Any:
         from tfagents_lite.distributed.searching import RemotePopulation
 
-        if self._crew is None:
+        if self._pool is None:
             variables = [*self.policy.variables, self._members()]
-            self._crew = RemotePopulation(
-                self._member_step, variables, self._world.origin, self._task, self.settings
+            self._pool = RemotePopulation(
+                self._member_step, variables, self._world.maker, self._task, self.settings
             )
-        return self._crew
+        return self._pool
 
     def _advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
         self._asked = False
-        if self._world.origin.tensor_env is None:
+        if self._world.maker.tensor_env is None:
             extra, totals = self._run(lambda: self._generation_on_host(info_keys))
             metrics.merge(totals, extra)
             return totals
@@ -244,9 +244,9 @@ class SearchAgent(Agent):
         self._stop_workers()
 
     def _stop_workers(self) -> None:
-        if self._crew is not None:
-            self._crew.close()
-            self._crew = None
+        if self._pool is not None:
+            self._pool.close()
+            self._pool = None
 
     def close(self) -> None:
         self._stop_workers()

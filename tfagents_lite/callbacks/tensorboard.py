@@ -63,7 +63,7 @@ class TensorBoard(Periodic):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin()
         agent = self.model
-        if self._info_keys and agent._world.origin.tensor_env is not None:
+        if self._info_keys and agent._world.maker.tensor_env is not None:
             raise SettingsError("info_keys needs a Gymnasium env: a TensorFlow env has no info.")
         with storage_errors(self.log_dir):
             self.log_dir.mkdir(parents=True, exist_ok=True)

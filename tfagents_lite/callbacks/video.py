@@ -11,7 +11,7 @@ from tfagents_lite.envs.episodes import StoppedError
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.files import atomic_write
 from tfagents_lite.reporting.progress import EpisodeProgress
-from tfagents_lite.running.recording import Stage, renderable, to_gif
+from tfagents_lite.running.recording import Recorder, renderable, to_gif
 from tfagents_lite.values import whole_number
 
 _VIDEOS_PER_RUN = 5
@@ -39,7 +39,7 @@ class Video(Periodic):
         super().__init__(every)
         self.directory = None if directory is None else Path(directory)
         self.env, self.max_steps = env, whole_number("max_steps", max_steps)
-        self._stage: Stage | None = None
+        self._recorder: Recorder | None = None
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin()
@@ -48,20 +48,20 @@ class Video(Periodic):
             raise SettingsError("Video needs a directory, or a TensorBoard callback beside it.")
         self._open()
 
-    def _open(self) -> Stage:
+    def _open(self) -> Recorder:
         self._release()
         world = self.model._world
-        origin = renderable(world.separate, world.id if self.env is None else self.env, "rgb_array")
-        self._stage = Stage(origin, world.task, "rgb_array")
-        return self._stage
+        maker = renderable(world.separate, world.id if self.env is None else self.env, "rgb_array")
+        self._recorder = Recorder(maker, world.task, "rgb_array")
+        return self._recorder
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if not self._due(max(1, self.params["last_step"] // _VIDEOS_PER_RUN)):
             return
         agent = self.model
-        stage = self._open() if self._new_changes() or self._stage is None else self._stage
+        recorder = self._open() if self._new_changes() or self._recorder is None else self._recorder
         try:
-            gif = to_gif(self._frames(stage), stage.fps)
+            gif = to_gif(self._frames(recorder), recorder.fps)
         except StoppedError:
             return
         for board in self._boards:
@@ -70,9 +70,9 @@ class Video(Periodic):
             with atomic_write(self.directory / f"step-{agent.steps:012d}.gif") as file:
                 file.write(gif)
 
-    def _frames(self, stage: Stage) -> Iterator[Any]:
+    def _frames(self, recorder: Recorder) -> Iterator[Any]:
         agent, progress = self.model, EpisodeProgress("recording", 1, self.params["report"])
-        frames = stage.frames(agent._best_actions, 1, agent.seed, self.max_steps)
+        frames = recorder.frames(agent._best_actions, 1, agent.seed, self.max_steps)
         for steps, frame in enumerate(frames):
             if agent.stop_training:
                 raise StoppedError
@@ -80,6 +80,6 @@ class Video(Periodic):
             yield frame
 
     def _release(self) -> None:
-        stage, self._stage = self._stage, None
-        if stage is not None:
-            stage.close()
+        recorder, self._recorder = self._recorder, None
+        if recorder is not None:
+            recorder.close()

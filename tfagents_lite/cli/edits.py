@@ -13,7 +13,7 @@ from tfagents_lite.checkpoints.plain import for_people, to_json
 from tfagents_lite.checkpoints.settings import decode_settings, readable
 from tfagents_lite.cli import runs
 from tfagents_lite.cli.plan import RUN_KEYS, Plan
-from tfagents_lite.envs.origin import canonical_id
+from tfagents_lite.envs.maker import canonical_id
 from tfagents_lite.errors import Error, SettingsError
 
 

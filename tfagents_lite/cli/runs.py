@@ -22,7 +22,7 @@ from tfagents_lite.cli.process import set_threads, threads_for
 from tfagents_lite.cli.progress_file import NAME as PROGRESS
 from tfagents_lite.cli.progress_file import ProgressFile, read_history
 from tfagents_lite.cli.signals import Signals
-from tfagents_lite.envs.origin import Origin
+from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.errors import Error, NotFoundError, SettingsError, StorageError
 from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
 from tfagents_lite.reporting.plotting import plot
@@ -74,8 +74,8 @@ def check_settings(plan: Plan) -> Any:
 def prepare(plan: Plan) -> Any:
     """Check the settings and choose the threads, before TensorFlow starts. Returns the env."""
     settings, env = check_settings(plan), resolve_env(plan.trusted_env())
-    with contextlib.closing(Origin(env, settings.env_kwargs)) as origin:
-        images = any(field.image_axes for field in origin.task(1).inputs)
+    with contextlib.closing(EnvMaker(env, settings.env_kwargs)) as maker:
+        images = any(field.image_axes for field in maker.task(1).inputs)
     set_threads(threads_for(dict(settings), images))
     return env
 

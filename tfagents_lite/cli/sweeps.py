@@ -25,7 +25,7 @@ from tfagents_lite.cli.envs import resolve_env
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.progress_file import read_history
 from tfagents_lite.distributed import cluster
-from tfagents_lite.envs.origin import Origin
+from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.errors import SettingsError, StorageError
 from tfagents_lite.files import atomic_write, lock_folder
 from tfagents_lite.reporting.plotting import plot
@@ -107,7 +107,7 @@ def sweep(plan: Plan, seeds_text: str, grid_arguments: Sequence[str], out: Path 
     cells = list(itertools.islice(itertools.product(*grid.values()), _MOST_RUNS + 1))
     if len(cells) * len(seeds) > _MOST_RUNS:
         raise SettingsError(f"A sweep can have at most {_MOST_RUNS:,} runs.")
-    Origin(resolve_env(plan.trusted_env()), runs.check_settings(plan).env_kwargs).close()
+    EnvMaker(resolve_env(plan.trusted_env()), runs.check_settings(plan).env_kwargs).close()
     plans = {}
     for cell in cells:
         chosen = dict(zip(grid, cell, strict=True))

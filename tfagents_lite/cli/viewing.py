@@ -14,7 +14,7 @@ from tfagents_lite.cli.envs import resolve_env
 from tfagents_lite.cli.process import has_display
 from tfagents_lite.cli.progress_file import read_history
 from tfagents_lite.cli.runs import SETTINGS, read_plan
-from tfagents_lite.envs.origin import Origin, same_task_kwargs
+from tfagents_lite.envs.maker import EnvMaker, same_task_kwargs
 from tfagents_lite.envs.unsaved import fill_in
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.reporting.plotting import plot
@@ -36,7 +36,7 @@ class _Player:
         self.env, self._kwargs = resolve_env(env), dict(env_kwargs)
         self.task: Task
 
-    def meet(self, env: Any, **extra: Any) -> Origin:
+    def env_for(self, env: Any, **extra: Any) -> EnvMaker:
         if self._checkpoint:
             trained = same_task_kwargs(
                 env, self.policy._world.name, self.policy.settings.env_kwargs
@@ -48,9 +48,9 @@ class _Player:
                     f"Training's env_kwargs.{lost[0]} could not be stored. Give it again with "
                     "--set, or name a function that makes the env."
                 )
-            return Origin(env, kwargs)
-        origin, self.task = self.policy._meet(env, None, **self._kwargs, **extra)
-        return origin
+            return EnvMaker(env, kwargs)
+        maker, self.task = self.policy.env_for(env, None, **self._kwargs, **extra)
+        return maker
 
     def act(self, fields: Any) -> Any:
         if self._checkpoint:
@@ -62,7 +62,7 @@ def evaluate(source: str, env: str, env_kwargs: Mapping[str, Any], *arguments: A
     player = _Player(source, env, env_kwargs)
     with (
         player.policy,
-        contextlib.closing(Evaluator(player.meet(player.env), player.task)) as evaluator,
+        contextlib.closing(Evaluator(player.env_for(player.env), player.task)) as evaluator,
     ):
         return evaluator.run(player.act, *arguments)
 
@@ -87,15 +87,18 @@ def play(
     if out is not None:
         recording.require_video_name(out)
     player = _Player(source, env, env_kwargs)
-    origin = recording.renderable(player.meet, player.env, mode)
-    with player.policy, contextlib.closing(recording.Stage(origin, player.task, mode)) as stage:
-        frames = stage.frames(player.act, episodes, seed, max_steps)
+    maker = recording.renderable(player.env_for, player.env, mode)
+    with (
+        player.policy,
+        contextlib.closing(recording.Recorder(maker, player.task, mode)) as recorder,
+    ):
+        frames = recorder.frames(player.act, episodes, seed, max_steps)
         if out is None:
             collections.deque(frames, maxlen=0)
         else:
-            recording.write_video(out, frames, stage.fps)
+            recording.write_video(out, frames, recorder.fps)
             print(f"Wrote {out}")
-    print("Returns: " + ", ".join(f"{score:.1f}" for score in stage.returns))
+    print("Returns: " + ", ".join(f"{score:.1f}" for score in recorder.returns))
 
 
 def export(run: Path, base: Path, kind: Any, keep: Any, last: bool) -> None:

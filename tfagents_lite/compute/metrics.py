@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.envs.host import Totals
+from tfagents_lite.envs.batch import Totals
 from tfagents_lite.errors import UsageError
 
 _SLOTS = 32

@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.compute import metrics
-from tfagents_lite.distributed.crew import Crew, shares
-from tfagents_lite.distributed.shipping import Parcel
-from tfagents_lite.envs.host import Totals
-from tfagents_lite.envs.origin import Origin
+from tfagents_lite.distributed.pool import WorkerPool, shares
+from tfagents_lite.distributed.shipping import PolicyBundle
+from tfagents_lite.envs.batch import Totals
+from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.experience.rollout import Rollout
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.running.collector import draws_for
@@ -29,7 +29,7 @@ class _Piece(NamedTuple):
     rollout: Rollout
 
 
-def _pack(learner: Learner, policy: Policy, noise_size: int) -> Parcel:
+def _pack(learner: Learner, policy: Policy, noise_size: int) -> PolicyBundle:
     def drawn(step: Any) -> Any:
         return draws_for(
             learner.draw, learner.seed, step, learner.rollout_length, learner.num_envs
@@ -51,7 +51,7 @@ def _pack(learner: Learner, policy: Policy, noise_size: int) -> Parcel:
         [tf.TensorSpec((None, *x.shape[2:]), x.dtype) for x in tf.nest.flatten(example)],
     ]
     draw = (lambda step: tf.nest.flatten(drawn(step)), [tf.TensorSpec((), tf.int64)])
-    return Parcel({"draw": draw, "explore": (explore, specs)}, policy.variables)
+    return PolicyBundle({"draw": draw, "explore": (explore, specs)}, policy.variables)
 
 
 class RemoteLoop(Loop):
@@ -65,7 +65,7 @@ class RemoteLoop(Loop):
     def __init__(
         self,
         learner: Learner,
-        origin: Origin,
+        maker: EnvMaker,
         policy: Policy,
         saved: Arrays | None,
         settings: Any,
@@ -74,7 +74,7 @@ class RemoteLoop(Loop):
         self._learner, self._staleness = learner, staleness
         self._rollout_steps = learner.num_envs * learner.rollout_length
         noise_size = learner.noise.shape[1] if tf.is_tensor(learner.noise) else 0
-        self._parcel = _pack(learner, policy, noise_size)
+        self._bundle = _pack(learner, policy, noise_size)
         self._started = int(learner.steps.numpy())
         self._sizes = shares(learner.num_envs, settings.workers)
         self._width = settings.workers
@@ -82,9 +82,9 @@ class RemoteLoop(Loop):
             # Any piece must fit any lane, also after a resume with another number of workers.
             size = next(n for n in itertools.count(self._sizes[0]) if learner.num_envs % n == 0)
             self._sizes, self._width = [size] * settings.workers, learner.num_envs // size
-        self._crew = Crew(
-            self._parcel,
-            origin,
+        self._pool = WorkerPool(
+            self._bundle,
+            maker,
             learner.task,
             self._sizes,
             settings.worker_timeout,
@@ -108,14 +108,14 @@ class RemoteLoop(Loop):
 
     def _send(self, worker: int, info_keys: Sequence[str]) -> None:
         if self._weights is None:
-            self._weights = self._crew.share(self._parcel.values())
+            self._weights = self._pool.share(self._bundle.values())
         # Ahead of the learner, each piece still needs a step count of its own for its draws.
         lane = worker % self._width
         turn = max(self._version, self._turns[lane] + 1)
         self._turns[lane], self._sent_at[worker] = turn, self._version
         step = self._started + turn * self._rollout_steps
         size = self._sizes[worker] * self._learner.rollout_length
-        self._crew.assign(worker, size, "collect", self._weights, step, info_keys)
+        self._pool.assign(worker, size, "collect", self._weights, step, info_keys)
 
     def _receive(self, results: dict[int, Any], totals: Totals) -> None:
         for worker, (fields, episodes) in results.items():
@@ -127,21 +127,21 @@ class RemoteLoop(Loop):
 
     def _fill(self, totals: Totals, info_keys: Sequence[str]) -> None:
         """Wait until the queue holds a whole rollout."""
-        crew = self._crew
+        pool = self._pool
         if self._staleness is None:
-            for worker in range(crew.size):
+            for worker in range(pool.size):
                 self._send(worker, info_keys)
-            self._receive(dict(enumerate(crew.gather())), totals)
+            self._receive(dict(enumerate(pool.gather())), totals)
             return
         block = False
         while True:
-            self._receive(crew.finished(block), totals)
+            self._receive(pool.finished(block), totals)
             fresh = [p for p in self._queue if self._version - p.version <= self._staleness]
             self._dropped += len(self._queue) - len(fresh)
             self._queue = collections.deque(fresh)
             # Room for one rollout to learn from, and one more unless that would be too stale.
             room = self._width * min(self._staleness + 1, 2) - len(self._queue)
-            for worker in crew.idle()[: max(room, 0)]:
+            for worker in pool.idle()[: max(room, 0)]:
                 self._send(worker, info_keys)
             if len(self._queue) >= self._width:
                 return
@@ -185,7 +185,7 @@ class RemoteLoop(Loop):
         return totals
 
     def gauges(self) -> dict[str, float]:
-        return {"workers/replaced": self._crew.replaced, "workers/dropped": self._dropped}
+        return {"workers/replaced": self._pool.replaced, "workers/dropped": self._dropped}
 
     def close(self) -> None:
-        self._crew.close()
+        self._pool.close()

@@ -7,10 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.compute import metrics
-from tfagents_lite.distributed.crew import Crew, shares
-from tfagents_lite.distributed.shipping import Parcel
-from tfagents_lite.envs.host import Totals
-from tfagents_lite.envs.origin import Origin
+from tfagents_lite.distributed.pool import WorkerPool, shares
+from tfagents_lite.distributed.shipping import PolicyBundle
+from tfagents_lite.envs.batch import Totals
+from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.running.population import Played
 from tfagents_lite.spaces.task import Task
 
@@ -22,33 +22,33 @@ class RemotePopulation:
         self,
         act: Callable[..., Any],
         variables: Sequence[Any],
-        origin: Origin,
+        maker: EnvMaker,
         task: Task,
         settings: Any,
     ) -> None:
         specs = {f.name: tf.TensorSpec((None, *f.shape), f.dtype) for f in task.fields}
         specs |= {"member_": tf.TensorSpec((None,), tf.int32), "weight_": tf.TensorSpec((None,))}
-        self._parcel = Parcel({"act": (act, [specs])}, variables)
+        self._bundle = PolicyBundle({"act": (act, [specs])}, variables)
         sizes = shares(settings.num_envs, settings.workers)
-        self._crew = Crew(self._parcel, origin, task, sizes, settings.worker_timeout)
+        self._pool = WorkerPool(self._bundle, maker, task, sizes, settings.worker_timeout)
         self._steps = 0
 
     def play(
         self, counted: int, seeds: Sequence[int], max_steps: int, info_keys: Sequence[str]
     ) -> tuple[Played, Totals]:
-        weights = self._crew.share(self._parcel.values())
-        dealt = [rows.tolist() for rows in np.array_split(np.arange(len(seeds)), self._crew.size)]
+        weights = self._pool.share(self._bundle.values())
+        dealt = [rows.tolist() for rows in np.array_split(np.arange(len(seeds)), self._pool.size)]
         for worker, rows in enumerate(filter(None, dealt)):
-            self._crew.assign(
+            self._pool.assign(
                 worker, self._steps, "play", weights, info_keys, rows, counted, seeds, max_steps
             )
-        parts, logs = zip(*self._crew.gather(), strict=True)
+        parts, logs = zip(*self._pool.gather(), strict=True)
         returns, lengths, moments = zip(*parts, strict=True)
-        totals: Totals = {"workers/replaced": (self._crew.replaced, 1)}
+        totals: Totals = {"workers/replaced": (self._pool.replaced, 1)}
         for more in logs:
             metrics.merge(totals, more)
         self._steps = min(int(part.sum()) for part in lengths)
         return Played(np.concatenate(returns), np.concatenate(lengths), sum(moments)), totals
 
     def close(self) -> None:
-        self._crew.close()
+        self._pool.close()

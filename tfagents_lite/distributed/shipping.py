@@ -22,7 +22,7 @@ def _fixed(function: Callable[..., Any], specs: Specs) -> Any:
     return tf.function(lambda *x: function(*x), input_signature=specs, autograph=False)
 
 
-class Parcel:
+class PolicyBundle:
     """Functions, and the variables whose values must follow them."""
 
     def __init__(
@@ -47,8 +47,8 @@ class Parcel:
         return [tensor.numpy() for tensor in self._read()]
 
 
-class Unpacked:
-    """The other end of a `Parcel`."""
+class LoadedBundle:
+    """The other end of a `PolicyBundle`."""
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         with tempfile.TemporaryDirectory() as folder:

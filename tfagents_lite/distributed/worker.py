@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfagents_lite.distributed.cluster import restore_home
-from tfagents_lite.envs.groups import SerialGroup
-from tfagents_lite.envs.host import Host, Totals
-from tfagents_lite.envs.stream import Stream
+from tfagents_lite.envs.batch import EnvBatch, Totals
+from tfagents_lite.envs.pools import SerialPool
+from tfagents_lite.envs.stream import EpisodeStream
 from tfagents_lite.spaces.task import Task
 
 
-class Brief(NamedTuple):
+class WorkerSetup(NamedTuple):
     """All that a worker is told when it starts."""
 
     paths: list[str]
@@ -30,46 +30,46 @@ class Brief(NamedTuple):
 
 
 class Worker:
-    def start(self, brief: Brief, index: int, episodes: int) -> None:
+    def start(self, setup: WorkerSetup, index: int, episodes: int) -> None:
         """Make the envs of worker `index`, whose episodes are numbered on from `episodes`."""
         restore_home()
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        sys.path += [path for path in brief.paths if path not in sys.path]
+        sys.path += [path for path in setup.paths if path not in sys.path]
         import tensorflow as tf
 
-        from tfagents_lite.distributed.shipping import Unpacked
+        from tfagents_lite.distributed.shipping import LoadedBundle
 
         tf.config.set_visible_devices([], "GPU")
         tf.config.threading.set_intra_op_parallelism_threads(1)
         tf.config.threading.set_inter_op_parallelism_threads(1)
-        self._policy = Unpacked(brief.files)
-        make, size = pickle.loads(brief.factory), brief.sizes[index]
-        group = SerialGroup([make() for _ in range(size)], brief.ask_for_mask, owned=True)
-        self._host = Host(group, brief.task, first_env=sum(brief.sizes[:index]))
-        self._stream = Stream(self._host, brief.seed, record=False)
+        self._policy = LoadedBundle(setup.files)
+        make, size = pickle.loads(setup.factory), setup.sizes[index]
+        pool = SerialPool([make() for _ in range(size)], setup.ask_for_mask, owned=True)
+        self._envs = EnvBatch(pool, setup.task, first_env=sum(setup.sizes[:index]))
+        self._stream = EpisodeStream(self._envs, setup.seed, record=False)
         self._stream.episodes = [episodes] * size
         self._first: np.ndarray | None = None
-        self._noise = np.zeros((size, brief.noise_size), np.float32)
+        self._noise = np.zeros((size, setup.noise_size), np.float32)
 
     def run(self, method: str, *arguments: Any) -> tuple[Any, dict[str, str]]:
         """Do one job. Nobody sees a worker's warnings, so its findings go back with the result."""
         result = getattr(self, method)(*arguments)
-        return result, {name: x.finding for name, x in self._host.task.watches.items() if x.finding}
+        return result, {name: x.finding for name, x in self._envs.task.watches.items() if x.finding}
 
     def collect(
         self, weights: Sequence[np.ndarray], step: int, info_keys: Sequence[str]
     ) -> tuple[tuple[Any, ...], Totals]:
         """The fields of one rollout, with these envs' share of the draws for `step`."""
-        host = self._host
-        host.group.info_keys = info_keys
+        envs = self._envs
+        envs.pool.info_keys = info_keys
         self._policy.assign(weights)
         if self._first is None:
             self._stream.start()
-            self._first = np.ones(host.size, np.float32)
-        mine = range(host.first_env, host.first_env + host.size)
+            self._first = np.ones(envs.size, np.float32)
+        mine = range(envs.first_env, envs.first_env + envs.size)
         rows = []
         for draws in zip(*self._policy("draw", np.int64(step)), strict=True):
-            seen, first = host.observation, self._first
+            seen, first = envs.observation, self._first
             own = [x.take(mine, axis=0, mode="wrap") for x in draws]
             action, sent, self._noise = self._policy("explore", seen, self._noise, first, own)
             _, final, signals = self._stream.step(sent)
@@ -81,18 +81,18 @@ class Worker:
         self, weights: Sequence[np.ndarray], info_keys: Sequence[str], *arguments: Any
     ) -> tuple[Any, Totals]:
         """Play some members of a population."""
-        from tfagents_lite.running.population import play_on_host
+        from tfagents_lite.running.population import play_in_envs
 
-        self._host.group.info_keys = info_keys
+        self._envs.pool.info_keys = info_keys
         self._policy.assign(weights)
-        played = play_on_host(self._host, lambda inputs: self._policy("act", inputs), *arguments)
-        return played, self._host.drain_info()
+        played = play_in_envs(self._envs, lambda inputs: self._policy("act", inputs), *arguments)
+        return played, self._envs.drain_info()
 
     def steps_taken(self) -> int:
-        return sum(self._host.steps) if hasattr(self, "_host") else 0
+        return sum(self._envs.steps) if hasattr(self, "_envs") else 0
 
     def close(self) -> None:
-        self._host.group.close()
+        self._envs.pool.close()
 
 
 def _stack(parts: Sequence[Any]) -> Any:

@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from tfagents_lite.envs.host import Host
-from tfagents_lite.envs.origin import Origin
-from tfagents_lite.envs.stream import Stream
+from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.envs.maker import EnvMaker
+from tfagents_lite.envs.stream import EpisodeStream
 from tfagents_lite.envs.tensors import FlatEnvironment
 from tfagents_lite.errors import EnvError, SpaceError
 from tfagents_lite.spaces.fields import MASK
@@ -80,15 +80,15 @@ def _agents_for(task: Task) -> list[str]:
     return [*agents, "A2C", "PPO", "PGPE"]
 
 
-def _tensor_warnings(origin: Origin, task: Task) -> list[str]:
-    assert origin.tensor_env is not None
-    env = FlatEnvironment(origin.tensor_env.batched(_TENSOR_ENVS), task)
+def _tensor_warnings(maker: EnvMaker, task: Task) -> list[str]:
+    assert maker.tensor_env is not None
+    env = FlatEnvironment(maker.tensor_env.batched(_TENSOR_ENVS), task)
     key = tf.constant([1, 2])
     state, seen = env.reset(key)
     for part in tf.nest.flatten(state):
         if not tf.is_tensor(part) or part.shape[:1] != [_TENSOR_ENVS]:
             raise EnvError(
-                f"Each part of {origin.name}'s state must be a tensor with num_envs rows."
+                f"Each part of {maker.name}'s state must be a tensor with num_envs rows."
             )
     arrays = {name: x.numpy() for name, x in seen.items()}
     action = tf.constant(_random_actions(task, arrays, _TENSOR_ENVS, np.random.default_rng(0)))
@@ -96,32 +96,32 @@ def _tensor_warnings(origin: Origin, task: Task) -> list[str]:
     first, second = ((env.reset(key), env.step(*arguments)) for _ in range(2))
     if not all(map(np.array_equal, tf.nest.flatten(first), tf.nest.flatten(second))):
         raise EnvError(
-            f"{origin.name} gives other results for the same key. Use tf.random.stateless_*."
+            f"{maker.name} gives other results for the same key. Use tf.random.stateless_*."
         )
     try:
         step = tf.function(lambda: env.step(*arguments), jit_compile=True, autograph=False)
         step.get_concrete_function()()
     except tf.errors.OperatorNotAllowedInGraphError as error:
         raise EnvError(
-            f"{origin.name} uses a tensor in a Python `if` or loop. Use tf.where."
+            f"{maker.name} uses a tensor in a Python `if` or loop. Use tf.where."
         ) from error
     except tf.errors.OpError:
         return ["XLA cannot compile it, so training will be slower."]
     return []
 
 
-def warn_of_hazards(task: Task, origin: Origin | None) -> None:
+def warn_of_hazards(task: Task, maker: EnvMaker | None) -> None:
     """Warn of what would spoil training without an error. An agent calls this once."""
-    if origin is not None and origin.wrapper_warning:
-        warnings.warn(origin.wrapper_warning, stacklevel=2)
+    if maker is not None and maker.wrapper_warning:
+        warnings.warn(maker.wrapper_warning, stacklevel=2)
     task.watch_precision()
     wide = any(
         f.watch and not f.watch.finding and not np.can_cast(np.dtype(f.space.dtype), np.float32)
         for f in task.inputs
     )
-    if origin is not None and origin.tensor_env is not None and wide:
+    if maker is not None and maker.tensor_env is not None and wide:
         # In training its values never leave the graph. It is pure, so playing changes nothing.
-        stream = Stream(Host(origin.group(_TENSOR_ENVS), task), 0, record=False)
+        stream = EpisodeStream(EnvBatch(maker.pool(_TENSOR_ENVS), task), 0, record=False)
         rng = np.random.default_rng(0)
         with contextlib.suppress(EnvError):  # Training will raise it, with the right step.
             seen = stream.start()
@@ -135,17 +135,20 @@ def check_env(env: Any, steps: int = 1000, env_kwargs: Mapping[str, Any] | None 
     `env` is whatever an agent takes. Faults that training survives become the report's warnings.
     """
     steps = whole_number("steps", steps)
-    with contextlib.closing(Origin(env, env_kwargs)) as origin:
-        task = origin.task(1)
+    with contextlib.closing(EnvMaker(env, env_kwargs)) as maker:
+        task = maker.task(1)
         task.watch_precision(quiet=True)
-        notes = _tensor_warnings(origin, task) if origin.tensor_env else []
-        with contextlib.closing(origin.group(_TENSOR_ENVS if origin.tensor_env else 1)) as group:
-            stream, rng = Stream(Host(group, task), 0, record=True), np.random.default_rng(0)
+        notes = _tensor_warnings(maker, task) if maker.tensor_env else []
+        with contextlib.closing(maker.pool(_TENSOR_ENVS if maker.tensor_env else 1)) as pool:
+            stream, rng = (
+                EpisodeStream(EnvBatch(pool, task), 0, record=True),
+                np.random.default_rng(0),
+            )
             seen = stream.start()
             strays: dict[str, str] = {}
             for _ in range(steps):
                 strays = _out_of_bounds(task, seen) | strays
-                seen, _, _ = stream.step(_random_actions(task, seen, group.size, rng))
+                seen, _, _ = stream.step(_random_actions(task, seen, pool.size, rng))
             episodes = int(stream.drain().get("train/return", (0, 0))[1])
             cause = stream.restore(stream.snapshot(), seen, task.actions.dtype)
     for name, watch in task.watches.items():
@@ -153,11 +156,11 @@ def check_env(env: Any, steps: int = 1000, env_kwargs: Mapping[str, Any] | None 
         if watch.finding:
             strays[name] = watch.finding  # Rounding alone can put such a value out of bounds.
     notes += strays.values()
-    if not episodes and origin.time_limit is None:
+    if not episodes and maker.time_limit is None:
         notes.append(f"No episode ended in {steps:,} steps, and there is no time limit.")
-    if origin.wrapper_warning:  # It is also why episodes would not resume.
-        notes.append(origin.wrapper_warning)
-    elif cause and not origin.tensor_env:
+    if maker.wrapper_warning:  # It is also why episodes would not resume.
+        notes.append(maker.wrapper_warning)
+    elif cause and not maker.tensor_env:
         notes.append(f"Checkpoints will not resume mid-episode: {cause}. Draw from self.np_random.")
     inputs = {field.name: str(field.space) for field in task.fields}
-    return Report(origin.name, inputs, _agents_for(task), episodes, notes)
+    return Report(maker.name, inputs, _agents_for(task), episodes, notes)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tfagents_lite.envs.host import Host
+from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.spaces.task import Arrays
 
 # Takes every env's observation, the episode each is in, and which are playing.
@@ -16,7 +16,7 @@ class StoppedError(Exception):
 
 
 def play(
-    host: Host,
+    envs: EnvBatch,
     act: Actor,
     seeds: Sequence[int],
     max_steps: int,
@@ -29,20 +29,20 @@ def play(
     `StoppedError` is raised within a step of `stop()` turning true. After each step, `progress`
     gets the numbers of episodes finished and of steps taken.
     """
-    count, size, lockstep = len(seeds), host.size, host.group.lockstep
+    count, size, lockstep = len(seeds), envs.size, envs.pool.lockstep
     returns, lengths, capped = [0.0] * count, [0] * count, [False] * count
     everyone, finished, steps = list(range(size)), 0, 0
     for wave in range(0, count, size):
         episode = np.minimum(np.arange(wave, wave + size), count - 1)
         playing = np.arange(wave, wave + size) < count
-        host.start([seeds[index] for index in episode])
+        envs.start([seeds[index] for index in episode])
         while playing.any():
             if stop():
                 raise StoppedError
             rows = everyone if lockstep else np.flatnonzero(playing).tolist()
-            actions = act(host.observation, episode, playing)[rows]
+            actions = act(envs.observation, episode, playing)[rows]
             ended = []
-            for row, (reward, *flags) in zip(rows, host.step(rows, actions), strict=True):
+            for row, (reward, *flags) in zip(rows, envs.step(rows, actions), strict=True):
                 if any(flags):
                     ended.append(row)
                 if playing[row]:
@@ -52,6 +52,6 @@ def play(
                     playing[row] = not (any(flags) or capped[wave + row])
                     finished, steps = finished + (not playing[row]), steps + 1
             if lockstep and ended:
-                host.reset(ended, [0] * len(ended))
+                envs.reset(ended, [0] * len(ended))
             progress(finished, steps)
     return np.array(returns), np.array(lengths), np.array(capped)

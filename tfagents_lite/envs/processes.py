@@ -13,8 +13,8 @@ from typing import Any
 
 import cloudpickle
 
-from tfagents_lite.envs.groups import Group, Reply
 from tfagents_lite.envs.making import Factory
+from tfagents_lite.envs.pools import EnvPool, Reply
 from tfagents_lite.envs.worker import STOP_SIGNALS
 from tfagents_lite.errors import EnvError, WorkerError
 
@@ -103,7 +103,7 @@ def _stop_all(children: list[_Child], patience: float = _CLOSE_SECONDS) -> None:
         children.pop().stop(patience)
 
 
-class ProcessGroup(Group):
+class ProcessPool(EnvPool):
     def __init__(self, factory: Factory, size: int, ask_for_mask: bool) -> None:
         if os.name != "posix":
             raise EnvError("subprocess=True needs Linux, macOS or WSL. Use workers=N instead.")

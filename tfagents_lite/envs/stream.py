@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tfagents_lite.envs.host import Host, Totals
+from tfagents_lite.envs.batch import EnvBatch, Totals
 from tfagents_lite.seeds import derive_seed
 from tfagents_lite.spaces.task import Arrays
 
@@ -10,7 +10,7 @@ from tfagents_lite.spaces.task import Arrays
 LONGEST_RECORD = 100_000
 
 
-class Stream:
+class EpisodeStream:
     """Steps every env and restarts those that end.
 
     Each episode is reset with a seed of its own, so that this seed and the actions since
@@ -18,19 +18,19 @@ class Stream:
     logged and recorded as a whole.
     """
 
-    def __init__(self, host: Host, seed: int, record: bool) -> None:
-        self.host, self._seed = host, seed
-        self._record = record and not host.group.lockstep
-        self._rows = list(range(host.size))
-        self.episodes = [0] * host.size
-        self._returns, self._lengths = [0.0] * host.size, [0] * host.size
+    def __init__(self, envs: EnvBatch, seed: int, record: bool) -> None:
+        self.envs, self._seed = envs, seed
+        self._record = record and not envs.pool.lockstep
+        self._rows = list(range(envs.size))
+        self.episodes = [0] * envs.size
+        self._returns, self._lengths = [0.0] * envs.size, [0] * envs.size
         # Each env's actions in its present episode, at `_action_bytes` bytes each.
         self._actions = [bytearray() for _ in self._rows]
         self._action_bytes = 0
         self._finished: list[tuple[float, int]] = []
 
     def _seed_of(self, row: int) -> int:
-        return derive_seed(self._seed, "episode", self.host.first_env + row, self.episodes[row])
+        return derive_seed(self._seed, "episode", self.envs.first_env + row, self.episodes[row])
 
     def _open(self, rows: list[int]) -> list[int]:
         for row in rows:
@@ -40,18 +40,18 @@ class Stream:
 
     def start(self) -> Arrays:
         """Drop the episodes in progress and begin new ones."""
-        self.host.start(self._open(self._rows))
-        return self.host.observation
+        self.envs.start(self._open(self._rows))
+        return self.envs.observation
 
     def step(self, actions: np.ndarray) -> tuple[Arrays, Arrays, np.ndarray]:
         """Returns the observation to act on, the step's true outcome, and `[envs, 3]` signals.
 
         The signals are the reward, whether the episode terminated, and whether it ended.
         """
-        outcomes = self.host.step(self._rows, actions)
-        final, ended, signals = self.host.observation, [], []
+        outcomes = self.envs.step(self._rows, actions)
+        final, ended, signals = self.envs.observation, [], []
         taken = actions.tobytes()
-        width = self._action_bytes = len(taken) // self.host.size
+        width = self._action_bytes = len(taken) // self.envs.size
         for row, (reward, terminated, truncated) in enumerate(outcomes):
             self._returns[row] += reward
             self._lengths[row] += 1
@@ -61,17 +61,17 @@ class Stream:
                 self._finished.append((self._returns[row], self._lengths[row]))
             elif self._record and self._lengths[row] <= LONGEST_RECORD:
                 self._actions[row] += taken[row * width : (row + 1) * width]
-        if lost := self.host.lost_life:
+        if lost := self.envs.lost_life:
             for row in lost:
                 signals[row] = (signals[row][0], True, True)
-            self.host.restart_stacks(lost)
+            self.envs.restart_stacks(lost)
         if ended:
-            self.host.reset(ended, self._open(ended))
-        return self.host.observation, final, np.array(signals, np.float32)
+            self.envs.reset(ended, self._open(ended))
+        return self.envs.observation, final, np.array(signals, np.float32)
 
     def drain(self) -> Totals:
         """The sum and count of everything to log since the last call."""
-        totals = self.host.drain_info()
+        totals = self.envs.drain_info()
         if self._finished:
             returns, lengths = zip(*self._finished, strict=True)
             totals["train/return"] = (sum(returns), len(returns))
@@ -84,7 +84,7 @@ class Stream:
             "episodes": np.array(self.episodes),
             "lengths": np.array(self._lengths),
             "returns": np.array(self._returns),
-            "steps": np.array(self.host.steps),
+            "steps": np.array(self.envs.steps),
         }
         if self._record and max(self._lengths) <= LONGEST_RECORD:
             for row, taken in enumerate(self._actions):
@@ -96,7 +96,7 @@ class Stream:
         """Replay the episodes in `state`. If they do not lead to `observation`, say why."""
         self.episodes = state["episodes"].tolist()
         try:
-            if self.host.group.lockstep:
+            if self.envs.pool.lockstep:
                 return "a VectorEnv's episodes cannot be replayed one by one"
             if not self._record:
                 return "exact_resume is off"
@@ -104,16 +104,16 @@ class Stream:
                 return f"they were not recorded, or are over {LONGEST_RECORD:,} steps long"
             return self._replay(state, observation, dtype)
         finally:
-            self.host.steps = state["steps"].tolist()
-            self.host.drain_info()
+            self.envs.steps = state["steps"].tolist()
+            self.envs.drain_info()
 
     def _replay(self, state: Arrays, observation: Arrays, dtype: np.dtype) -> str | None:
-        lengths, shape = state["lengths"].tolist(), self.host.task.actions.shape
-        self.host.start([self._seed_of(row) for row in self._rows])
-        self._returns, self._lengths = [0.0] * self.host.size, lengths
+        lengths, shape = state["lengths"].tolist(), self.envs.task.actions.shape
+        self.envs.start([self._seed_of(row) for row in self._rows])
+        self._returns, self._lengths = [0.0] * self.envs.size, lengths
         self._actions = [bytearray(state[f"actions/{row}"].tobytes()) for row in self._rows]
-        actions = np.zeros((self.host.size, *shape), dtype)
-        self._action_bytes = actions.nbytes // self.host.size
+        actions = np.zeros((self.envs.size, *shape), dtype)
+        self._action_bytes = actions.nbytes // self.envs.size
         for step in range(max(lengths)):
             rows = [row for row in self._rows if step < lengths[row]]
             for row in rows:
@@ -121,14 +121,14 @@ class Stream:
                     state[f"actions/{row}"][step].tobytes(), dtype
                 ).reshape(shape)
             for row, (reward, *flags) in zip(
-                rows, self.host.step(rows, actions[rows]), strict=True
+                rows, self.envs.step(rows, actions[rows]), strict=True
             ):
                 if any(flags):
                     return f"env {row} ended early when its actions were replayed"
                 self._returns[row] += reward
-            if self.host.lost_life:
-                self.host.restart_stacks(self.host.lost_life)
-        same = all(np.array_equal(observation[k], v) for k, v in self.host.observation.items())
+            if self.envs.lost_life:
+                self.envs.restart_stacks(self.envs.lost_life)
+        same = all(np.array_equal(observation[k], v) for k, v in self.envs.observation.items())
         if not same or self._returns != state["returns"].tolist():
             return "the same seed and actions led the env somewhere else"
         return None

@@ -1,4 +1,4 @@
-"""A TensorFlow `Environment` as flat fields for the loop, and as a group for evaluation."""
+"""A TensorFlow `Environment` as flat fields for the loop, and as a pool for evaluation."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.envs.environment import Environment, where_rows
-from tfagents_lite.envs.groups import Group, Reply
+from tfagents_lite.envs.pools import EnvPool, Reply
 from tfagents_lite.errors import EnvError, SpaceError
 from tfagents_lite.ops.keys import stream_key
 from tfagents_lite.spaces.task import Task
@@ -91,7 +91,7 @@ class FlatEnvironment:
         return tf.reduce_all(checks)
 
 
-class TensorGroup(Group):
+class TensorPool(EnvPool):
     lockstep = True
 
     def __init__(self, env: Environment) -> None:

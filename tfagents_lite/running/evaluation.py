@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.episodes import play
-from tfagents_lite.envs.host import Host
-from tfagents_lite.envs.origin import Origin
+from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.errors import SpaceError
 from tfagents_lite.reporting.progress import EpisodeProgress, to_stderr
 from tfagents_lite.seeds import derive_seed
@@ -53,14 +53,14 @@ class Best:
     weights: list[np.ndarray] = dataclasses.field(repr=False)
 
 
-def require_same_task(task: Task, origin: Origin) -> Task:
+def require_same_task(task: Task, maker: EnvMaker) -> Task:
     """The env's own task, which may hold its mask elsewhere, if the policy can act in it."""
-    theirs = origin.task(task.frame_stack)
+    theirs = maker.task(task.frame_stack)
     difference = task.difference(theirs)
     if difference:
-        origin.close()
+        maker.close()
         raise SpaceError(
-            f"This policy was made for other spaces than {origin.name}'s: {difference}."
+            f"This policy was made for other spaces than {maker.name}'s: {difference}."
         )
     return theirs
 
@@ -68,10 +68,10 @@ def require_same_task(task: Task, origin: Origin) -> Task:
 class Evaluator:
     """Keeps its envs between evaluations."""
 
-    def __init__(self, origin: Origin, task: Task, subprocess: bool = False) -> None:
-        self.origin, self._subprocess = origin, subprocess
-        self._task = require_same_task(task, origin)
-        self._host: Host | None = None
+    def __init__(self, maker: EnvMaker, task: Task, subprocess: bool = False) -> None:
+        self.maker, self._subprocess = maker, subprocess
+        self._task = require_same_task(task, maker)
+        self._envs: EnvBatch | None = None
 
     def run(
         self,
@@ -85,18 +85,18 @@ class Evaluator:
         """`stop` is as in `play`. `report` gets a line now and then if this takes long."""
         episodes = whole_number("episodes", episodes)
         seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
-        limit = self.origin.time_limit or ENDLESS_AFTER
+        limit = self.maker.time_limit or ENDLESS_AFTER
         if max_steps is not None:
             limit = whole_number("max_steps", max_steps)
-        widest = 1000 if self.origin.tensor_env else _SIDE_BY_SIDE
-        size = self.origin.fixed_size or min(episodes, widest)
-        if self._host is None or self._host.size != size:
+        widest = 1000 if self.maker.tensor_env else _SIDE_BY_SIDE
+        size = self.maker.fixed_size or min(episodes, widest)
+        if self._envs is None or self._envs.size != size:
             self._release()
-            self._host = Host(self.origin.group(size, self._subprocess), self._task)
+            self._envs = EnvBatch(self.maker.pool(size, self._subprocess), self._task)
         seeds = [derive_seed(seed, "evaluate", episode) for episode in range(episodes)]
         progress = EpisodeProgress("evaluating", episodes, report)
         returns, lengths, capped = play(
-            self._host, lambda seen, *_: act(seen), seeds, limit, stop, progress
+            self._envs, lambda seen, *_: act(seen), seeds, limit, stop, progress
         )
         if capped.any() and max_steps is None:
             warnings.warn(
@@ -107,10 +107,10 @@ class Evaluator:
         return Evaluation(returns, lengths)
 
     def _release(self) -> None:
-        if self._host is not None:
-            self._host.group.close()
-            self._host = None
+        if self._envs is not None:
+            self._envs.pool.close()
+            self._envs = None
 
     def close(self) -> None:
         self._release()
-        self.origin.close()
+        self.maker.close()

@@ -7,8 +7,8 @@ import warnings
 from typing import Any
 
 from tfagents_lite.compute import metrics
+from tfagents_lite.envs.batch import Totals
 from tfagents_lite.envs.episodes import StoppedError
-from tfagents_lite.envs.host import Totals
 from tfagents_lite.errors import DivergedError, SettingsError
 from tfagents_lite.reporting.history import History
 from tfagents_lite.reporting.progress import Display

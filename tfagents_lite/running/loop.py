@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.compute.compiling import InlineLoop, Traced
-from tfagents_lite.envs.host import Totals
-from tfagents_lite.envs.origin import Origin
-from tfagents_lite.envs.stream import Stream
+from tfagents_lite.envs.batch import Totals
+from tfagents_lite.envs.maker import EnvMaker
+from tfagents_lite.envs.stream import EpisodeStream
 from tfagents_lite.envs.tensors import FlatEnvironment
 from tfagents_lite.errors import EnvError
 from tfagents_lite.experience.rollout import Rollout
@@ -101,11 +101,11 @@ class TensorLoop(_LocalLoop):
     """A TensorFlow env and the learner as one function, which XLA can compile whole."""
 
     def __init__(
-        self, learner: Learner, origin: Origin, saved: Arrays | None, eager: bool, jit: bool
+        self, learner: Learner, maker: EnvMaker, saved: Arrays | None, eager: bool, jit: bool
     ) -> None:
-        assert origin.tensor_env is not None
+        assert maker.tensor_env is not None
         self._learner = learner
-        self._env = FlatEnvironment(origin.tensor_env.batched(learner.num_envs), learner.task)
+        self._env = FlatEnvironment(maker.tensor_env.batched(learner.num_envs), learner.task)
         self._source = TensorSource(self._env, learner.seed)
         state, observation = self._source.start(int(learner.steps.numpy()))
         start = Carry(state, observation, tf.ones(learner.num_envs), learner.noise)
@@ -177,12 +177,12 @@ class HostLoop(_LocalLoop):
     """
 
     def __init__(
-        self, learner: Learner, stream: Stream, saved: Arrays | None, inline: bool
+        self, learner: Learner, stream: EpisodeStream, saved: Arrays | None, inline: bool
     ) -> None:
-        self._learner, self._inline, self._stream, host = learner, inline, stream, stream.host
+        self._learner, self._inline, self._stream, envs = learner, inline, stream, stream.envs
         self._source = HostSource(learner.task, learner.num_envs)
         self._source.stream = self._stream
-        self._start = Carry((), host.observation, tf.ones(learner.num_envs), learner.noise)
+        self._start = Carry((), envs.observation, tf.ones(learner.num_envs), learner.noise)
         self._collector = Collector(
             self._source, self._start, learner.action, learner.rollout_length, learner.seed
         )
@@ -224,7 +224,7 @@ class HostLoop(_LocalLoop):
         return learner.healthy()
 
     def run(self, rollouts: int, info_keys: Sequence[str]) -> Totals:
-        self._stream.host.group.info_keys = info_keys
+        self._stream.envs.pool.info_keys = info_keys
         if self._inline and self.program is None:
             self.program = InlineLoop(self._rollout)
         if not self._in_step:

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.episodes import play
-from tfagents_lite.envs.host import Host
 from tfagents_lite.envs.tensors import FlatEnvironment, Step, Tensors
 from tfagents_lite.ops import fold_key
 from tfagents_lite.policies.policy import Policy
@@ -123,8 +123,8 @@ def play_in_graph(
     return played, (time, *last)
 
 
-def play_on_host(
-    host: Host,
+def play_in_envs(
+    envs: EnvBatch,
     act: Any,
     rows: Sequence[int],
     counted: int,
@@ -142,5 +142,5 @@ def play_on_host(
         seen[:] = [sum(seen, result["moments"])]
         return np.asarray(result["action"])
 
-    returns, lengths, _ = play(host, choose, [seeds[row] for row in rows], max_steps, stop)
+    returns, lengths, _ = play(envs, choose, [seeds[row] for row in rows], max_steps, stop)
     return Played(returns, lengths, seen[0])

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from tfagents_lite.envs.groups import SerialGroup
-from tfagents_lite.envs.host import Host
-from tfagents_lite.envs.origin import Origin
+from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.envs.maker import EnvMaker
+from tfagents_lite.envs.pools import SerialPool
 from tfagents_lite.errors import EnvError, SettingsError
 from tfagents_lite.files import atomic_write
 from tfagents_lite.running.evaluation import ENDLESS_AFTER, require_same_task
@@ -23,37 +23,37 @@ _MOST_GIF_FPS = 50
 _WIDEST_GIF = 480
 
 
-def renderable(make: Callable[..., Origin], env: Any, mode: str) -> Origin:
+def renderable(make: Callable[..., EnvMaker], env: Any, mode: str) -> EnvMaker:
     """Call `make(env, **kwargs)` so that its env draws itself. A twin is drawn by its original."""
     if isinstance(env, str):
         name = env.strip()
         return make(name[3:] if name.lower().startswith("tf/") else name, render_mode=mode)
-    origin = make(env)
-    if origin.factory is None or origin.render_mode == mode:
-        return origin
-    origin.close()
+    maker = make(env)
+    if maker.factory is None or maker.render_mode == mode:
+        return maker
+    maker.close()
     try:
         return make(env, render_mode=mode)
     except TypeError as error:
         raise EnvError(
-            f"The function that makes {origin.name} must take render_mode={mode!r}."
+            f"The function that makes {maker.name} must take render_mode={mode!r}."
         ) from error
 
 
-class Stage:
+class Recorder:
     """One env in which a policy is watched."""
 
-    def __init__(self, origin: Origin, task: Task, mode: str) -> None:
-        self._origin, self._mode = origin, mode
-        task = require_same_task(task, origin)
-        group = origin.group(1)
-        if origin.render_mode != mode or not isinstance(group, SerialGroup) or group.size != 1:
-            group.close()
+    def __init__(self, maker: EnvMaker, task: Task, mode: str) -> None:
+        self._maker, self._mode = maker, mode
+        task = require_same_task(task, maker)
+        pool = maker.pool(1)
+        if maker.render_mode != mode or not isinstance(pool, SerialPool) or pool.size != 1:
+            pool.close()
             raise EnvError(
-                f"To be shown, {origin.name} must be one Gymnasium env with render_mode={mode!r}."
+                f"To be shown, {maker.name} must be one Gymnasium env with render_mode={mode!r}."
             )
-        self._host, self._env = Host(group, task), group.steppers[0].env
-        self.fps = float(self._env.metadata.get("render_fps") or 30) / (4 if origin.atari else 1)
+        self._envs, self._env = EnvBatch(pool, task), pool.steppers[0].env
+        self.fps = float(self._env.metadata.get("render_fps") or 30) / (4 if maker.atari else 1)
         self.returns: list[float] = []
 
     def frames(
@@ -61,18 +61,18 @@ class Stage:
     ) -> Iterator[Any]:
         self.returns = []
         for episode in range(episodes):
-            self._host.start([derive_seed(seed, "evaluate", episode)])
+            self._envs.start([derive_seed(seed, "evaluate", episode)])
             self.returns.append(0.0)
-            for _ in range(max_steps or self._origin.time_limit or ENDLESS_AFTER):
+            for _ in range(max_steps or self._maker.time_limit or ENDLESS_AFTER):
                 yield self._env.render() if self._mode == "rgb_array" else None
-                ((reward, *flags),) = self._host.step([0], act(self._host.observation))
+                ((reward, *flags),) = self._envs.step([0], act(self._envs.observation))
                 self.returns[-1] += reward
                 if any(flags):
                     break
 
     def close(self) -> None:
-        self._host.group.close()
-        self._origin.close()
+        self._envs.pool.close()
+        self._maker.close()
 
 
 def to_gif(frames: Iterable[np.ndarray], fps: float) -> bytes:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.envs.host import Totals
-from tfagents_lite.envs.stream import Stream
+from tfagents_lite.envs.batch import Totals
+from tfagents_lite.envs.stream import EpisodeStream
 from tfagents_lite.envs.tensors import FlatEnvironment, Step, Tensors
 from tfagents_lite.ops.keys import stream_key
 from tfagents_lite.spaces.task import Task
@@ -52,7 +52,7 @@ class HostSource:
     """Gymnasium envs, reached from the graph through `tf.numpy_function`."""
 
     def __init__(self, task: Task, num_envs: int) -> None:
-        self.stream: Stream | None = None
+        self.stream: EpisodeStream | None = None
         self.thread = threading.get_ident()
         self._failure: BaseException | None = None
         self._names = [field.name for field in task.fields]

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tfagents_lite.envs.origin import Origin, same_task_kwargs
+from tfagents_lite.envs.maker import EnvMaker, same_task_kwargs
 from tfagents_lite.envs.unsaved import Unsaved, fill_in
 from tfagents_lite.errors import FormatError, NotFoundError, SettingsError, SpaceError, UsageError
 from tfagents_lite.running.evaluation import Evaluation, Evaluator
@@ -32,9 +32,9 @@ class ExportedPolicy:
     def _inputs(self, observation: Any, mask: Any, batched: bool) -> Arrays:
         raise NotImplementedError
 
-    def _meet(
+    def env_for(
         self, env: Any, kwargs: Mapping[str, Any] | None = None, **extra: Any
-    ) -> tuple[Origin, Task]:
+    ) -> tuple[EnvMaker, Task]:
         """The env, and the task as this policy sees it."""
         raise NotImplementedError
 
@@ -70,8 +70,8 @@ class ExportedPolicy:
         For the env that a folder's policy was trained on, `env_kwargs` defaults to training's.
         If some of those could not be stored, pass just them; the others are kept.
         """
-        origin, task = self._meet(env, env_kwargs)
-        with contextlib.closing(Evaluator(origin, task)) as evaluator:
+        maker, task = self.env_for(env, env_kwargs)
+        with contextlib.closing(Evaluator(maker, task)) as evaluator:
             return evaluator.run(lambda x: self._best_actions(task, x), episodes, seed, max_steps)
 
     def close(self) -> None:
@@ -104,9 +104,9 @@ class _FolderPolicy(ExportedPolicy):
     def _member(self, action: np.ndarray) -> Any:
         return self._task.actions.member(action)
 
-    def _meet(
+    def env_for(
         self, env: Any, kwargs: Mapping[str, Any] | None = None, **extra: Any
-    ) -> tuple[Origin, Task]:
+    ) -> tuple[EnvMaker, Task]:
         trained = same_task_kwargs(env, self.card["env"], env_kwargs_in(self.card))
         if kwargs is None:
             # The command line passes the user's kwargs as `extra`, beside any render_mode.
@@ -115,7 +115,7 @@ class _FolderPolicy(ExportedPolicy):
             raise SettingsError(f"env_kwargs must be a dict, not {kwargs!r:.60}.")
         elif any(isinstance(value, Unsaved) for value in trained.values()):
             kwargs = fill_in(trained, kwargs)
-        return Origin(env, {**kwargs, **extra}), self._task
+        return EnvMaker(env, {**kwargs, **extra}), self._task
 
 
 def _leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -167,17 +167,17 @@ class _ServedPolicy(ExportedPolicy):
             task.actions.encode(action)  # Raises if the model was made for another action space.
         return actions
 
-    def _meet(
+    def env_for(
         self, env: Any, kwargs: Mapping[str, Any] | None = None, **extra: Any
-    ) -> tuple[Origin, Task]:
-        origin = Origin(env, {**(kwargs or {}), **extra})
+    ) -> tuple[EnvMaker, Task]:
+        maker = EnvMaker(env, {**(kwargs or {}), **extra})
         wanted = {name: shape for name, (_, shape) in self._run.inputs.items()}
         stacks = {shape[0] for shape in wanted.values() if shape}
-        for task in map(origin.task, sorted({1, *stacks})):
+        for task in map(maker.task, sorted({1, *stacks})):
             if {field.name: field.shape for field in task.fields} == wanted:
-                return origin, task
-        origin.close()
-        raise SpaceError(f"The served policy takes {wanted}, which {origin.name} does not give.")
+                return maker, task
+        maker.close()
+        raise SpaceError(f"The served policy takes {wanted}, which {maker.name} does not give.")
 
 
 def _find_version(path: Path) -> Path:

@@ -19,14 +19,14 @@ from tfagents_lite.spaces.fields import MASK
 Reply = tuple[Any, ...]
 
 
-class Group:
+class EnvPool:
     """Envs that never reset by themselves. Each reply is as Gymnasium's single envs give it.
 
     Replies come one at a time, and each must be copied before the next is asked for.
     """
 
     size: int
-    # A lockstep group can only step all its envs, and seeds only their first episodes.
+    # A lockstep pool can only step all its envs, and seeds only their first episodes.
     lockstep = False
     info_keys: Sequence[str] = ()
 
@@ -45,7 +45,7 @@ class Group:
         """Close the envs, unless they are the user's."""
 
 
-class SerialGroup(Group):
+class SerialPool(EnvPool):
     def __init__(self, envs: Sequence[Any], ask_for_mask: bool, owned: bool) -> None:
         self.steppers = [Stepper(env, ask_for_mask) for env in envs]
         self.size, self._owned = len(envs), owned
@@ -70,7 +70,7 @@ def _refusal(env: VectorEnv, mode: AutoresetMode | None, cause: str) -> EnvError
     )
 
 
-class VectorGroup(Group):
+class VectorPool(EnvPool):
     """A user's `VectorEnv`. Ended envs are reset by mask, so no autoreset step ever happens."""
 
     lockstep = True

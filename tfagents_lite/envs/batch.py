@@ -1,4 +1,4 @@
-"""A group of envs as clean, checked arrays."""
+"""A pool of envs as clean, checked arrays."""
 
 import math
 from collections import defaultdict
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tfagents_lite.envs.groups import Group, Reply
+from tfagents_lite.envs.pools import EnvPool, Reply
 from tfagents_lite.envs.wrappers import LIFE_LOST
 from tfagents_lite.errors import EnvError, SpaceError
 from tfagents_lite.spaces.fields import MASK
@@ -34,15 +34,15 @@ def read_outcome(reward: Any, terminated: Any, truncated: Any) -> tuple[float, b
     return reward, terminated, truncated
 
 
-class Host:
-    """Converts, checks and stacks what a group's envs say.
+class EnvBatch:
+    """Converts, checks and stacks what a pool's envs say.
 
     `observation` holds each env's present one. Its arrays are replaced, never changed.
     `lost_life` lists the envs whose last step ended a training episode but not the game.
     """
 
-    def __init__(self, group: Group, task: Task, first_env: int = 0) -> None:
-        self.group, self.task, self.size = group, task, group.size
+    def __init__(self, pool: EnvPool, task: Task, first_env: int = 0) -> None:
+        self.pool, self.task, self.size = pool, task, pool.size
         self.observation = task.zeros(self.size)
         self.first_env = first_env
         self.steps = [0] * self.size
@@ -77,10 +77,10 @@ class Host:
         self.observation = batch
 
     def start(self, seeds: Sequence[int]) -> None:
-        self._begin(range(self.size), self.group.start(seeds))
+        self._begin(range(self.size), self.pool.start(seeds))
 
     def reset(self, rows: Sequence[int], seeds: Sequence[int]) -> None:
-        self._begin(rows, self.group.reset(rows, seeds))
+        self._begin(rows, self.pool.reset(rows, seeds))
 
     def _begin(self, rows: Sequence[int], replies: Iterable[Reply]) -> None:
         batch = {name: values.copy() for name, values in self.observation.items()}
@@ -109,13 +109,13 @@ class Host:
         for field in self._stacked:
             batch[field.name][rows, :-1] = self.observation[field.name][rows, 1:]
         outcomes, self.lost_life = [], []
-        for row, reply in zip(rows, self.group.step(rows, members), strict=True):
+        for row, reply in zip(rows, self.pool.step(rows, members), strict=True):
             observation, reward, terminated, truncated, info = reply
             self.steps[row] += 1
             try:
                 outcome = read_outcome(reward, terminated, truncated)
                 self._write(batch, row, observation, info, outcome[1])
-                for key in self.group.info_keys:
+                for key in self.pool.info_keys:
                     self._note(key, info)
             except SpaceError as error:
                 raise self._error(row, error, False) from None

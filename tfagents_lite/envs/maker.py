@@ -10,9 +10,9 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from tfagents_lite.envs import making
 from tfagents_lite.envs.classic import TWINS
 from tfagents_lite.envs.environment import Environment
-from tfagents_lite.envs.groups import Group, SerialGroup, VectorGroup
-from tfagents_lite.envs.processes import ProcessGroup
-from tfagents_lite.envs.tensors import TensorGroup
+from tfagents_lite.envs.pools import EnvPool, SerialPool, VectorPool
+from tfagents_lite.envs.processes import ProcessPool
+from tfagents_lite.envs.tensors import TensorPool
 from tfagents_lite.envs.unsaved import require_saved
 from tfagents_lite.envs.wrappers import normalizer_warning
 from tfagents_lite.errors import EnvError
@@ -47,7 +47,7 @@ def same_task_kwargs(env: Any, trained_on: str | None, kwargs: dict[str, Any]) -
     return kwargs if same else {}
 
 
-class Origin:
+class EnvMaker:
     """Holds exactly one of a TensorFlow env, a factory, single env objects, or a `VectorEnv`."""
 
     def __init__(self, env: Any, kwargs: Mapping[str, Any] | None = None) -> None:
@@ -127,31 +127,31 @@ class Origin:
 
     @property
     def copyable(self) -> bool:
-        """Whether another `Origin` of the same argument would get envs of its own."""
+        """Whether another `EnvMaker` of the same argument would get envs of its own."""
         return self._owned or self.tensor_env is not None
 
     def task(self, frame_stack: int) -> Task:
         return Task(*self.spaces, self.masked, frame_stack)
 
-    def group(self, size: int, subprocess: bool = False) -> Group:
+    def pool(self, size: int, subprocess: bool = False) -> EnvPool:
         """`size` envs, or the user's own if their number is fixed."""
         if self.tensor_env is not None:
-            return TensorGroup(self.tensor_env.batched(size))
+            return TensorPool(self.tensor_env.batched(size))
         if self._vector is not None:
-            return VectorGroup(self._vector, self.ask_for_mask)
+            return VectorPool(self._vector, self.ask_for_mask)
         if self.factory is None:
-            return SerialGroup(self._objects, self.ask_for_mask, owned=False)
+            return SerialPool(self._objects, self.ask_for_mask, owned=False)
         if subprocess:
             self.close()
-            return ProcessGroup(self.factory, size, self.ask_for_mask)
+            return ProcessPool(self.factory, size, self.ask_for_mask)
         envs, self._objects = self._objects, []
         envs += [self.factory() for _ in range(size - len(envs))]
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < size:
             raise EnvError("The function given as env must return a new env each time.")
-        return SerialGroup(envs, self.ask_for_mask, owned=True)
+        return SerialPool(envs, self.ask_for_mask, owned=True)
 
     def close(self) -> None:
-        """Close what was made here and has not been handed to a group."""
+        """Close what was made here and has not been handed to a pool."""
         if self._owned:
             for env in [*self._objects, self._vector]:
                 getattr(env, "close", lambda: None)()

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from gymnasium import Space
 
+from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.checking import warn_of_hazards
-from tfagents_lite.envs.host import Host
-from tfagents_lite.envs.origin import Origin, same_task_kwargs
-from tfagents_lite.envs.stream import Stream
+from tfagents_lite.envs.maker import EnvMaker, same_task_kwargs
+from tfagents_lite.envs.stream import EpisodeStream
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.running.evaluation import Evaluator, require_same_task
 from tfagents_lite.spaces.task import Task
@@ -25,7 +25,7 @@ class StoredEnv(NamedTuple):
     env_name: str | None
 
 
-class World:
+class AgentEnvs:
     """Makes envs when they are first needed, so that a loaded agent needs none to act."""
 
     def __init__(
@@ -36,24 +36,24 @@ class World:
         settings: Any,
         stored: StoredEnv | None,
     ) -> None:
-        made = env is None or isinstance(env, Origin)
-        self._origin: Origin | None = env if made else Origin(env, settings.env_kwargs)
-        self._host: Host | None = None
-        self._stream: Stream | None = None
+        made = env is None or isinstance(env, EnvMaker)
+        self._maker: EnvMaker | None = env if made else EnvMaker(env, settings.env_kwargs)
+        self._envs: EnvBatch | None = None
+        self._stream: EpisodeStream | None = None
         self.id, self.name = (stored.env_id, stored.env_name) if stored else (None, None)
         self.settings = settings
-        if self._origin is not None:
+        if self._maker is not None:
             if masked or any(space is not None for space in spaces):
                 raise SettingsError("Give an env, or observation_space and action_space; not both.")
-            self.id, self.name = self._origin.id, self._origin.name
+            self.id, self.name = self._maker.id, self._maker.name
         if stored is not None:
             self.task = stored.task
-            if self._origin is not None:
-                self.task = require_same_task(stored.task, self._origin)
-                self._require_size(self._origin.fixed_size)
-        elif self._origin is not None:
-            self._adapt(self._origin.fixed_size, self._origin.atari)
-            self.task = self._origin.task(self.settings.frame_stack)
+            if self._maker is not None:
+                self.task = require_same_task(stored.task, self._maker)
+                self._require_size(self._maker.fixed_size)
+        elif self._maker is not None:
+            self._adapt(self._maker.fixed_size, self._maker.atari)
+            self.task = self._maker.task(self.settings.frame_stack)
         elif spaces[0] is not None and spaces[1] is not None:
             self._adapt(1, False)
             self.task = Task(spaces[0], spaces[1], masked, self.settings.frame_stack)
@@ -63,8 +63,8 @@ class World:
             )
         self._check_processes()
         self._check_shares(resumed=stored is not None)
-        if not isinstance(env, Origin):
-            warn_of_hazards(self.task, self._origin)
+        if not isinstance(env, EnvMaker):
+            warn_of_hazards(self.task, self._maker)
 
     def _adapt(self, size: int | None, atari: bool) -> None:
         """Fill in the defaults that depend on the env."""
@@ -96,11 +96,11 @@ class World:
         settings = self.settings
         if settings.subprocess and settings.workers:
             raise SettingsError("Choose subprocess=True or workers, not both.")
-        can_copy = self.id is not None if self._origin is None else self._origin.factory is not None
+        can_copy = self.id is not None if self._maker is None else self._maker.factory is not None
         if (
             (settings.subprocess or settings.workers)
             and not can_copy
-            and (self._origin or not self.name)
+            and (self._maker or not self.name)
         ):
             raise SettingsError(
                 "subprocess and workers need a Gymnasium id, or a function that makes one "
@@ -119,50 +119,52 @@ class World:
             raise SettingsError(f"num_envs is {size}, which is too few for {workers} workers.")
 
     @property
-    def origin(self) -> Origin:
-        if self._origin is None:
+    def maker(self) -> EnvMaker:
+        if self._maker is None:
             if self.id is None:
                 how = "tfl.load(path, env=...)" if self.name else "an env in its constructor"
                 raise UsageError(f"This agent has no env to step. It needs {how}.")
-            origin = Origin(self.id, self.settings.env_kwargs)
-            require_same_task(self.task, origin)
-            self._origin = origin
-        return self._origin
+            maker = EnvMaker(self.id, self.settings.env_kwargs)
+            require_same_task(self.task, maker)
+            self._maker = maker
+        return self._maker
 
     @property
-    def host(self) -> Host:
+    def envs(self) -> EnvBatch:
         """The Gymnasium envs that training steps."""
-        if self._host is None:
-            group = self.origin.group(self.settings.num_envs, self.settings.subprocess)
-            self._host = Host(group, self.task)
-        return self._host
+        if self._envs is None:
+            pool = self.maker.pool(self.settings.num_envs, self.settings.subprocess)
+            self._envs = EnvBatch(pool, self.task)
+        return self._envs
 
-    def stream(self, seed: int) -> Stream:
+    def stream(self, seed: int) -> EpisodeStream:
         """Training's episodes in `host`. They outlive the programs that step them."""
         if self._stream is None:
-            self._stream = Stream(self.host, seed, self.settings.exact_resume)
+            self._stream = EpisodeStream(self.envs, seed, self.settings.exact_resume)
         return self._stream
 
-    def successor(self, env: Any, settings: Any, changed: Set[str]) -> "World":
+    def successor(self, env: Any, settings: Any, changed: Set[str]) -> "AgentEnvs":
         """The envs under other settings. These are left as they are, and shared where they fit."""
         if env is None and not changed & _OF_ENVS:
             same = copy.copy(self)
             same.settings = settings
             return same
-        if env is None and self._origin is not None:
-            env = self._origin.given if "env_kwargs" in changed else self._origin
-        return World(env, (None, None), False, settings, StoredEnv(self.task, self.id, self.name))
+        if env is None and self._maker is not None:
+            env = self._maker.given if "env_kwargs" in changed else self._maker
+        return AgentEnvs(
+            env, (None, None), False, settings, StoredEnv(self.task, self.id, self.name)
+        )
 
-    def hand_over(self, successor: "World") -> None:
+    def hand_over(self, successor: "AgentEnvs") -> None:
         """Close what `successor` does not share."""
-        if self._host is not None and self._host is not successor._host:
-            self._host.group.close()
-        if self._origin is not None and self._origin is not successor._origin:
-            self._origin.close()
+        if self._envs is not None and self._envs is not successor._envs:
+            self._envs.pool.close()
+        if self._maker is not None and self._maker is not successor._maker:
+            self._maker.close()
 
-    def separate(self, env: Any, **extra_kwargs: Any) -> Origin:
+    def separate(self, env: Any, **extra_kwargs: Any) -> EnvMaker:
         """`env`, or else a new copy of the agent's own; never one that training steps."""
-        mine = None if self._origin is None else self._origin.given
+        mine = None if self._maker is None else self._maker.given
         kwargs = self.settings.env_kwargs
         if env is None:
             env = self.id or mine
@@ -171,19 +173,19 @@ class World:
         elif env is not mine:
             kwargs = same_task_kwargs(env, self.name, kwargs)
         same = getattr(env, "unwrapped", env) is getattr(mine, "unwrapped", mine)
-        if same and self._origin is not None and not self._origin.copyable:
+        if same and self._maker is not None and not self._maker.copyable:
             raise UsageError(
                 "This agent trains on an env object, and playing in it would change its "
                 "training. Pass another one as env, or build the agent on an id or a function."
             )
-        return Origin(env, {**kwargs, **extra_kwargs})
+        return EnvMaker(env, {**kwargs, **extra_kwargs})
 
     def evaluator(self, env: Any) -> Evaluator:
         return Evaluator(self.separate(env), self.task, self.settings.subprocess)
 
     def close(self) -> None:
-        if self._host is not None:
-            self._host.group.close()
-            self._host = self._stream = None
-        if self._origin is not None:
-            self._origin.close()
+        if self._envs is not None:
+            self._envs.pool.close()
+            self._envs = self._stream = None
+        if self._maker is not None:
+            self._maker.close()
