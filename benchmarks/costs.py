@@ -50,7 +50,7 @@ def megabytes(process: psutil.Process | None = None) -> float:
 def _batch_norm(workload: str, rollouts: int) -> Figures:
     w = WORKLOADS[workload]
     settings = our_settings(w) | {"updates_per_rollout": 50, "warmup_steps": 0}
-    prepare_process(threads_for(settings))
+    prepare_process(threads_for(w.hidden, settings["batch_size"]))
     kinds = ("none", "batch")
     agents = {k: tfl.DDPG(w.env, seed=0, **settings | {"normalization": k}) for k in kinds}
     return {k: 1e6 * t / (50 * rollouts) for k, t in interleaved(agents, rollouts).items()}
@@ -102,7 +102,7 @@ def pong() -> Figures:
     settings = our_settings(WORKLOADS["dqn-pong"]) | {"replay_capacity": 100_000}
     agent = tfl.DQN("ALE/Pong-v5", seed=0, **settings | {"warmup_steps": 15_000})
     agent.fit(20_000, verbose=0)
-    arrays = agent._replay.variables.values()
+    arrays = agent.experience.buffer.variables.values()
     stored = sum(x.shape.num_elements() * x.dtype.size for x in arrays)
     return {"replay_megabytes": stored / 1e6, "process_megabytes": megabytes()}
 
@@ -169,7 +169,9 @@ def slow_cartpole() -> gymnasium.Env:
 def _steps_per_second(agent: Any, steps: int) -> float:
     agent.fit(steps // 2, verbose=0)
     # Asynchronous workers start one by one, and the first need not wait for the last.
-    while agent.settings.workers and any(worker.starting for worker in agent._loop._pool._workers):
+    while agent.settings.workers and any(
+        worker.starting for worker in agent._parts.trainer.loop._pool._workers
+    ):
         agent.fit(steps // 8, verbose=0)
     return steps / seconds(lambda: agent.fit(steps, verbose=0))
 

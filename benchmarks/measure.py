@@ -55,7 +55,9 @@ def ours(w: Workload, twin: bool) -> Trainer:
     from tfagents_lite.cli.process import prepare_process, threads_for
 
     settings = our_settings(w)
-    prepare_process(threads_for(settings, images=not w.hidden))
+    prepare_process(
+        threads_for(w.hidden, settings.get("batch_size", w.rollout_steps), not w.hidden)
+    )
     import tfagents_lite as tfl
 
     agent = getattr(tfl, w.algorithm)(("tf/" if twin else "") + w.env, seed=0, **settings)

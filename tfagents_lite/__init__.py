@@ -10,7 +10,19 @@ from tfagents_lite.lazy import lazy_attributes as _lazy_attributes
 from tfagents_lite.version import VERSION as _VERSION
 
 if _TYPE_CHECKING:
-    from tfagents_lite import callbacks, envs, networks, ops, schedules, settings
+    from tfagents_lite import (
+        callbacks,
+        envs,
+        errors,
+        experience,
+        exploration,
+        heads,
+        losses,
+        networks,
+        ops,
+        schedules,
+        settings,
+    )
     from tfagents_lite.agent.agent import Agent
     from tfagents_lite.algorithms.a2c import A2C
     from tfagents_lite.algorithms.ddpg import DDPG
@@ -21,6 +33,7 @@ if _TYPE_CHECKING:
     from tfagents_lite.algorithms.td3 import TD3
     from tfagents_lite.envs.checking import check_env
     from tfagents_lite.loading import load
+    from tfagents_lite.policies.policy import Policy
     from tfagents_lite.serving.client import load_policy
 
 __version__ = _VERSION
@@ -34,11 +47,17 @@ __all__ = [
     "TD3",
     "Agent",
     "Error",
+    "Policy",
     "callbacks",
     "check_env",
     "envs",
+    "errors",
+    "experience",
+    "exploration",
+    "heads",
     "load",
     "load_policy",
+    "losses",
     "networks",
     "ops",
     "schedules",
@@ -49,9 +68,8 @@ _find = _lazy_attributes(
     __name__,
     {
         **{name: f"algorithms.{name.lower()}" for name in __all__ if name.isupper()},
-        **{
-            name: name for name in ("callbacks", "envs", "networks", "ops", "schedules", "settings")
-        },
+        **{name: name for name in __all__ if name.islower()},
+        "Policy": "policies.policy",
         "Agent": "agent.agent",
         "check_env": "envs.checking",
         "load": "loading",
@@ -73,4 +91,4 @@ def __dir__() -> list[str]:
 if "keras" in _sys.modules:
     # Keras is already paid for: register the classes that a policy's `.keras` file names.
     _require_tensorflow_backend()
-    __import__("tfagents_lite.policies.kinds")
+    __import__("tfagents_lite.policies.named")

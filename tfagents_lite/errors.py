@@ -4,6 +4,23 @@ import importlib
 from collections.abc import Mapping
 from types import MappingProxyType, ModuleType
 
+__all__ = [
+    "CapacityError",
+    "DependencyError",
+    "DivergedError",
+    "EnvError",
+    "Error",
+    "ExportError",
+    "FormatError",
+    "NotFoundError",
+    "ServerError",
+    "SettingsError",
+    "SpaceError",
+    "StorageError",
+    "UsageError",
+    "WorkerError",
+]
+
 
 class Error(Exception):
     """The base of every deliberate error. Each also derives from the fitting built-in."""

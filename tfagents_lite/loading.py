@@ -15,6 +15,7 @@ from tfagents_lite.agent import changes, restoring
 from tfagents_lite.agent.agent import Agent
 from tfagents_lite.agent.changes import Request
 from tfagents_lite.agent.envs import StoredEnv
+from tfagents_lite.agent.parts import Parts
 from tfagents_lite.algorithms import a2c, ddpg, dqn, pgpe, ppo, sac, td3
 from tfagents_lite.checkpoints.archive import Archive, DamagedError, checkpoints_in
 from tfagents_lite.checkpoints.manifest import Manifest
@@ -126,11 +127,11 @@ def _load(path: Path, env: Any, custom_objects: Mapping[str, Any], request: Requ
             with _within_size_of(archive):
                 settings, changed = _settings(kind, manifest, env, custom_objects, request, path)
                 task = Task.rebuild(manifest.task)
-                known = StoredEnv(task, _registered(manifest.env_id), manifest.env_name)
+                parts = Parts(StoredEnv(task, _registered(manifest.env_id), manifest.env_name))
                 seed = manifest.seed if request.seed is None else request.seed
-                agent = kind(env, seed=seed, _stored=known, **settings)
+                agent = kind(env, seed=seed, _parts=parts, **settings)
             undo.callback(agent.close)
-            restoring.restore(agent, manifest, state, request, changed, env is not None)
+            restoring.restore(parts, manifest, state, request, changed, env is not None)
         except MisfitError as error:
             raise restoring.refusal(kind.Settings, changed, error) or FormatError(
                 f"{path} does not fit the rebuilt agent: {error}. {_GIVE_MODELS}"

@@ -36,7 +36,8 @@ class Schedule:
         left = tf.maximum(1.0 - tf.cast(step, tf.float32) / self.steps, 0.0)
         return self._value(left)
 
-    def _number_at(self, step: int) -> float:
+    def at(self, step: int) -> float:
+        """The same value, as a Python number."""
         return float(self._value(max(1.0 - step / self.steps, 0.0)))
 
     def _value(self, left: Any) -> Any:

@@ -76,8 +76,10 @@ def test_an_encoder_gets_a_dict_observation_by_its_keys():
     agent = small("DDPG", functools.partial(Random, space, UNIT), encoder=encoder)
     train(agent, 24)
     assert same_weights(agent, tfl.load(agent.save("agent.tfl")))
-    fields = agent._task.read({"speed": [0.5], "gear": 3}, None, batched=False)
-    assert agent.encoder(agent._preprocessor.apply(fields)).numpy().tolist() == [[0.5, 0, 0, 1]]
+    fields = agent.policy.task.read({"speed": [0.5], "gear": 3}, None, batched=False)
+    assert agent.encoder(agent.policy.preprocessor.apply(fields)).numpy().tolist() == [
+        [0.5, 0, 0, 1]
+    ]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from gymnasium import spaces
 import tfagents_lite as tfl
 from tests.helpers.agents import small, train
 from tests.helpers.envs import UNIT, Bandit
-from tfagents_lite.agent.rollout_agent import RolloutBatch
+from tfagents_lite.experience import RolloutBatch
 
 
 def own_loop(name, **settings):
@@ -68,20 +68,21 @@ def test_rewards_are_normalised_for_the_loss_but_logged_raw():
     agent = small("A2C", "Pendulum-v1", normalize_rewards=True)
     history = train(agent, 800)
     assert history["train/return"][0] < -700
-    assert abs(agent._scale_reward(tf.constant(-8.0))) < 0.2
+    assert abs(agent.experience.scale_reward(tf.constant(-8.0))) < 0.2
 
 
 def test_rewards_that_barely_differ_are_not_clipped_alike():
     agent = small("A2C", Bandit(spaces.Discrete(2), lambda action: 100 + action))
     train(agent, 40)
-    low, high = agent._scale_reward(tf.constant([100.0, 101.0])).numpy()
+    low, high = agent.experience.scale_reward(tf.constant([100.0, 101.0])).numpy()
     assert high / low == pytest.approx(1.01)
 
 
 def test_ppo_clips_only_the_gains_that_would_take_it_further():
     ratio, advantage = tf.constant([2.0, 2.0, 0.5, 0.5]), tf.constant([1.0, -1.0, 10.0, -10.0])
-    batch = RolloutBatch(None, None, tf.zeros(4), advantage, None, None)
-    logs = own_loop("PPO")._actor_loss(batch, tf.math.log(ratio))
+    acted = tf.math.log(0.25 / ratio)
+    batch = RolloutBatch(tf.zeros((4, 1)), tf.range(4), acted, advantage, tf.zeros(4), None)
+    logs = own_loop("PPO").train_step(batch, tf.constant([0, 0]))
     assert float(logs["loss/actor"]) == pytest.approx(-(1.2 - 2 + 5 - 8) / 4)
 
 

@@ -51,7 +51,7 @@ class Numbered(Counter):
 
 
 def assert_replay_is_whole(agent):
-    rows = agent._replay._read(tf.range(len(agent._replay)))
+    rows = agent.experience.buffer._read(tf.range(len(agent.experience.buffer)))
     reward, before, after = (
         rows[name].numpy().ravel() for name in ("reward", "before/observation", "after/observation")
     )

@@ -81,7 +81,7 @@ def test_evaluation_scores_whole_games_and_leaves_the_users_wrapper_as_it_was():
 
 
 def test_a_game_resumes_exactly_just_after_a_lost_life():
-    with batch_of(own_function) as first, host_of(own_function) as second:
+    with batch_of(own_function) as first, batch_of(own_function) as second:
         stream = EpisodeStream(first, 0, record=True)
         stream.start()
         while not stream.step(FIRE)[2][0, 1]:

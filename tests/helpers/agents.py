@@ -56,7 +56,7 @@ def train(agent, steps, *callbacks, **options):
 
 def whole_state(agent):
     """Every array that a checkpoint would hold."""
-    return {name: as_array(x) for name, x in snapshot(agent, replay=True)[1].items()}
+    return {name: as_array(x) for name, x in snapshot(agent._parts, replay=True)[1].items()}
 
 
 def same_weights(first, second):
@@ -65,7 +65,7 @@ def same_weights(first, second):
 
 
 def replayed(agent, count=512, n_step=1):
-    drawn = agent._replay.sample(count, tf.constant([1, 2]), n_step, 0.5, lambda x: x)
+    drawn = agent.experience.buffer.sample(count, tf.constant([1, 2]), n_step, 0.5, lambda x: x)
     return tf.nest.map_structure(lambda x: None if x is None else x.numpy(), drawn)
 
 

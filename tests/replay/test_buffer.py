@@ -57,7 +57,7 @@ def test_a_reset_never_overwrites_the_last_observation(env, stack, prioritized):
 def test_100k_atari_transitions_take_under_a_gigabyte():
     frames = spaces.Box(0, 255, (84, 84), np.uint8)
     agent = own_loop(frames, frame_stack=4, replay_capacity=2000)
-    held = sum(v.numpy().nbytes for v in agent._replay.variables.values())
+    held = sum(v.numpy().nbytes for v in agent.experience.buffer.variables.values())
     assert 2000 * 84 * 84 < held < 1e9 / 50
 
 

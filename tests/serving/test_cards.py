@@ -56,8 +56,8 @@ def test_an_older_cards_kwargs_come_from_its_settings():
     assert kwargs_used(with_card(env="pole", settings={"env_kwargs": {"pay": 2}})) == {"pay": 2}
     policy = with_card(settings={"env_kwargs": "<custom>"})
     with pytest.raises(SettingsError, match="Pass all env_kwargs again"):
-        policy.env_for("CartPole-v1", None, render_mode="rgb_array")
-    assert policy.env_for("CartPole-v1", None, max_episode_steps=3)[0].time_limit == 3
+        policy.recorder("CartPole-v1")
+    assert policy.evaluator("CartPole-v1", {"max_episode_steps": 3}).run(1).lengths == [3]
 
 
 def test_a_card_cannot_make_keras_build_anything():

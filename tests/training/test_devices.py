@@ -12,7 +12,7 @@ import tfagents_lite as tfl
 from tests.helpers.agents import ALL, GRADIENT, XLA, actions_for, small, task_for, train
 from tests.helpers.envs import Random
 from tfagents_lite.agent.saving import snapshot
-from tfagents_lite.serving.runtime import all_nodes
+from tfagents_lite.serving.graphs import all_nodes
 
 
 def devices_of(variables):
@@ -22,8 +22,10 @@ def devices_of(variables):
 
 def assert_lives_on(device, agent):
     train(agent, 40)
-    replay = agent._replay.variables.values() if hasattr(agent, "_replay") else ()
-    state = [x for x in snapshot(agent, False)[1].values() if hasattr(x, "assign")]
+    replay = (
+        agent.experience.buffer.variables.values() if hasattr(agent.experience, "buffer") else ()
+    )
+    state = [x for x in snapshot(agent._parts, False)[1].values() if hasattr(x, "assign")]
     assert devices_of([*state, *replay]) == {device} == {agent.device}
     assert agent.updates > 0
     observation = np.zeros(agent.observation_space.shape)
@@ -45,10 +47,10 @@ def test_everything_lives_on_the_chosen_device(name, env):
 
 
 def test_a_large_replay_stays_in_host_memory(monkeypatch):
-    monkeypatch.setattr("tfagents_lite.agent.replay_agent._LARGEST_ON_DEVICE", 1000)
+    monkeypatch.setattr("tfagents_lite.experience.replay._LARGEST_ON_DEVICE", 1000)
     agent = small("DQN", device="cpu:1", prioritized=True, **XLA)
     train(agent, 40)
-    assert devices_of(agent._replay.variables.values()) == {"CPU:0"}
+    assert devices_of(agent.experience.buffer.variables.values()) == {"CPU:0"}
     assert devices_of(agent.q_network.weights) == {"CPU:1"}
     assert agent.updates > 0
 
@@ -88,7 +90,10 @@ def test_every_op_in_the_loop_has_a_gpu_or_xla_kernel(name, twin):
     replay = {"prioritized": True, "n_step": 2, "frame_stack": 2} if name == "DQN" else {}
     agent = small(name, twin + task_for(name), normalize_observations=True, **replay)
     train(agent, 24)
-    programs = [*agent._programs.values(), getattr(getattr(agent, "_loop", None), "program", None)]
+    programs = [
+        *agent._parts.learner.runner.programs.values(),
+        getattr(getattr(agent._parts.trainer, "loop", None), "program", None),
+    ]
     graphs = [p.concrete.graph.as_graph_def() for p in programs if p is not None]
     used = {
         (node.op, node.attr["T"].type if "T" in node.attr else 0)

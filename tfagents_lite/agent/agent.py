@@ -1,42 +1,45 @@
-"""What every agent can do."""
+"""`Agent`: `fit`, and the methods that an algorithm is written with."""
 
-import contextlib
-import os
 import secrets
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 import keras
-import numpy as np
 import tensorflow as tf
 from gymnasium import Space
 
 from tfagents_lite import presets
-from tfagents_lite.agent import restoring, saving
-from tfagents_lite.agent.acting import Calls
-from tfagents_lite.agent.changes import Request
-from tfagents_lite.agent.envs import AgentEnvs, StoredEnv
-from tfagents_lite.agent.learner import Learner
-from tfagents_lite.checkpoints.settings import encode_settings
-from tfagents_lite.envs.batch import Totals
+from tfagents_lite.agent.base import BaseAgent
+from tfagents_lite.agent.envs import AgentEnvs
+from tfagents_lite.agent.parts import Parts
 from tfagents_lite.errors import SettingsError, UsageError
-from tfagents_lite.networks.models import seeded
-from tfagents_lite.policies.preprocessing import Tensors
+from tfagents_lite.experience import Experience
+from tfagents_lite.exploration import Exploration
+from tfagents_lite.heads import Head
+from tfagents_lite.learning import gradients
+from tfagents_lite.learning.gradients import Trainable
+from tfagents_lite.networks.models import Recipe
+from tfagents_lite.policies.policy import Policy
 from tfagents_lite.reporting.history import History
-from tfagents_lite.running import fitting
-from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator
-from tfagents_lite.seeds import derive_seed
+from tfagents_lite.running.fitting import Fit
 from tfagents_lite.settings import AgentSettings
-from tfagents_lite.spaces.task import Arrays
-from tfagents_lite.state import State, Stored
 from tfagents_lite.values import whole_number
 
 
-class Agent(Learner):
-    """The base of all agents.
+class _Replaceable:
+    """A read-only property whose name a subclass may take for an attribute of its own."""
+
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, agent: Any, kind: Any = None) -> Any:
+        return self if agent is None else self._read(agent)
+
+
+class Agent(BaseAgent):
+    """The base of all agents. An algorithm gives it `Settings`, `build` and `train_step`.
 
     Args:
         env: A Gymnasium id, an env, a function that returns one, a `VectorEnv`, a
@@ -49,6 +52,7 @@ class Agent(Learner):
     """
 
     Settings: ClassVar[type[AgentSettings]] = AgentSettings
+    optimizer: keras.Optimizer
 
     def __init__(
         self,
@@ -60,101 +64,39 @@ class Agent(Learner):
         masked: bool = False,
         **settings: Any,
     ) -> None:
-        stored: StoredEnv | None = settings.pop("_stored", None)
+        self._parts = parts = settings.pop("_parts", None) or Parts()
         seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
         given = self.Settings.read(type(self).__name__, settings)
-        self._world = AgentEnvs(env, (observation_space, action_space), masked, given, stored)
+        envs = AgentEnvs(env, (observation_space, action_space), masked, given, parts.stored_env)
         self.stop_training = False
-        self.best: Best | None = None
-        self._requested = self._draws = 0
-        self._preset_steps: int | None = None
-        self._unscored_step: int | None = None  # Where an evaluation was cut short.
-        self._score: dict[str, Any] | None = None
-        self.setting_changes: list[dict[str, Any]] = []
-        """What `configure` and `load` have changed: `step`, `setting`, `before` and `after`."""
-        self._assemble(seed, {})
+        self.best, self.setting_changes, self.unscored_step = None, [], None
+        parts.assemble(self, envs, seed, {})
 
-    def _assemble(self, seed: int, reusable: Mapping[Any, Any]) -> None:
-        self._saved_loop: Arrays | None = None
-        self._start(self._world.task, self._world.settings, seed, reusable)
-        before = set(vars(self))
-        with self._placement.scope(), seeded(derive_seed(seed, "weights")):
-            self.build()
-            self._prepare()
-        self._from_build, self._reusable = set(vars(self)) - before, {}
-        self._call = Calls(self._placement, self._models(), self.settings.run_eagerly)
+    @classmethod
+    def from_preset(cls, env_id: str, **overrides: Any) -> Self:
+        """An agent with settings tuned for a known task. `fit()` then needs no step count."""
+        preset = presets.find([base.__name__ for base in cls.__mro__], env_id)
+        agent: Self = cls(env_id, **preset.with_overrides(overrides))
+        agent._parts.preset_steps = preset.steps
+        return agent
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.Settings.model_fields and sys._getframe(1).f_locals.get("self") is not self:
+        for kind in (Exploration, Experience):
+            if isinstance(value, kind) and name == kind.__name__.lower():
+                if not ("_parts" in vars(self) and self._parts.building):
+                    raise UsageError(f"An agent's {name} can only be set in build.")
+                self._parts.chosen[kind] = value
+        if name in self.Settings.model_fields and _caller() is not self:
             held = getattr(self, name, None)
             if held is None or isinstance(held, keras.Layer | keras.Optimizer | keras.Variable):
                 warnings.warn(
                     f"Assigning agent.{name} changes no setting. Use agent.configure({name}=...).",
                     stacklevel=2,
                 )
+        replaced = vars(self).get(name)
         super().__setattr__(name, value)
-
-    def configure(
-        self,
-        env: Any = None,
-        *,
-        seed: int | None = None,
-        replay: bool | None = None,
-        **changes: Any,
-    ) -> None:
-        """Change settings in place, by the same rules as `tfl.load`.
-
-        If a change is refused, the agent stays as it was.
-
-        Args:
-            env: Another env with the same spaces, to go on training in.
-            seed: Determines the rest of the run.
-            replay: Whether to keep the steps that the agent has stored. By default they stay,
-                with a warning if they are of another env.
-            **changes: New values of settings that are not fixed.
-        """
-        restoring.configure(self, env, Request(changes, seed, replay))
-
-    @classmethod
-    def from_preset(cls, env_id: str, **overrides: Any) -> Self:
-        """An agent with settings tuned for a known task. `fit()` then needs no step count."""
-        preset = presets.find([base.__name__ for base in cls.__mro__], env_id)
-        agent = cls(env_id, **preset.with_overrides(overrides))
-        agent._preset_steps = preset.steps
-        return agent
-
-    def _prepare(self) -> None:
-        """Create what training needs beside the networks."""
-
-    def _advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
-        """Train for about `steps` steps: at least one rollout, and no needless further one."""
-        raise UsageError(
-            f"{type(self).__name__} has no way to gather experience. Subclass an algorithm, "
-            "such as tfl.DQN or tfl.A2C, and override its train_step."
-        )
-
-    def _before_policy_changes(self) -> None:
-        """Called before `fit` or `set_weights` moves the policy."""
-
-    def _use_averages(self) -> bool:
-        with self._placement.scope():
-            return self._optimizers.use_averages()
-
-    def _stop_workers(self) -> None:
-        """Leave no Ray process behind. The next `fit` starts new ones."""
-
-    def _gauges(self, steps: int) -> dict[str, float]:
-        """Values that are logged as they stand, not averaged over an epoch."""
-        return {}
-
-    @property
-    def observation_space(self) -> Space:
-        """What `act` takes: the env's space, stacked on a new first axis under `frame_stack`."""
-        return self._task.observation_space
-
-    @property
-    def action_space(self) -> Space:
-        return self._task.actions.space
+        if isinstance(replaced, keras.Optimizer) and self._parts.building:
+            self._parts.learner.forget_unless_held(replaced)
 
     def fit(
         self,
@@ -173,157 +115,141 @@ class Agent(Learner):
             steps_per_epoch: Callbacks get logs whenever `steps` passes a multiple of this.
                 The default is about a hundredth of the run, and at least 1,000.
         """
-        if steps is None and self._preset_steps is None:
+        parts = self._parts.require_whole()
+        if steps is None and parts.preset_steps is None:
             raise SettingsError("fit needs the number of steps, such as fit(50_000).")
-        steps = whole_number("steps", self._preset_steps if steps is None else steps, least=0)
-        self._require_health("train on")
-        self._world.maker  # noqa: B018 - fails now if there is no env
-        run = fitting.Fit(self, self._requested + steps, callbacks, verbose, steps_per_epoch)
-        self._requested += steps
-        self._score = None
-        self._before_policy_changes()
-        try:
-            return run.run()
-        except BaseException:
-            self._stop_workers()
-            raise
-        finally:
-            # What was asked for but not done is forgotten; what was done in excess is credited.
-            self._requested = min(self._requested, self.steps)
+        steps = whole_number("steps", parts.preset_steps if steps is None else steps, least=0)
+        return Fit(parts, steps, callbacks, verbose, steps_per_epoch).run()
 
-    def act(self, observation: Any, action_mask: Any = None, deterministic: bool = True) -> Any:
-        """One action for one raw observation. `deterministic=False` explores as training does."""
-        fields = self._task.read(observation, action_mask, batched=False)
-        actions = self._best_actions(fields) if deterministic else self._explore_once(fields)
-        return self._task.actions.member(actions[0])
+    def build(self) -> None:
+        """Create the networks and optimizers, `policy`, `exploration` and `experience`.
 
-    def _best_actions(self, fields: Arrays) -> np.ndarray:
-        return self._call("act", lambda x: {"action": self.policy.act(x)}, fields)["action"]
-
-    def _explore_once(self, fields: Arrays) -> np.ndarray:
-        raise NotImplementedError
-
-    def predict(self, observations: Any, action_mask: Any = None) -> dict[str, np.ndarray]:
-        """The outputs of an export's `details` signature, for a batch of raw observations."""
-        fields = self._task.read(observations, action_mask, batched=True)
-        return self._call("details", self.policy.details, fields)
-
-    def value(self, observations: Any, action_mask: Any = None) -> np.ndarray:
-        """The critic's estimate for each of a batch: max Q, V, or Q(s, policy(s)).
-
-        It is in the units of the env's rewards, also under `normalize_rewards`.
+        Any model, optimizer or variable that it keeps as an attribute is saved with the agent.
         """
-        fields = self._task.read(observations, action_mask, batched=True)
-        return self._call("value", lambda x: {"value": self._raw_value(x)}, fields)["value"]
+        raise UsageError(f"{type(self).__name__} has no build method. Subclass an algorithm.")
 
-    def _raw_value(self, fields: Tensors) -> tf.Tensor:
-        return self._value(fields)
+    def train_step(self, batch: Any, key: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Make one update, and return the scalars to log. `key` is an int32 pair."""
+        raise UsageError(f"{type(self).__name__} has no train_step method.")
 
-    def _value(self, fields: Tensors) -> tf.Tensor:
+    def estimate_value(self, features: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+        """Each row's value from the encoder's features, for `value` and for `Advantages`."""
         raise UsageError(f"{type(self).__name__} has no critic, so it estimates no value.")
 
-    def evaluate(
+    def settings_changed(self, names: frozenset[str]) -> None:
+        """Extend it to restart a learnt value when `configure` or `load` has changed `names`."""
+
+    def trainable_changed(self) -> None:
+        """Called before training goes on, if weights may have been frozen or unfrozen."""
+
+    def use_averages(self) -> bool:
+        """Put the averages of optimizers with `use_ema` into the weights. Returns if any has."""
+        with self._parts.learner.placement.scope():
+            return self._parts.learner.optimizers.use_averages()
+
+    @_Replaceable
+    def step_count(self) -> tf.Variable:
+        """`steps`, for use in `train_step`."""
+        return self._parts.learner.steps
+
+    @_Replaceable
+    def update_count(self) -> tf.Variable:
+        """`updates`, for use in `train_step`. The first one sees 0."""
+        return self._parts.learner.updates
+
+    @_Replaceable
+    def feature_size(self) -> int:
+        """How many features the encoder from `make_encoder` gives."""
+        return int(self._parts.models.features.shape[1])
+
+    def make_encoder(self, trunk: Recipe | None = None) -> keras.Layer:
+        """The `encoder` of the settings or the default one, followed by any `trunk`."""
+        return self._parts.models.encoder(trunk)
+
+    def make_network(
         self,
-        env: Any = None,
-        episodes: int = 10,
-        seed: int | None = None,
-        max_steps: int | None = None,
-    ) -> Evaluation:
-        """Score the deterministic policy on raw rewards, without touching its training.
+        name: str,
+        default: Recipe,
+        outputs: int | Head | Sequence[int],
+        action_size: int | None = None,
+    ) -> keras.Layer:
+        """The model of the setting `name`, or else `default`, built on the encoder's features.
 
-        Args:
-            env: Where to play. By default, new copies of the agent's env.
-            episodes: How many to play.
-            seed: Determines the episodes. By default they are new each time.
-            max_steps: Cuts each episode. The default is the env's time limit, or 30,000.
+        `outputs` is the size that it must give, a choice of sizes, or the head that reads it.
+        With `action_size` it takes `[features, action]`.
         """
-        evaluator = self._world.evaluator(env)
-        try:
-            return self._evaluate(evaluator, episodes, seed, max_steps)
-        finally:
-            evaluator.close()
+        inputs = features = self._parts.models.features
+        if action_size is not None:
+            inputs = [features, tf.zeros((features.shape[0], action_size))]
+        if isinstance(outputs, Head):
+            harmless = outputs.harmless_activations
+            return self._parts.models.network(name, default, inputs, [outputs.size], harmless)
+        return self._parts.models.network(name, default, inputs, tf.nest.flatten(outputs))
 
-    def _evaluate(self, evaluator: Evaluator, *arguments: Any) -> Evaluation:
-        result = evaluator.run(self._best_actions, *arguments)
-        self._score = {
-            "env": evaluator.maker.name,
-            "mean_return": result.mean_return,
-            "std_return": result.std_return,
-            "episodes": len(result.returns),
-            "updates": self.updates,
-        }
+    def make_twin(self, model: keras.Layer) -> keras.Layer:
+        """A second model like one from `make_network`, with other starting weights."""
+        return self._parts.models.twin(model, type(self).__name__)
+
+    def make_target(self, model: keras.Layer) -> keras.Layer:
+        """A copy of `model`, which follows it as `schedule_targets` says."""
+        target = self._parts.models.target(model)
+        self._parts.learner.targets.made.append((target, model))
+        return target
+
+    def schedule_targets(
+        self, tau: float, every_updates: int = 1, every_steps: int | None = None
+    ) -> None:
+        """Move each target the share `tau` of the way, by updates or else by `every_steps`."""
+        targets = self._parts.learner.targets
+        targets.rate, targets.every_steps = tau, every_steps
+        targets.every_updates = None if every_steps else every_updates
+
+    def make_policy(self, encoder: keras.Layer, network: keras.Layer, head: Head) -> Policy:
+        """The model that acts and is exported. Use its `head` from then on."""
+        return self._parts.models.policy(encoder, network, head)
+
+    def make_optimizer(
+        self, model: Trainable | Sequence[Trainable], learning_rate: Any = None
+    ) -> keras.Optimizer:
+        """A new optimizer of the kind in the settings, ready for a model or a list of them."""
+        return self._parts.learner.optimizers.make(gradients.as_list(model), learning_rate)
+
+    def minimize(
+        self,
+        loss_function: Callable[[], Any],
+        model: Trainable | Sequence[Trainable],
+        optimizer: keras.Optimizer,
+    ) -> Any:
+        """Take one gradient step on a model or a list. Returns the result of `loss_function`.
+
+        That is a mean loss, or a tuple that starts with one. This adds the models' regularizers,
+        scales the loss, sums over replicas, clips to any `max_gradient_norm`, and logs the norm.
+        A loss that is not finite leaves the weights alone and stops training.
+        """
+        limit = getattr(self.settings, "max_gradient_norm", None)
+        result, norm, finite = gradients.minimize(
+            loss_function, gradients.as_list(model), optimizer, limit
+        )
+        name = next((k for k, v in vars(self).items() if v is optimizer), "optimizer")
+        prefix = name.removesuffix("optimizer").lstrip("_")
+        self._parts.learner.metrics.add_update(finite, {f"train/{prefix}gradient_norm": norm})
         return result
 
-    def get_weights(self) -> list[np.ndarray]:
-        """Every network's weights, with the targets' and the observation statistics."""
-        return [np.array(weight) for weight in self._attributes().weights().values()]
+    def every(
+        self, updates: int, function: Callable[..., Mapping[str, tf.Tensor]], *tensors: Any
+    ) -> None:
+        """In `train_step`, call `function(*tensors)` once per `updates`, and log its scalars."""
+        learner = self._parts.learner
 
-    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
-        """Take what `get_weights` gave. Optimizers, replay and counters stay as they are."""
-        mine = self._attributes().weights().values()
-        shapes = [tuple(weight.shape) for weight in mine]
-        if shapes != [np.shape(weight) for weight in weights]:
-            raise SettingsError(f"set_weights needs {len(mine)} arrays, of the shapes {shapes}.")
-        self._before_policy_changes()
-        for weight, value in zip(mine, weights, strict=True):
-            weight.assign(value)
-        self._diverged, self._score = False, None
+        def logged(*tensors: Any) -> None:
+            learner.metrics.add(function(*tensors))
 
-    @contextlib.contextmanager
-    def _at_best(self) -> Iterator[None]:
-        """Wear the best weights for a while, if there are any."""
-        weights, diverged, score = self.get_weights(), self._diverged, self._score
-        try:
-            if self.best is not None:
-                self.set_weights(self.best.weights)
-            yield
-        finally:
-            self.set_weights(weights)
-            self._diverged, self._score = diverged, score
+        if updates == 1:
+            logged(*tensors)
+        else:
+            learner.placement.when(tf.equal((learner.updates + 1) % updates, 0), logged, *tensors)
 
-    def get_config(self) -> dict[str, Any]:
-        """The settings as JSON values, which is how a checkpoint holds them."""
-        return encode_settings(dict(self.settings), self._built)
 
-    def save(self, path: str | os.PathLike[str], replay: bool = True) -> Path:
-        """Write the whole training state to one file, atomically. `tfl.load` reads it."""
-        return saving.save(self, Path(path), replay)
-
-    def export(
-        self,
-        base_path: str | os.PathLike[str],
-        format: Literal["savedmodel", "litert"] = "savedmodel",
-        keep: int | None = None,
-    ) -> Path:
-        """Publish the policy as the next version under `base_path`, and return its path.
-
-        Args:
-            base_path: The folder that TF Serving watches.
-            format: `"litert"` writes `model.tflite`, which has no checks of its inputs.
-            keep: Remove all but this many of the newest versions.
-        """
-        from tfagents_lite.serving.export import export
-
-        self._require_health("export")
-        with tf.device(self._placement.device):
-            return export(self.policy, Path(base_path), saving.card(self), format, keep)
-
-    def _state(self, replay: bool) -> State:
-        """The state that no attribute holds, such as the replay and the episodes in progress."""
-        return {}
-
-    def _restore(self, stored: Stored) -> None:
-        """Take what `_state` gave."""
-
-    def close(self) -> None:
-        """Close the envs that the agent made, and stop its processes. It can still act."""
-        self._world.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} on {self._world.name or 'no env'}, {self.steps:,} steps>"
+def _caller() -> Any:
+    """The object whose method is assigning an attribute, if any."""
+    return sys._getframe(2).f_locals.get("self")  # noqa: SLF001 - documented, despite its name

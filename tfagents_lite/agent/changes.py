@@ -10,7 +10,8 @@ import keras
 
 from tfagents_lite.checkpoints.settings import encode_settings, readable
 from tfagents_lite.errors import SettingsError
-from tfagents_lite.settings import AgentSettings, KerasSchedule, Kind
+from tfagents_lite.settings import AgentSettings, Kind
+from tfagents_lite.settings.types import KerasSchedule
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """An agent's envs: what it was given, what that implies for its settings, and their lifetime."""
 
 import copy
-from collections.abc import Set
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Set
+from typing import Any, NamedTuple, Self
 
 from gymnasium import Space
 
@@ -10,8 +10,9 @@ from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.checking import warn_of_hazards
 from tfagents_lite.envs.maker import EnvMaker, same_task_kwargs
 from tfagents_lite.envs.stream import EpisodeStream
+from tfagents_lite.envs.unsaved import fill_in
 from tfagents_lite.errors import SettingsError, UsageError
-from tfagents_lite.running.evaluation import Evaluator, require_same_task
+from tfagents_lite.running.evaluation import require_same_task
 from tfagents_lite.spaces.task import Task
 
 _OF_ENVS = {"env_kwargs", "num_envs", "subprocess", "workers", "exact_resume", "seed"}
@@ -38,7 +39,7 @@ class AgentEnvs:
     ) -> None:
         made = env is None or isinstance(env, EnvMaker)
         self._maker: EnvMaker | None = env if made else EnvMaker(env, settings.env_kwargs)
-        self._envs: EnvBatch | None = None
+        self._batch: EnvBatch | None = None
         self._stream: EpisodeStream | None = None
         self.id, self.name = (stored.env_id, stored.env_name) if stored else (None, None)
         self.settings = settings
@@ -62,7 +63,6 @@ class AgentEnvs:
                 "An agent needs an env, or both observation_space and action_space."
             )
         self._check_processes()
-        self._check_shares(resumed=stored is not None)
         if not isinstance(env, EnvMaker):
             warn_of_hazards(self.task, self._maker)
 
@@ -73,12 +73,7 @@ class AgentEnvs:
         if size is None and settings.workers:
             defaults["num_envs"] = -(-settings.num_envs // settings.workers) * settings.workers
         elif size is not None:
-            # With fewer envs than the default, a longer rollout keeps the batch its size.
-            length = getattr(settings, "rollout_length", 1)
-            defaults |= {
-                "num_envs": size,
-                "rollout_length": max(length, length * settings.num_envs // size),
-            }
+            defaults |= settings.defaults_for(size)
         unset = type(settings).model_fields.keys() - settings.model_fields_set
         self.settings = settings.model_copy(
             update={k: v for k, v in defaults.items() if k in unset}
@@ -107,9 +102,10 @@ class AgentEnvs:
                 "Gymnasium env. A TensorFlow env is faster inside the loop."
             )
 
-    def _check_shares(self, resumed: bool) -> None:
+    def require_shares(self, take_turns: bool, resumed: bool) -> None:
+        """Check that the workers can share the envs."""
         size, workers = self.settings.num_envs, self.settings.workers
-        if hasattr(self.settings, "max_staleness"):
+        if take_turns:
             # Replay keeps its width, and any number of workers can take turns at filling it.
             if workers and size % workers and not resumed:
                 raise SettingsError(
@@ -130,17 +126,17 @@ class AgentEnvs:
         return self._maker
 
     @property
-    def envs(self) -> EnvBatch:
+    def batch(self) -> EnvBatch:
         """The Gymnasium envs that training steps."""
-        if self._envs is None:
+        if self._batch is None:
             pool = self.maker.pool(self.settings.num_envs, self.settings.subprocess)
-            self._envs = EnvBatch(pool, self.task)
-        return self._envs
+            self._batch = EnvBatch(pool, self.task)
+        return self._batch
 
     def stream(self, seed: int) -> EpisodeStream:
-        """Training's episodes in `host`. They outlive the programs that step them."""
+        """Training's episodes in `batch`. They outlive the programs that step them."""
         if self._stream is None:
-            self._stream = EpisodeStream(self.envs, seed, self.settings.exact_resume)
+            self._stream = EpisodeStream(self.batch, seed, self.settings.exact_resume)
         return self._stream
 
     def successor(self, env: Any, settings: Any, changed: Set[str]) -> "AgentEnvs":
@@ -155,19 +151,20 @@ class AgentEnvs:
             env, (None, None), False, settings, StoredEnv(self.task, self.id, self.name)
         )
 
-    def hand_over(self, successor: "AgentEnvs") -> None:
+    def hand_over(self, successor: Self) -> None:
         """Close what `successor` does not share."""
-        if self._envs is not None and self._envs is not successor._envs:
-            self._envs.pool.close()
+        if self._batch is not None and self._batch is not successor._batch:
+            self._batch.pool.close()
         if self._maker is not None and self._maker is not successor._maker:
             self._maker.close()
 
-    def separate(self, env: Any, **extra_kwargs: Any) -> EnvMaker:
+    def separate(self, env: Any, extra: Mapping[str, Any]) -> EnvMaker:
         """`env`, or else a new copy of the agent's own; never one that training steps."""
         mine = None if self._maker is None else self._maker.given
         kwargs = self.settings.env_kwargs
         if env is None:
-            env = self.id or mine
+            drawn = self.id and "render_mode" in extra  # A twin is drawn by its original.
+            env = self.id.removeprefix("tf/") if self.id and drawn else self.id or mine
             if env is None:
                 raise UsageError("This agent has no env of its own, so pass env.")
         elif env is not mine:
@@ -178,14 +175,12 @@ class AgentEnvs:
                 "This agent trains on an env object, and playing in it would change its "
                 "training. Pass another one as env, or build the agent on an id or a function."
             )
-        return EnvMaker(env, {**kwargs, **extra_kwargs})
-
-    def evaluator(self, env: Any) -> Evaluator:
-        return Evaluator(self.separate(env), self.task, self.settings.subprocess)
+        given = extra.keys() - {"render_mode"}
+        return EnvMaker(env, fill_in(kwargs, extra) if given else {**kwargs, **extra})
 
     def close(self) -> None:
-        if self._envs is not None:
-            self._envs.pool.close()
-            self._envs = self._stream = None
+        if self._batch is not None:
+            self._batch.pool.close()
+            self._batch = self._stream = None
         if self._maker is not None:
             self._maker.close()

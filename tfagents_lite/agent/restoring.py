@@ -1,22 +1,21 @@
 """Putting stored state into an agent that was built under the same or other settings."""
 
+import copy
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
 
 from tfagents_lite.agent import changes, saving
 from tfagents_lite.agent.changes import Request
+from tfagents_lite.agent.parts import Parts
 from tfagents_lite.checkpoints.manifest import Manifest
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.running.evaluation import Best
 from tfagents_lite.settings import AgentSettings, Kind
 from tfagents_lite.state import MisfitError, State, Stored, as_array
 from tfagents_lite.values import whole_number
-
-if TYPE_CHECKING:
-    from tfagents_lite.agent.agent import Agent
 
 _EPISODES: tuple[str, ...] = ("running/loop/", "running/own/", "running/previous/")
 _STEPS = ("replay/", "running/pending/", "running/acted")
@@ -38,47 +37,48 @@ def _plain(name: str | None) -> str:
 
 
 def restore(
-    agent: "Agent",
+    parts: Parts,
     manifest: Manifest,
     state: State,
     request: Request,
     changed: set[str],
     env_given: bool,
 ) -> None:
-    world = agent._world
-    if "env_kwargs" in changed and world.id is not None:
-        world.maker  # noqa: B018 - fails now if they give other spaces
-    renamed = manifest.env_name is not None and _plain(world.name) != _plain(manifest.env_name)
+    agent, envs = parts.agent, parts.envs
+    if "env_kwargs" in changed and envs.id is not None:
+        envs.maker  # noqa: B018 - fails now if they give other spaces
+    renamed = manifest.env_name is not None and _plain(envs.name) != _plain(manifest.env_name)
     chosen = env_given and request.replay is not None
     changed = changed | {"env"} if renamed or chosen else set(changed)
     if agent.seed != manifest.seed:
         changed.add("seed")
     # A function under another name may well make the same env, so its episodes are tried.
-    other_env = chosen or (renamed and None not in (world.id, manifest.env_id))
+    other_env = chosen or (renamed and None not in (envs.id, manifest.env_id))
     dropped = _EPISODES if other_env or changed & {"env_kwargs", "num_envs", "seed"} else ()
     dropped += _STEPS if request.replay is False else ()
     state = {name: x for name, x in state.items() if not name.startswith(dropped)}
+    state = parts.learner.attributes().migrate(state)
     stored = Stored(state, manifest.settings, frozenset(changed))
     other_task = bool(changed & {"env", "env_kwargs"})
 
-    _restore_attributes(agent, manifest, stored, request)
-    agent._requested, agent._draws = manifest.requested, manifest.draws
-    agent._preset_steps, agent._unscored_step = manifest.preset_steps, manifest.unscored_step
-    agent._restore(stored)
-    agent._diverged, agent.best = manifest.diverged, None
+    _restore_attributes(parts, manifest, stored, request)
+    parts.learner.requested, parts.learner.draws = manifest.requested, manifest.draws
+    parts.preset_steps, agent.unscored_step = manifest.preset_steps, manifest.unscored_step
+    parts.restore(stored)
+    parts.learner.diverged, agent.best = manifest.diverged, None
     if manifest.best is not None and not other_task:
         names = stored.under("weights").state
         named = {name: stored[f"best/{index}"] for index, name in enumerate(names)}
-        agent.best = Best(weights=agent._attributes().arrange(named), **dict(manifest.best))
+        agent.best = Best(weights=parts.learner.attributes().arrange(named), **dict(manifest.best))
     if "behaviour" in stored:
-        _require_behaviour(agent, stored)
+        _require_behaviour(parts, stored)
     before = manifest.settings | {"seed": manifest.seed, "env": manifest.env_name}
-    after = agent.get_config() | {"seed": agent.seed, "env": world.name} if changed else {}
+    after = saving.config(parts) | {"seed": agent.seed, "env": envs.name} if changed else {}
     noted = changes.record(agent.steps, before, after, stored.changed)
     agent.setting_changes = [*manifest.setting_changes, *noted]
     if changed:
-        agent._score = None
-        with agent._placement.scope():
+        parts.score = None
+        with parts.learner.placement.scope():
             agent.settings_changed(stored.changed)
     if other_task and request.replay is None and stored.under("replay") and agent.steps:
         warnings.warn(
@@ -88,15 +88,15 @@ def restore(
         )
 
 
-def _restore_attributes(
-    agent: "Agent", manifest: Manifest, stored: Stored, request: Request
-) -> None:
-    settings, attributes = agent.settings, agent._attributes()
+def _restore_attributes(parts: Parts, manifest: Manifest, stored: Stored, request: Request) -> None:
+    settings, attributes = parts.settings, parts.learner.attributes()
     given = [x for x in request.settings.values() if isinstance(x, keras.Layer)]
     attributes.set_trainable(manifest.trainable, keep_frozen=given)
     undecayed = [] if "optimizer" in stored.changed else manifest.without_weight_decay
-    agent._notice_freezing([w for name, w in attributes.weights().items() if name in undecayed])
-    attributes = agent._attributes()
+    parts.learner.notice_freezing(
+        [w for name, w in attributes.weights().items() if name in undecayed]
+    )
+    attributes = parts.learner.attributes()
     flags = {name: x.trainable for name, x in attributes.switches().items()}
     refrozen = any(flags.get(name, was) != was for name, was in manifest.trainable.items())
 
@@ -108,25 +108,25 @@ def _restore_attributes(
     for key, optimizer in attributes.of_type(keras.Optimizer).items():
         if (theirs := stored.under(f"state/{key}")) or not reshaped:
             try:
-                agent._optimizers.restore(optimizer, theirs, keep_rate=not new_rate)
+                parts.learner.optimizers.restore(optimizer, theirs, keep_rate=not new_rate)
             except MisfitError:
                 if not refrozen:
                     raise
 
 
-def _require_behaviour(agent: "Agent", stored: Stored) -> None:
-    expected, found = stored["behaviour"], saving.behaviour(agent)
+def _require_behaviour(parts: Parts, stored: Stored) -> None:
+    expected, found = stored["behaviour"], saving.behaviour(parts)
     slack = 1e-2 * np.abs(expected).max() + 1e-4
     if found.shape != expected.shape or not np.allclose(found, expected, 1e-5, slack, True):
-        raise MisfitError(
-            f"the models given as {', '.join(agent._built)} do not compute what the saved ones did"
-        )
+        names = ", ".join(parts.models.given)
+        raise MisfitError(f"the models given as {names} do not compute what the saved ones did")
 
 
-def configure(agent: "Agent", env: Any, request: Request) -> None:
+def configure(parts: Parts, env: Any, request: Request) -> None:
     """Build the agent again in place, around its present networks, and restore its state."""
-    name, kind, before = type(agent).__name__, agent.Settings, agent.settings
-    stored = agent.get_config()
+    agent, before = parts.agent, parts.settings
+    name, kind = type(agent).__name__, agent.Settings
+    stored = saving.config(parts)
     kept = {k: v for k, v in dict(before).items() if k not in request.settings}
     if "env_kwargs" in kept:
         kept["env_kwargs"] = changes.needed_kwargs(before.env_kwargs, env)
@@ -135,36 +135,35 @@ def configure(agent: "Agent", env: Any, request: Request) -> None:
     changes.refuse_fixed(settings, stored, changed)
     seed = agent.seed if request.seed is None else whole_number("seed", request.seed, least=0)
 
-    manifest, live = saving.snapshot(agent, replay=True)
+    manifest, live = saving.snapshot(parts, replay=True)
     state = {k: x if k.startswith("replay/") else np.array(as_array(x)) for k, x in live.items()}
     own = any(not kind.is_built_in(setting) for setting in changed)
     reusable = {
         key: made
-        for key, made in agent._made.items()
+        for key, made in parts.models.made.items()
         if "device" not in changed
         and (not own if isinstance(made, keras.Layer) else request.replay is not False)
     }
-    former = object.__new__(type(agent))
-    vars(former).update(vars(agent))
+    former, attributes = copy.copy(parts), dict(vars(agent))
     reseeded = {"seed"} if seed != agent.seed else set()
-    world = former._world.successor(env, settings, changed | reseeded)
+    envs = former.envs.successor(env, settings, changed | reseeded)
     try:
-        for attribute in former._from_build:
+        for attribute in former.from_build:
             vars(agent).pop(attribute, None)
-        agent._world = world
-        with former._placement.scope():
-            agent._assemble(seed, reusable)
-        restore(agent, manifest, state, request, changed, env is not None)
+        with former.learner.placement.scope():
+            parts.assemble(agent, envs, seed, reusable)
+        restore(parts, manifest, state, request, changed, env is not None)
     except BaseException as error:
-        world.hand_over(former._world)
+        envs.hand_over(former.envs)
         vars(agent).clear()
-        vars(agent).update(vars(former))
-        Stored(state, {}).assign(agent._attributes().state())
+        vars(agent).update(attributes)
+        vars(parts).update(vars(former))
+        Stored(state, {}).assign(parts.learner.attributes().state())
         if isinstance(error, MisfitError):
             raise refusal(kind, changed, error) or SettingsError(
                 f"Cannot change: {error}."
             ) from None
         raise
-    former._drop_programs()
-    former._world.hand_over(world)
-    agent._requested = former._requested
+    former.learner.runner.drop_programs()
+    former.envs.hand_over(envs)
+    parts.learner.requested = former.learner.requested

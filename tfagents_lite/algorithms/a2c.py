@@ -1,36 +1,88 @@
 """Advantage actor-critic (Mnih et al., 2016), in its synchronous form."""
 
-from typing import Any
+from functools import partial
 
+import gymnasium
+import keras
 import tensorflow as tf
 
-from tfagents_lite.agent.rollout_agent import RolloutAgent, RolloutBatch, RolloutSettings
-from tfagents_lite.schedules import value_at
-from tfagents_lite.settings import Free
-from tfagents_lite.values import Count
+from tfagents_lite import heads, losses, networks
+from tfagents_lite.agent.agent import Agent
+from tfagents_lite.experience import Advantages, RolloutBatch
+from tfagents_lite.exploration import Sampling
+from tfagents_lite.settings import (
+    Activation,
+    Converted,
+    Count,
+    Fixed,
+    Flag,
+    Fraction,
+    Free,
+    GradientSettings,
+    Model,
+    NonNegative,
+    Positive,
+    Scheduled,
+)
 
 
-class A2C(RolloutAgent):
+class A2C(Agent):
     """Makes one policy-gradient update from each short rollout of several envs."""
 
-    class Settings(RolloutSettings):
+    class Settings(GradientSettings):
+        num_envs: Converted[Count] = 8
         rollout_length: Free[Count] = 8
+        activation: Fixed[Activation] = "tanh"
+        normalize_observations: Fixed[Flag] = True
+        normalize_rewards: Converted[Flag] = True
+        max_gradient_norm: Free[Positive | None] = 0.5
+        gae_lambda: Free[Fraction] = 0.95
+        entropy_weight: Free[Scheduled] = 0.0
+        value_weight: Free[NonNegative] = 0.5
+        normalize_advantages: Free[Flag] = False
+        initial_stddev: Converted[Positive] = 1.0
+        shared_trunk: Fixed[Flag] = False
+        actor: Fixed[Model] = None
+        critic: Fixed[Model] = None
+
+    def build(self) -> None:
+        settings, continuous = self.settings, isinstance(self.action_space, gymnasium.spaces.Box)
+        head = (heads.Gaussian if continuous else heads.Categorical)(self.action_space)
+        units, activation = settings.hidden_units, settings.activation
+
+        def trunk() -> keras.Model:
+            return keras.Sequential(networks.hidden_layers(units, activation, "none", True))
+
+        def default(size: int, gain: float) -> keras.Model:
+            own, last = () if settings.shared_trunk else units, keras.initializers.Orthogonal(gain)
+            return networks.mlp(size, own, activation, output_initializer=last, orthogonal=True)
+
+        self.encoder = self.make_encoder(trunk if settings.shared_trunk and units else None)
+        self.actor = self.make_network("actor", partial(default, head.size, 0.01), head)
+        self.critic = self.make_network("critic", partial(default, 1, 1.0), 1)
+        self.policy = self.make_policy(self.encoder, self.actor, head)
+        if isinstance(self.policy.head, heads.Gaussian):
+            self.policy.head.start_stddev_at(settings.initial_stddev)
+        self.exploration = Sampling()
+        self.experience = Advantages(settings.gae_lambda, settings.normalize_advantages)
+        self.optimizer = self.make_optimizer([self.policy, self.critic])
+
+    def settings_changed(self, names: frozenset[str]) -> None:
+        if "initial_stddev" in names and isinstance(self.policy.head, heads.Gaussian):
+            self.policy.head.start_stddev_at(self.settings.initial_stddev)
 
     def train_step(self, batch: RolloutBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
-        settings = self.settings
-
         def loss_function() -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
-            distribution, value = self._assess(batch.observation, batch.action_mask, training=True)
-            logs = self._actor_loss(batch, distribution.log_prob(batch.action))
-            logs["loss/critic"] = tf.reduce_mean(tf.square(batch.value_target - value))
-            logs["train/entropy"] = tf.reduce_mean(distribution.entropy())
-            logs["train/value"] = tf.reduce_mean(value)
-            loss = logs["loss/actor"] + settings.value_weight * logs["loss/critic"]
-            if settings.entropy_weight:
-                loss -= value_at(settings.entropy_weight, self._steps) * logs["train/entropy"]
-            return loss, logs
+            features = self.encoder(batch.observation, training=True)
+            output = self.actor(features, training=True)
+            distribution = self.policy.distribution(output, batch.action_mask)
+            value = tf.cast(self.critic(features, training=True), tf.float32)[:, 0]
+            gain = batch.advantage * distribution.log_prob(batch.action)
+            return losses.actor_critic(
+                gain, distribution, value, batch.value_target, self.settings, self.step_count
+            )
 
         return dict(self.minimize(loss_function, [self.policy, self.critic], self.optimizer)[1])
 
-    def _actor_loss(self, batch: RolloutBatch, log_prob: tf.Tensor) -> dict[str, Any]:
-        return {"loss/actor": -tf.reduce_mean(batch.advantage * log_prob)}
+    def estimate_value(self, features: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+        return tf.cast(self.critic(features, training=False), tf.float32)[:, 0]

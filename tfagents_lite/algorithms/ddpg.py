@@ -1,19 +1,27 @@
 """Deep deterministic policy gradients (Lillicrap et al., 2016)."""
 
-import math
-from typing import Annotated, Any, Literal
+from functools import partial
+from typing import Annotated, Literal
 
 import tensorflow as tf
 
-from tfagents_lite.agent.actor_critic import ActorCritic, ActorCriticSettings, Normalization, q_of
-from tfagents_lite.agent.replay_agent import ReplayBatch
-from tfagents_lite.policies.kinds import SquashedPolicy
-from tfagents_lite.schedules import Linear, value_at
-from tfagents_lite.settings import Fixed, Free, Scheduled
-from tfagents_lite.values import Fraction, Word
+from tfagents_lite import heads, losses, networks
+from tfagents_lite.agent.agent import Agent
+from tfagents_lite.experience import Replay, ReplayBatch
+from tfagents_lite.exploration import ActionNoise
+from tfagents_lite.schedules import Linear
+from tfagents_lite.settings import (
+    ActorCriticSettings,
+    Fixed,
+    Fraction,
+    Free,
+    Normalization,
+    Scheduled,
+    Word,
+)
 
 
-class DDPG(ActorCritic):
+class DDPG(Agent):
     """Learns a deterministic continuous policy by climbing a learnt Q-function."""
 
     class Settings(ActorCriticSettings):
@@ -23,39 +31,38 @@ class DDPG(ActorCritic):
         noise_theta: Free[Fraction] = 0.05
 
     def build(self) -> None:
-        self._build(SquashedPolicy, [self._task.actions.size], twin=False, target_actor=True)
+        settings, head = self.settings, heads.Squashed(self.action_space)
+        self.encoder = self.make_encoder()
+        body = (settings.hidden_units, settings.activation, settings.normalization)
+        actor = partial(networks.squashed_actor, head.size, *body)
+        critic = partial(networks.action_critic, self.feature_size, head.size, *body)
+        self.actor = self.make_network("actor", actor, head)
+        self.critic = self.make_network("critic", critic, 1, action_size=head.size)
+        self.target_encoder = self.make_target(self.encoder)
+        self.target_critic = self.make_target(self.critic)
+        self.target_actor = self.make_target(self.actor)
+        self.schedule_targets(settings.tau)
+        self.policy = self.make_policy(self.encoder, self.actor, head)
+        theta = settings.noise_theta if settings.noise == "ou" else None
+        self.exploration = ActionNoise(settings.noise_scale, theta, settings.warmup_steps)
+        self.experience = Replay()
+        self.optimizer = self.make_optimizer(self.actor)
+        self.critic_optimizer = self.make_optimizer(
+            [self.encoder, self.critic], settings.critic_learning_rate
+        )
 
     def train_step(self, batch: ReplayBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
         next_features = self.target_encoder(batch.next_observation, training=False)
-        next_value = q_of(self.target_critic, next_features, self._target_action(next_features))
-        logs, features = self._train_critics(batch, next_value)
-        return logs | self._train_actor(features)
+        next_action = self.policy.head.best(self.target_actor(next_features, training=False))
+        next_value = losses.least_q([self.target_critic], next_features, next_action)
+        _, logs, features = self.minimize(
+            lambda: losses.critics(self.encoder, [self.critic], batch, next_value),
+            [self.encoder, self.critic],
+            self.critic_optimizer,
+        )
+        actor_loss = partial(losses.deterministic_actor, self.actor, self.critic, features)
+        return {**logs, "loss/actor": self.minimize(actor_loss, self.actor, self.optimizer)}
 
-    def _target_action(self, features: tf.Tensor) -> tf.Tensor:
-        return tf.tanh(tf.cast(self.target_actor(features, training=False), tf.float32))
-
-    def _train_actor(self, features: tf.Tensor) -> dict[str, tf.Tensor]:
-        def loss_function() -> tf.Tensor:
-            # Each network is in training mode for its own loss only.
-            action = tf.tanh(tf.cast(self.actor(features, training=True), tf.float32))
-            return -tf.reduce_mean(q_of(self.critic, features, action))
-
-        return {"loss/actor": self.minimize(loss_function, self.actor, self.optimizer)}
-
-    def _noise_size(self) -> int:
-        return self._task.actions.size if self.settings.noise == "ou" else 0
-
-    def _draw(self, steps: tf.Tensor, key: tf.Tensor) -> Any:
-        warming_up, uniform, normal = super()._draw(steps, key)
-        return warming_up, uniform, value_at(self.settings.noise_scale, steps) * normal
-
-    def _explore(
-        self, output: tf.Tensor, mask: Any, noise: Any, draws: Any
-    ) -> tuple[tf.Tensor, Any]:
-        warming_up, uniform, offset = draws
-        if self.settings.noise == "ou":
-            # Ornstein-Uhlenbeck noise, whose spread settles at `noise_scale`.
-            kept = 1.0 - self.settings.noise_theta
-            offset = noise = kept * noise + math.sqrt(1.0 - kept**2) * offset
-        action = tf.clip_by_value(tf.tanh(output) + offset, -1.0, 1.0)
-        return tf.where(warming_up, uniform, action), noise
+    def estimate_value(self, features: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+        action = self.policy.head.best(self.actor(features, training=False))
+        return losses.least_q([self.critic], features, action)

@@ -6,18 +6,28 @@ import keras
 import pydantic
 import tensorflow as tf
 
-from tfagents_lite import networks, ops
-from tfagents_lite.agent.replay_agent import ReplayAgent, ReplayBatch, ReplaySettings
-from tfagents_lite.networks.builders import Dueling
-from tfagents_lite.ops.targets import select
-from tfagents_lite.policies.kinds import QPolicy
-from tfagents_lite.policies.preprocessing import Tensors
-from tfagents_lite.schedules import Linear, value_at
-from tfagents_lite.settings import Converted, Fixed, Free, Model, ScheduledFraction
-from tfagents_lite.values import Count, Flag, Fraction, Positive, Sizes, Word
+from tfagents_lite import heads, networks, ops
+from tfagents_lite.agent.agent import Agent
+from tfagents_lite.experience import Replay, ReplayBatch
+from tfagents_lite.exploration import EpsilonGreedy
+from tfagents_lite.schedules import Linear
+from tfagents_lite.settings import (
+    Converted,
+    Count,
+    Fixed,
+    Flag,
+    Fraction,
+    Free,
+    Model,
+    Positive,
+    ReplaySettings,
+    ScheduledFraction,
+    Sizes,
+    Word,
+)
 
 
-class DQN(ReplayAgent):
+class DQN(Agent):
     """Learns the value of each discrete action from replay, and explores epsilon-greedily."""
 
     class Settings(ReplaySettings):
@@ -46,26 +56,24 @@ class DQN(ReplayAgent):
             return self
 
     def build(self) -> None:
-        settings, actions = self.settings, self._task.actions
-        actions.require_joint(type(self).__name__)
+        settings, head = self.settings, heads.QValues(self.action_space)
 
         def default() -> keras.Model:
-            size = actions.joint_size + settings.dueling
+            size = head.size + settings.dueling
             network = networks.mlp(size, settings.hidden_units, settings.activation)
             if settings.dueling:
-                network.add(Dueling(dtype="float32"))
+                network.add(networks.Dueling(dtype="float32"))
             return network
 
-        self.encoder, example, features = self._encode_example()
-        self.q_network = self._network("q_network", default, features, [actions.joint_size])
-        self.target_encoder, self.target_q_network = self.encoder, self.q_network
+        self.encoder = self.target_encoder = self.make_encoder()
+        self.q_network = self.target_q_network = self.make_network("q_network", default, head)
         if settings.target_network:
-            encoder = self._preprocessor.default_encoder
-            self.target_encoder = self._target("encoder", self.encoder, encoder, example)
-            self.target_q_network = self._target("q_network", self.q_network, default, features)
-        self.policy = self._once(
-            "policy", lambda: QPolicy(self._preprocessor, self.encoder, self.q_network)
-        )
+            self.target_encoder = self.make_target(self.encoder)
+            self.target_q_network = self.make_target(self.q_network)
+        self.schedule_targets(settings.tau, every_steps=settings.target_update_steps)
+        self.policy = self.make_policy(self.encoder, self.q_network, head)
+        self.exploration = EpsilonGreedy(settings.epsilon, settings.warmup_steps)
+        self.experience = Replay()
         self.optimizer = self.make_optimizer([self.encoder, self.q_network])
 
     def _q(self, observation: Any, training: bool = False) -> tf.Tensor:
@@ -85,37 +93,13 @@ class DQN(ReplayAgent):
             target = ops.q_target(batch.reward, batch.discount, next_q, batch.next_action_mask)
 
         def loss_function() -> tuple[tf.Tensor, tf.Tensor]:
-            q = select(self._q(batch.observation, training=True), batch.action)
+            q = ops.select(self._q(batch.observation, training=True), batch.action)
             losses = ops.huber(target - q) if settings.loss == "huber" else tf.square(target - q)
             return tf.reduce_mean(batch.weight * losses), q
 
         loss, q = self.minimize(loss_function, [self.encoder, self.q_network], self.optimizer)
         return {"loss/q": loss, "train/q_value": tf.reduce_mean(q), "td_error": target - q}
 
-    def _before_updates(self, before: tf.Tensor, after: tf.Tensor) -> None:
-        period = self.settings.target_update_steps
-        if period == 1:
-            self._follow()
-        elif self.settings.target_network:
-            self._placement.when(after // period > before // period, self._follow)
-
-    def _draw(self, steps: tf.Tensor, key: tf.Tensor) -> Any:
-        epsilon = tf.where(self._warming_up(steps), 1.0, value_at(self.settings.epsilon, steps))
-        choices = self._task.actions.joint_size
-        uniform = tf.random.stateless_uniform([*steps.shape[:2], 1 + choices], key)
-        coin, scores = tf.split(uniform, [1, choices], axis=-1)
-        return coin < epsilon, scores
-
-    def _explore(
-        self, output: tf.Tensor, mask: Any, noise: Any, draws: Any
-    ) -> tuple[tf.Tensor, Any]:
-        at_random, scores = draws
-        return self.policy.best(tf.where(at_random, scores, output), mask), noise
-
-    def _gauges(self, steps: int) -> dict[str, float]:
-        epsilon = self.settings.epsilon
-        now = epsilon if isinstance(epsilon, float) else epsilon._number_at(steps)
-        return super()._gauges(steps) | {"train/epsilon": now}
-
-    def _value(self, fields: Tensors) -> tf.Tensor:
-        return tf.reduce_max(self.policy.details(fields)["q_values"], axis=1)
+    def estimate_value(self, features: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+        q = tf.cast(self.q_network(features, training=False), tf.float32)
+        return tf.reduce_max(ops.mask_values(q, mask), axis=1)

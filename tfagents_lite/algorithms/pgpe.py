@@ -1,35 +1,43 @@
 """Policy gradients with parameter-based exploration (Sehnke et al., 2010)."""
 
 import math
-from typing import Annotated, ClassVar, Literal, Self
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
 
+import gymnasium
 import keras
 import numpy as np
 import pydantic
 import tensorflow as tf
 
-from tfagents_lite import networks, ops
-from tfagents_lite.agent.search_agent import Generation, SearchAgent
-from tfagents_lite.errors import SettingsError
-from tfagents_lite.policies.kinds import ClippedPolicy, GreedyPolicy
-from tfagents_lite.running.population import flatten, unflatten
+from tfagents_lite import heads, networks, ops
+from tfagents_lite.agent.agent import Agent
+from tfagents_lite.errors import SettingsError, UsageError
+from tfagents_lite.experience import Generation, Generations
+from tfagents_lite.networks import flatten, unflatten
 from tfagents_lite.settings import (
     Activation,
-    AgentSettings,
     Converted,
+    Count,
     Fixed,
+    Flag,
+    Fraction,
     Free,
     Model,
+    NonNegative,
     OptimizerChoice,
+    PopulationSettings,
+    Positive,
     Rate,
+    Sizes,
+    Word,
 )
-from tfagents_lite.values import Count, Flag, Fraction, NonNegative, Positive, Sizes, Word
 
 
-class PGPE(SearchAgent):
+class PGPE(Agent):
     """Learns a Gaussian over the policy's weights from whole episodes' returns alone."""
 
-    class Settings(AgentSettings):
+    class Settings(PopulationSettings):
         default_follows: ClassVar = {"learning_rate": "optimizer"}
 
         num_envs: Converted[Count] = 33
@@ -38,25 +46,16 @@ class PGPE(SearchAgent):
         optimizer: Converted[OptimizerChoice] = "clipup"
         learning_rate: Free[Rate] = 0.15
         normalize_observations: Fixed[Flag] = True
-        population_size: Free[Annotated[Count, pydantic.Field(ge=2)]] = 32
-        mirrored: Free[Flag] = True
         fitness: Free[Annotated[Literal["ranks", "raw"], Word]] = "ranks"
         baseline_rate: Free[Fraction] = 0.1
         sigma: Converted[Positive] = 0.3
         sigma_learning_rate: Free[NonNegative] = 0.1
         max_sigma_change: Free[Fraction] = 0.2
         min_sigma: Free[Positive] = 1e-3
-        mean_episodes: Free[Count] = 1
-        max_episode_steps: Free[Count | None] = None
-        encoder: Fixed[Model] = None
         actor: Fixed[Model] = None
 
         @pydantic.model_validator(mode="after")
         def _agree(self) -> Self:
-            if self.mirrored and self.population_size % 2:
-                raise ValueError(
-                    f"mirrored pairs need an even population_size, not {self.population_size}"
-                )
             if self.min_sigma > self.sigma:
                 raise ValueError(f"sigma is {self.sigma}, below min_sigma, {self.min_sigma}")
             if self.optimizer != "clipup" and "learning_rate" not in self.model_fields_set:
@@ -64,21 +63,17 @@ class PGPE(SearchAgent):
             return self
 
     def build(self) -> None:
-        settings, actions = self.settings, self._task.actions
+        settings, continuous = self.settings, isinstance(self.action_space, gymnasium.spaces.Box)
+        head = (heads.Clipped if continuous else heads.Greedy)(self.action_space)
 
         def default() -> keras.Model:
             body, zeros = (settings.hidden_units, settings.activation), keras.initializers.Zeros()
-            return networks.mlp(actions.network_size, *body, output_initializer=zeros)
+            return networks.mlp(head.size, *body, output_initializer=zeros)
 
-        self.encoder, _, features = self._encode_example()
-        # A greedy choice needs only the outputs' order, and a finite range runs from -1 to 1.
-        harmless = ["tanh"] if actions.discrete or actions.bounded.all() else []
-        harmless += ["softmax", "sigmoid"] if actions.discrete and not actions.binary else []
-        self.actor = self._network("actor", default, features, [actions.network_size], harmless)
-        kind = GreedyPolicy if actions.discrete else ClippedPolicy
-        self.policy = self._once(
-            "policy", lambda: kind(self._preprocessor, self.encoder, self.actor)
-        )
+        self.encoder = self.make_encoder()
+        self.actor = self.make_network("actor", default, head)
+        self.policy = self.make_policy(self.encoder, self.actor, head)
+        self.experience = self._generations = Generations(self._noise, depends_on=["sigma"])
         self._baseline = tf.Variable(0.0, trainable=False)
         self._sigmas: dict[int, np.ndarray] = {}
         self._start_search()
@@ -95,16 +90,15 @@ class PGPE(SearchAgent):
         self.sigma = keras.Variable(np.concatenate(sigmas), dtype="float32", trainable=False)
         self.optimizer = self.make_optimizer(self._mean)
 
-    def _trainable_changed(self) -> None:
+    def trainable_changed(self) -> None:
         keys, sizes = zip(*self._searched, strict=True)
         if keys != tuple(map(id, self.policy.trainable_weights)):
             parts = np.split(self.sigma.numpy(), np.cumsum(sizes)[:-1])
             self._sigmas = dict(zip(keys, parts, strict=True))
             self._start_search()
-            self._prepare()
 
-    def _use_averages(self) -> bool:
-        averaged = super()._use_averages()
+    def use_averages(self) -> bool:
+        averaged = super().use_averages()
         if averaged and self.updates:
             self._move_policy()
         return averaged
@@ -128,7 +122,7 @@ class PGPE(SearchAgent):
             return ops.centered_ranks(returns)
         # Measured from one member, so that equal returns give exactly their own mean.
         mean = returns[0] + tf.reduce_mean(returns - returns[0])
-        baseline = tf.where(self._updates > 0, self._baseline, mean)
+        baseline = tf.where(self.update_count > 0, self._baseline, mean)
         self._baseline.assign(ops.moving_average(baseline, mean, self.settings.baseline_rate))
         return returns - baseline
 
@@ -149,3 +143,35 @@ class PGPE(SearchAgent):
         change = tf.clip_by_value(settings.sigma_learning_rate * widening, -limit, limit)
         self.sigma.assign(tf.maximum(sigma + change, settings.min_sigma))
         return {"train/sigma": tf.reduce_mean(self.sigma.value)}
+
+    def ask(self) -> np.ndarray:
+        """This generation's members, as rows of the policy's flattened trainable weights.
+
+        Score each, with `act(..., member=i)` or in any other way, and then call `tell`.
+        With `mirrored`, rows `i` and `i + population_size // 2` should face the same episode.
+        """
+        return self._generations.ask()
+
+    def act(
+        self,
+        observation: Any,
+        action_mask: Any = None,
+        deterministic: bool = True,
+        member: int | None = None,
+    ) -> Any:
+        """The mean policy's action, or after `ask` that of one `member`."""
+        if member is not None:
+            return self._generations.act(observation, action_mask, member)
+        if not deterministic:
+            raise UsageError(
+                f"{type(self).__name__} explores with whole policies, not single actions. "
+                "Call ask(), then act(observation, member=i), then tell(returns)."
+            )
+        return super().act(observation, action_mask)
+
+    def tell(self, returns: Sequence[float]) -> dict[str, float]:
+        """Learn from the return of each member that `ask` gave. Returns the logs.
+
+        Each `act(..., member=i)` counts as a step, and a round as at least one step per member.
+        """
+        return self._generations.tell(returns)

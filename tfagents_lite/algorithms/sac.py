@@ -1,20 +1,20 @@
 """Soft actor-critic with a learnt temperature (Haarnoja et al., 2018)."""
 
 import math
+from functools import partial
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tfagents_lite import ops
-from tfagents_lite.agent.actor_critic import ActorCritic, ActorCriticSettings
-from tfagents_lite.agent.replay_agent import ReplayBatch
-from tfagents_lite.policies.kinds import SquashedGaussianPolicy
-from tfagents_lite.settings import Converted, Fixed, Free
-from tfagents_lite.values import Flag, Positive, Real
+from tfagents_lite import heads, losses, networks, ops
+from tfagents_lite.agent.agent import Agent
+from tfagents_lite.experience import Replay, ReplayBatch
+from tfagents_lite.exploration import Sampling
+from tfagents_lite.settings import ActorCriticSettings, Converted, Fixed, Flag, Free, Positive, Real
 
 
-class SAC(ActorCritic):
+class SAC(Agent):
     """Learns a stochastic continuous policy that is paid for its entropy as well."""
 
     class Settings(ActorCriticSettings):
@@ -23,14 +23,29 @@ class SAC(ActorCritic):
         learn_temperature: Converted[Flag] = True
         target_entropy: Free[Real | None] = None
 
-    policy: SquashedGaussianPolicy
-
     def build(self) -> None:
-        size = self._task.actions.size
-        self._build(SquashedGaussianPolicy, [2 * size, size], twin=True, target_actor=False)
-        start = keras.initializers.Constant(math.log(self.settings.temperature))
+        settings, head = self.settings, heads.SquashedGaussian(self.action_space)
+        self.encoder = self.make_encoder()
+        body = (settings.hidden_units, settings.activation, settings.normalization)
+        actor = partial(networks.squashed_actor, 2 * head.size, *body)
+        critic = partial(networks.action_critic, self.feature_size, head.size, *body)
+        self.actor = self.make_network("actor", actor, [2 * head.size, head.size])
+        self.critic = self.make_network("critic", critic, 1, action_size=head.size)
+        self.target_encoder = self.make_target(self.encoder)
+        self.target_critic = self.make_target(self.critic)
+        self.critic_2 = self.make_twin(self.critic)
+        self.target_critic_2 = self.make_target(self.critic_2)
+        self.schedule_targets(settings.tau)
+        self.policy = self.make_policy(self.encoder, self.actor, head)
+        self.exploration = Sampling(settings.warmup_steps)
+        self.experience = Replay()
+        self.optimizer = self.make_optimizer([self.actor, *self.policy.head.weights])
+        self.critic_optimizer = self.make_optimizer(
+            [self.encoder, self.critic, self.critic_2], settings.critic_learning_rate
+        )
+        start = keras.initializers.Constant(math.log(settings.temperature))
         self.log_temperature = keras.Variable(start, (), "float32", name="log_temperature")
-        if self.settings.learn_temperature:
+        if settings.learn_temperature:
             self.temperature_optimizer = self.make_optimizer(self.log_temperature)
 
     def settings_changed(self, names: frozenset[str]) -> None:
@@ -38,41 +53,39 @@ class SAC(ActorCritic):
             self.log_temperature.assign(math.log(self.settings.temperature))
 
     def train_step(self, batch: ReplayBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
-        temperature = tf.exp(self.log_temperature.value)
-        next_output = self.actor(
-            self.encoder(batch.next_observation, training=False), training=False
-        )
-        next_action, next_log_prob = self.policy.draw_with_log_prob(next_output, key)
+        head: Any = self.policy.head
+        critics, temperature = [self.critic, self.critic_2], tf.exp(self.log_temperature.value)
+        next_features = self.encoder(batch.next_observation, training=False)
+        next_output = self.actor(next_features, training=False)
+        next_action, next_log_prob = head.sample_with_log_prob(next_output, key)
         next_features = self.target_encoder(batch.next_observation, training=False)
-        next_q = self._least_q(next_features, next_action, "target_")
-        logs, features = self._train_critics(batch, next_q - temperature * next_log_prob)
+        targets = [self.target_critic, self.target_critic_2]
+        next_value = losses.least_q(targets, next_features, next_action)
+        next_value -= temperature * next_log_prob
+        _, logs, features = self.minimize(
+            lambda: losses.critics(self.encoder, critics, batch, next_value),
+            [self.encoder, *critics],
+            self.critic_optimizer,
+        )
 
         def actor_loss() -> tuple[tf.Tensor, tf.Tensor]:
             output = self.actor(features, training=True)
-            action, log_prob = self.policy.draw_with_log_prob(output, ops.fold_key(key, "actor"))
-            loss = tf.reduce_mean(temperature * log_prob - self._least_q(features, action))
-            return loss, -tf.reduce_mean(log_prob)
+            action, log_prob = head.sample_with_log_prob(output, ops.fold_key(key, "actor"))
+            q = losses.least_q(critics, features, action)
+            return tf.reduce_mean(temperature * log_prob - q), -tf.reduce_mean(log_prob)
 
-        loss, entropy = self.minimize(actor_loss, self._actor_parts(), self.optimizer)
+        loss, entropy = self.minimize(actor_loss, [self.actor, *head.weights], self.optimizer)
         if self.settings.learn_temperature:
-            self._train_temperature(entropy)
-        return logs | {
-            "loss/actor": loss,
-            "train/entropy": entropy,
-            "train/temperature": temperature,
-        }
+            wanted = self.settings.target_entropy
+            excess = entropy - (-head.size if wanted is None else wanted)
+            self.minimize(
+                lambda: self.log_temperature.value * excess,
+                self.log_temperature,
+                self.temperature_optimizer,
+            )
+        logs |= {"loss/actor": loss, "train/entropy": entropy, "train/temperature": temperature}
+        return dict(logs)
 
-    def _train_temperature(self, entropy: tf.Tensor) -> None:
-        wanted = self.settings.target_entropy
-        excess = entropy - (-self._task.actions.size if wanted is None else wanted)
-        self.minimize(
-            lambda: self.log_temperature.value * excess,
-            self.log_temperature,
-            self.temperature_optimizer,
-        )
-
-    def _explore(
-        self, output: tf.Tensor, mask: Any, noise: Any, draws: Any
-    ) -> tuple[tf.Tensor, Any]:
-        warming_up, uniform, normal = draws
-        return tf.where(warming_up, uniform, self.policy.draw(output, mask, normal)), noise
+    def estimate_value(self, features: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+        action = self.policy.head.best(self.actor(features, training=False))
+        return losses.least_q([self.critic, self.critic_2], features, action)

@@ -1,14 +1,13 @@
 """Twin delayed DDPG (Fujimoto et al., 2018)."""
 
+from functools import partial
+
 import tensorflow as tf
 
-from tfagents_lite import ops
-from tfagents_lite.agent.actor_critic import Normalization
-from tfagents_lite.agent.replay_agent import ReplayBatch
+from tfagents_lite import losses, ops
 from tfagents_lite.algorithms.ddpg import DDPG
-from tfagents_lite.policies.kinds import SquashedPolicy
-from tfagents_lite.settings import Fixed, Free
-from tfagents_lite.values import Count, Flag, NonNegative
+from tfagents_lite.experience import ReplayBatch
+from tfagents_lite.settings import Count, Fixed, Flag, Free, NonNegative, Normalization
 
 
 class TD3(DDPG):
@@ -22,15 +21,36 @@ class TD3(DDPG):
         target_noise_clip: Free[NonNegative] = 0.5
 
     def build(self) -> None:
-        self._build(SquashedPolicy, [self._task.actions.size], twin=True, target_actor=True)
+        super().build()
+        self.critic_2 = self.make_twin(self.critic)
+        self.target_critic_2 = self.make_target(self.critic_2)
+        self.schedule_targets(self.settings.tau, every_updates=self.settings.policy_delay)
+        self.critic_optimizer = self.make_optimizer(
+            [self.encoder, self.critic, self.critic_2], self.settings.critic_learning_rate
+        )
 
     def train_step(self, batch: ReplayBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
-        settings = self.settings
+        settings, critics = self.settings, [self.critic, self.critic_2]
         next_features = self.target_encoder(batch.next_observation, training=False)
+        next_action = self.policy.head.best(self.target_actor(next_features, training=False))
         noise = settings.target_noise * ops.normal_like(batch.action, key)
         noise = tf.clip_by_value(noise, -settings.target_noise_clip, settings.target_noise_clip)
-        next_action = tf.clip_by_value(self._target_action(next_features) + noise, -1.0, 1.0)
-        next_value = self._least_q(next_features, next_action, "target_")
-        logs, features = self._train_critics(batch, next_value)
-        self.every(settings.policy_delay, self._train_actor, features)
-        return logs
+        next_action = tf.clip_by_value(next_action + noise, -1.0, 1.0)
+        targets = [self.target_critic, self.target_critic_2]
+        next_value = losses.least_q(targets, next_features, next_action)
+        _, logs, features = self.minimize(
+            lambda: losses.critics(self.encoder, critics, batch, next_value),
+            [self.encoder, *critics],
+            self.critic_optimizer,
+        )
+
+        def train_actor(features: tf.Tensor) -> dict[str, tf.Tensor]:
+            loss = partial(losses.deterministic_actor, self.actor, self.critic, features)
+            return {"loss/actor": self.minimize(loss, self.actor, self.optimizer)}
+
+        self.every(settings.policy_delay, train_actor, features)
+        return dict(logs)
+
+    def estimate_value(self, features: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+        action = self.policy.head.best(self.actor(features, training=False))
+        return losses.least_q([self.critic, self.critic_2], features, action)

@@ -28,8 +28,8 @@ class Evaluate(Periodic):
         restore_best_weights: When `fit` ends, put the best weights back into the agent.
     """
 
-    _turn = -2
-    _tags = ("eval/return", "eval/return_std", "eval/length")
+    turn = -2
+    tags = ("eval/return", "eval/return_std", "eval/length")
 
     def __init__(
         self,
@@ -52,44 +52,44 @@ class Evaluate(Periodic):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin()
         self._open()
-        self._overdue = self.model._unscored_step == self.model.steps
+        self.overdue = self.model.unscored_step == self.model.steps
 
     def _open(self) -> None:
-        self._release()
-        self._evaluator = self.model._world.evaluator(self.env)
+        self.release()
+        self._evaluator = self.model.evaluator(self.env)
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        if not (self._due(self.params["steps_per_epoch"]) or self._overdue):
+        if not (self._due(self.params["steps_per_epoch"]) or self.overdue):
             return
         agent = self.model
         # Stays set if the evaluation is cut short, so that the next fit makes up for it.
-        agent._unscored_step, self._overdue = agent.steps, False
+        agent.unscored_step, self.overdue = agent.steps, False
         with contextlib.suppress(StoppedError):
             result = self._compete()
             scores = (result.mean_return, result.std_return, float(result.lengths.mean()))
-            logs.update(zip(self._tags, scores, strict=True))
-            agent._unscored_step = None
+            logs.update(zip(self.tags, scores, strict=True))
+            agent.unscored_step = None
 
     def _compete(self) -> Evaluation:
         """Score the present weights, and make them the best if they are."""
         agent = self.model
-        self._rescore_best()
+        self.rescore_best()
         result = self._play()
         if agent.best is None or result.mean_return >= agent.best.mean_return:
             self._set_best(Best(result.mean_return, agent.steps, agent.get_weights()))
         return result
 
-    def _has_scored_best(self) -> bool:
+    def has_scored_best(self) -> bool:
         """Whether `agent.best` has its score from this callback, under the present settings."""
         if self._new_changes():
             self._open()
         return self._scored is not None and self._scored is self.model.best
 
-    def _rescore_best(self) -> None:
+    def rescore_best(self) -> None:
         """A score holds only for the env and the episodes that gave it."""
         agent = self.model
-        if not self._has_scored_best() and agent.best is not None:
-            with agent._at_best():
+        if not self.has_scored_best() and agent.best is not None:
+            with agent.using_best():
                 score = self._play().mean_return
             self._set_best(dataclasses.replace(agent.best, mean_return=score))
 
@@ -102,23 +102,21 @@ class Evaluate(Periodic):
         agent = self.model
         seed = derive_seed(agent.seed, "periodic evaluation")
         hooks = (lambda: agent.stop_training, self.params["report"])
-        result: Evaluation = agent._evaluate(
-            self._evaluator, self.episodes, seed, self.max_steps, *hooks
-        )
-        return result
+        assert self._evaluator is not None
+        return self._evaluator.run(self.episodes, seed, self.max_steps, *hooks)
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         agent = self.model
         if not self.restore_best_weights or agent.best is None:
             return
-        if not self._has_scored_best() and self._highest is None:
+        if not self.has_scored_best() and self._highest is None:
             with contextlib.suppress(StoppedError):
                 self._compete()
         if self._highest is not None:
             agent.best = self._scored = self._highest
             agent.set_weights(agent.best.weights)
 
-    def _release(self) -> None:
+    def release(self) -> None:
         evaluator, self._evaluator = self._evaluator, None
         self._scored = self._highest = None
         if evaluator is not None:

@@ -9,7 +9,6 @@ from typing import Literal
 
 import numpy as np
 
-from tfagents_lite.agent.saving import named_weights
 from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.callbacks.scoring import Evaluate
 from tfagents_lite.checkpoints.archive import Archive, checkpoint_name, checkpoints_in
@@ -35,7 +34,7 @@ class Checkpoint(Periodic):
         replay: Whether to include the replay. Without it a run cannot resume exactly.
     """
 
-    _turn = 3
+    turn = 3
 
     def __init__(
         self,
@@ -64,11 +63,11 @@ class Checkpoint(Periodic):
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if self._due(self.every) if self.every else time.monotonic() >= self._next_time:
-            self._store()
+            self.on_train_stop()
 
-    def _store(self) -> None:
+    def on_train_stop(self) -> None:
         steps, began = self.model.steps, time.monotonic()
-        weights = named_weights(self.model).values()
+        weights = self.model.named_weights().values()
         if not all(np.isfinite(w.numpy()).all() for w in weights if w.trainable):
             warnings.warn(
                 f"Step {steps:,} is not saved in {self.directory}: some weights are not finite.",
@@ -84,15 +83,15 @@ class Checkpoint(Periodic):
         now = time.monotonic()
         self._next_time = now + max(_LEAST_SECONDS, (now - began) / _MOST_SHARE_OF_TIME)
 
-    def _rescue(self) -> None:
+    def on_train_error(self) -> None:
         steps = self.model.steps
         path = self.directory / checkpoint_name(steps)
         changed = any(change["step"] == steps for change in self._setting_changes)
         # One saved before the failure is better: it can continue the episodes in progress.
         if changed or not (path.is_file() and _is_whole(path)):
-            self._store()
+            self.on_train_stop()
 
-    def _release(self) -> None:
+    def release(self) -> None:
         self._held.close()
 
 
@@ -116,7 +115,7 @@ class Export(Periodic):
         format: As in `Agent.export`.
     """
 
-    _turn = 2
+    turn = 2
 
     def __init__(
         self,
@@ -148,14 +147,14 @@ class Export(Periodic):
 
     def _publish(self) -> None:
         agent = self.model
-        if self.best and not any(scorer._has_scored_best() for scorer in self._scorers):
+        if self.best and not any(scorer.has_scored_best() for scorer in self._scorers):
             try:
-                self._scorers[-1]._rescore_best()
+                self._scorers[-1].rescore_best()
             except StoppedError:
                 return
         best = agent.best if self.best else None
         version = (agent.steps, None) if best is None else (best.steps, best.mean_return)
         if version != self._published:
-            with contextlib.nullcontext() if best is None else agent._at_best():
+            with contextlib.nullcontext() if best is None else agent.using_best():
                 self.path = agent.export(self.base_path, self.format, self.keep)
             self._published = version

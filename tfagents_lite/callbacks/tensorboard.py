@@ -17,10 +17,8 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from tfagents_lite.agent.saving import named_weights
 from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.checkpoints.settings import readable
-from tfagents_lite.errors import SettingsError
 from tfagents_lite.files import storage_errors
 
 _HISTOGRAMS_PER_RUN = 10
@@ -38,7 +36,7 @@ class TensorBoard(Periodic):
         histograms_every: Steps between weight histograms, or 0 for none. The default gives ten.
     """
 
-    _turn = 1
+    turn = 1
 
     def __init__(
         self,
@@ -49,8 +47,8 @@ class TensorBoard(Periodic):
         super().__init__(histograms_every or None)
         self.log_dir = Path(log_dir)
         self._histograms = histograms_every != 0
-        self._info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
-        self._tags = tuple(f"info/{key}" for key in self._info_keys)
+        self.info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
+        self.tags = tuple(f"info/{key}" for key in self.info_keys)
         self._writer: Any = None
 
     def _write(self, step: int, **content: Any) -> None:
@@ -63,8 +61,6 @@ class TensorBoard(Periodic):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin()
         agent = self.model
-        if self._info_keys and agent._world.maker.tensor_env is not None:
-            raise SettingsError("info_keys needs a Gymnasium env: a TensorFlow env has no info.")
         with storage_errors(self.log_dir):
             self.log_dir.mkdir(parents=True, exist_ok=True)
             # TensorBoard reads a run's files in the order of their names.
@@ -73,10 +69,9 @@ class TensorBoard(Periodic):
         self._write(0, file_version="brain.Event:2")
         # Tells TensorBoard to forget what an earlier process logged beyond this step.
         self._write(agent.steps + 1, session_log=SessionLog(status=SessionLog.START))
-        described = {"agent": type(agent).__name__, "env": agent._world.name, "seed": agent.seed}
         values = {
             name: value if isinstance(value, bool | int | float | str) else json.dumps(value)
-            for name, value in (described | readable(agent.get_config())).items()
+            for name, value in (agent.describe() | readable(agent.get_config())).items()
         }
         self._write(
             agent.steps, summary=hparams_pb(values, trial_id="/".join(self.log_dir.parts[-2:]))
@@ -89,24 +84,24 @@ class TensorBoard(Periodic):
             self._write(change["step"], summary=text_pb(f"settings/{change['setting']}", text))
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        self._store()
+        self.on_train_stop()
         summary = Summary()
         for tag, value in logs.items():
             if tag != "train/steps" and np.ndim(value) == 0:
                 summary.value.add(tag=tag, simple_value=float(value))
         if self._histograms and self._due(max(1, self.params["last_step"] // _HISTOGRAMS_PER_RUN)):
-            for name, weight in named_weights(self.model).items():
+            for name, weight in self.model.named_weights().items():
                 if weight.trainable and not name.startswith(("target_", "mean")):
                     histogram = histogram_pb(f"weights/{name}_{weight.name}", np.asarray(weight))
                     summary.MergeFromString(histogram.SerializeToString())
         self._write(self.model.steps, summary=summary)
 
-    def _store(self) -> None:
+    def on_train_stop(self) -> None:
         self._write_changes(self._new_changes())
 
-    _rescue = _store
+    on_train_error = on_train_stop
 
-    def _add_gif(self, tag: str, gif: bytes) -> None:
+    def add_gif(self, tag: str, gif: bytes) -> None:
         width, height = (str(int.from_bytes(gif[at : at + 2], "little")).encode() for at in (6, 8))
         summary = Summary()
         summary.value.add(
@@ -116,7 +111,7 @@ class TensorBoard(Periodic):
         )
         self._write(self.model.steps, summary=summary)
 
-    def _release(self) -> None:
+    def release(self) -> None:
         writer, self._writer = self._writer, None
         if writer is not None:
             with storage_errors(self.log_dir):

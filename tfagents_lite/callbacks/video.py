@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.callbacks.tensorboard import TensorBoard
@@ -11,7 +11,7 @@ from tfagents_lite.envs.episodes import StoppedError
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.files import atomic_write
 from tfagents_lite.reporting.progress import EpisodeProgress
-from tfagents_lite.running.recording import Recorder, renderable, to_gif
+from tfagents_lite.running.recording import Recorder, to_gif
 from tfagents_lite.values import whole_number
 
 _VIDEOS_PER_RUN = 5
@@ -27,7 +27,7 @@ class Video(Periodic):
         max_steps: Cuts the episode.
     """
 
-    _turn = -1
+    turn = -1
 
     def __init__(
         self,
@@ -49,11 +49,9 @@ class Video(Periodic):
         self._open()
 
     def _open(self) -> Recorder:
-        self._release()
-        world = self.model._world
-        maker = renderable(world.separate, world.id if self.env is None else self.env, "rgb_array")
-        self._recorder = Recorder(maker, world.task, "rgb_array")
-        return self._recorder
+        self.release()
+        self._recorder = self.model.recorder(self.env)
+        return cast(Recorder, self._recorder)
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if not self._due(max(1, self.params["last_step"] // _VIDEOS_PER_RUN)):
@@ -65,21 +63,21 @@ class Video(Periodic):
         except StoppedError:
             return
         for board in self._boards:
-            board._add_gif("eval/episode", gif)
+            board.add_gif("eval/episode", gif)
         if self.directory is not None:
             with atomic_write(self.directory / f"step-{agent.steps:012d}.gif") as file:
                 file.write(gif)
 
     def _frames(self, recorder: Recorder) -> Iterator[Any]:
         agent, progress = self.model, EpisodeProgress("recording", 1, self.params["report"])
-        frames = recorder.frames(agent._best_actions, 1, agent.seed, self.max_steps)
+        frames = recorder.frames(1, agent.seed, self.max_steps)
         for steps, frame in enumerate(frames):
             if agent.stop_training:
                 raise StoppedError
             progress(0, steps)
             yield frame
 
-    def _release(self) -> None:
+    def release(self) -> None:
         recorder, self._recorder = self._recorder, None
         if recorder is not None:
             recorder.close()

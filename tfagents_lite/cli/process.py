@@ -5,8 +5,7 @@ import ctypes
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from tfagents_lite.backend import require_tensorflow_backend
 
@@ -14,14 +13,11 @@ from tfagents_lite.backend import require_tensorflow_backend
 _WORTH_THREADS = 8_000_000
 
 
-def threads_for(settings: Mapping[str, Any], images: bool = False) -> int:
+def threads_for(hidden_units: Sequence[int], rows: int, images: bool = False) -> int:
     """How many threads TensorFlow should use within one op. Zero means all cores."""
     if images:
         return 0
-    units = sorted(settings.get("hidden_units", ()))[-2:]
-    rows = settings.get("batch_size") or settings.get("num_envs", 1) * settings.get(
-        "rollout_length", 1
-    )
+    units = sorted(hidden_units)[-2:]
     return 0 if units and rows * units[0] * units[-1] >= _WORTH_THREADS else 1
 
 

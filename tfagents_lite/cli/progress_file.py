@@ -42,15 +42,15 @@ def read_history(run: Path) -> History:
         raise NotFoundError(f"{run} has no {NAME}. Give a folder that `train` wrote.")
     history = History()
     for row in _rows(run / NAME):
-        history._add(int(row[_STEPS]), row)
+        history.add(int(row[_STEPS]), row)
     return history
 
 
 class ProgressFile(Callback):
     """Unlike Keras's CSVLogger, it drops the rows that a resumed run will write again."""
 
-    _turn = 1
-    _needs_all_tags = True
+    turn = 1
+    needs_all_tags = True
 
     def __init__(self, run: Path) -> None:
         super().__init__()

@@ -101,7 +101,7 @@ def _continue(
     names, complete = {change.setting for change in new}, (run / runs.RESULT).exists()
     if names_code(plan.env) and len(agent.setting_changes) == known:
         names.discard("env")  # The same class, by another path.
-    if plan.steps < agent.steps and ("steps" in names or plan.steps < agent._requested):
+    if plan.steps < agent.steps and ("steps" in names or plan.steps < agent.requested_steps):
         _require_effect(names - {"steps"}, plan, agent, True)
         print(
             f"{run} is at step {agent.steps:,}, already past {plan.steps:,}, so nothing was "

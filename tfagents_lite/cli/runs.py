@@ -76,7 +76,7 @@ def prepare(plan: Plan) -> Any:
     settings, env = check_settings(plan), resolve_env(plan.trusted_env())
     with contextlib.closing(EnvMaker(env, settings.env_kwargs)) as maker:
         images = any(field.image_axes for field in maker.task(1).inputs)
-    set_threads(threads_for(dict(settings), images))
+    set_threads(threads_for(settings.hidden_units, settings.rows_per_update(), images))
     return env
 
 
@@ -117,7 +117,7 @@ def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
         _require_unused(out)
     env = prepare(plan)
     with getattr(tfl, plan.agent)(env, seed=plan.seed, **plan.settings) as agent:
-        agent._world.separate(None).close()
+        agent.evaluator().close()  # Fails now if the env cannot be copied.
         out = out or new_folder(plan)
         with lock_folder(out):
             _require_unused(out)
@@ -133,13 +133,13 @@ def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
 
 def steps_left(plan: Plan, agent: Any) -> int:
     reached = plan.stop_at is not None and agent.best and agent.best.mean_return >= plan.stop_at
-    return 0 if reached or agent.steps >= plan.steps else int(plan.steps - agent._requested)
+    return 0 if reached or agent.steps >= plan.steps else int(plan.steps - agent.requested_steps)
 
 
 class _Accepted(Callback):
     """Acts once every other callback has begun, so that none can refuse the plan any more."""
 
-    _turn = 4
+    turn = 4
 
     def __init__(self, action: Callable[[], None]) -> None:
         super().__init__()
@@ -181,7 +181,7 @@ def carry_out(
 
 
 def _finish(plan: Plan, agent: Any, run: Path) -> None:
-    with agent._at_best():
+    with agent.using_best():
         # New episodes, since the best of many evaluations flatters the policy on its own.
         score = agent.evaluate(episodes=plan.eval_episodes, seed=derive_seed(agent.seed, "final"))
         version = agent.export(run / "savedmodel")

@@ -9,62 +9,26 @@ from pathlib import Path
 from typing import Any
 
 import tfagents_lite as tfl
-from tfagents_lite.checkpoints.settings import Unsaved
 from tfagents_lite.cli.envs import resolve_env
 from tfagents_lite.cli.process import has_display
 from tfagents_lite.cli.progress_file import read_history
 from tfagents_lite.cli.runs import SETTINGS, read_plan
-from tfagents_lite.envs.maker import EnvMaker, same_task_kwargs
-from tfagents_lite.envs.unsaved import fill_in
-from tfagents_lite.errors import SettingsError
 from tfagents_lite.reporting.plotting import plot
 from tfagents_lite.running import recording
-from tfagents_lite.running.evaluation import Evaluator
-from tfagents_lite.spaces.task import Task
 from tfagents_lite.values import whole_number
 
 
-class _Player:
-    """An export, a server or a checkpoint, set to play in one env."""
-
-    def __init__(self, source: str, env: str, env_kwargs: Mapping[str, Any]) -> None:
-        path = Path(source)
-        unfinished = (path / "checkpoints").is_dir() and not (path / "savedmodel").is_dir()
-        saved = path.is_file() or unfinished or any(path.glob("step-*.tfl"))
-        self._checkpoint = "://" not in source and saved
-        self.policy: Any = tfl.load(path) if self._checkpoint else tfl.load_policy(source)
-        self.env, self._kwargs = resolve_env(env), dict(env_kwargs)
-        self.task: Task
-
-    def env_for(self, env: Any, **extra: Any) -> EnvMaker:
-        if self._checkpoint:
-            trained = same_task_kwargs(
-                env, self.policy._world.name, self.policy.settings.env_kwargs
-            )
-            self.task = self.policy._task
-            kwargs = (fill_in(trained, self._kwargs) if self._kwargs else trained) | extra
-            if lost := [key for key, value in kwargs.items() if isinstance(value, Unsaved)]:
-                raise SettingsError(
-                    f"Training's env_kwargs.{lost[0]} could not be stored. Give it again with "
-                    "--set, or name a function that makes the env."
-                )
-            return EnvMaker(env, kwargs)
-        maker, self.task = self.policy.env_for(env, None, **self._kwargs, **extra)
-        return maker
-
-    def act(self, fields: Any) -> Any:
-        if self._checkpoint:
-            return self.policy._best_actions(fields)
-        return self.policy._best_actions(self.task, fields)
+def _open(source: str) -> Any:
+    """An export, a server or a checkpoint."""
+    path = Path(source)
+    unfinished = (path / "checkpoints").is_dir() and not (path / "savedmodel").is_dir()
+    saved = path.is_file() or unfinished or any(path.glob("step-*.tfl"))
+    return tfl.load(path) if saved and "://" not in source else tfl.load_policy(source)
 
 
 def evaluate(source: str, env: str, env_kwargs: Mapping[str, Any], *arguments: Any) -> Any:
-    player = _Player(source, env, env_kwargs)
-    with (
-        player.policy,
-        contextlib.closing(Evaluator(player.env_for(player.env), player.task)) as evaluator,
-    ):
-        return evaluator.run(player.act, *arguments)
+    with _open(source) as policy, policy.evaluator(resolve_env(env), env_kwargs) as evaluator:
+        return evaluator.run(*arguments)
 
 
 def play(
@@ -86,13 +50,11 @@ def play(
     mode = "human" if out is None else "rgb_array"
     if out is not None:
         recording.require_video_name(out)
-    player = _Player(source, env, env_kwargs)
-    maker = recording.renderable(player.env_for, player.env, mode)
     with (
-        player.policy,
-        contextlib.closing(recording.Recorder(maker, player.task, mode)) as recorder,
+        _open(source) as policy,
+        contextlib.closing(policy.recorder(resolve_env(env), env_kwargs, mode)) as recorder,
     ):
-        frames = recorder.frames(player.act, episodes, seed, max_steps)
+        frames = recorder.frames(episodes, seed, max_steps)
         if out is None:
             collections.deque(frames, maxlen=0)
         else:
@@ -102,7 +64,7 @@ def play(
 
 
 def export(run: Path, base: Path, kind: Any, keep: Any, last: bool) -> None:
-    with tfl.load(run) as agent, contextlib.nullcontext() if last else agent._at_best():
+    with tfl.load(run) as agent, contextlib.nullcontext() if last else agent.using_best():
         which = "latest" if last or agent.best is None else "best"
         print(f"Exported the {which} policy to {agent.export(base, kind, keep)}")
 

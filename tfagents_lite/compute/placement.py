@@ -4,14 +4,12 @@ import concurrent.futures
 import contextlib
 import enum
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from tfagents_lite.errors import SettingsError
-from tfagents_lite.networks.models import layers_in
 
 HOST = "/device:CPU:0"
 
@@ -40,16 +38,6 @@ def find_device(wanted: str | None) -> str:
 
 def short_name(device: str) -> str:
     return device.removeprefix("/device:")
-
-
-def has_convolution(models: Sequence[keras.Layer]) -> bool:
-    return any(hasattr(layer, "kernel_size") for layer in layers_in(*models))
-
-
-def is_compile_failure(error: BaseException) -> bool:
-    return isinstance(error, tf.errors.OpError) and bool(
-        re.search(r"tf2xla|XLA_\w+_JIT|XLA compil|compile-time constant", error.message)
-    )
 
 
 class Placement:

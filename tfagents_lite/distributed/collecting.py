@@ -14,9 +14,8 @@ from tfagents_lite.distributed.shipping import PolicyBundle
 from tfagents_lite.envs.batch import Totals
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.experience.rollout import Rollout
-from tfagents_lite.policies.policy import Policy
 from tfagents_lite.running.collector import draws_for
-from tfagents_lite.running.loop import Learner, Loop, warn_of_new_episodes
+from tfagents_lite.running.loop import Job, Loop, warn_of_new_episodes
 from tfagents_lite.spaces.task import Arrays
 
 
@@ -29,29 +28,25 @@ class _Piece(NamedTuple):
     rollout: Rollout
 
 
-def _pack(learner: Learner, policy: Policy, noise_size: int) -> PolicyBundle:
+def _pack(job: Job) -> PolicyBundle:
     def drawn(step: Any) -> Any:
-        return draws_for(
-            learner.draw, learner.seed, step, learner.rollout_length, learner.num_envs
-        )[0]
+        return draws_for(job.draw, job.seed, step, job.rollout_length, job.num_envs)[0]
 
     example = drawn(tf.constant(0, tf.int64))
 
     def explore(fields: Any, noise: tf.Tensor, first: tf.Tensor, draws: list[tf.Tensor]) -> Any:
-        given = noise if noise_size else ()
-        action, sent, after = learner.explore(
-            fields, given, first, tf.nest.pack_sequence_as(example, draws)
+        return job.actor.explore_flat(
+            fields, noise, first, tf.nest.pack_sequence_as(example, draws)
         )
-        return action, sent, after if noise_size else noise
 
     specs = [
-        {f.name: tf.TensorSpec((None, *f.shape), f.dtype) for f in learner.task.fields},
-        tf.TensorSpec((None, noise_size)),
+        {f.name: tf.TensorSpec((None, *f.shape), f.dtype) for f in job.task.fields},
+        tf.TensorSpec((None, job.actor.state_size)),
         tf.TensorSpec((None,)),
         [tf.TensorSpec((None, *x.shape[2:]), x.dtype) for x in tf.nest.flatten(example)],
     ]
     draw = (lambda step: tf.nest.flatten(drawn(step)), [tf.TensorSpec((), tf.int64)])
-    return PolicyBundle({"draw": draw, "explore": (explore, specs)}, policy.variables)
+    return PolicyBundle({"draw": draw, "explore": (explore, specs)}, job.actor.policy.variables)
 
 
 class RemoteLoop(Loop):
@@ -64,32 +59,30 @@ class RemoteLoop(Loop):
 
     def __init__(
         self,
-        learner: Learner,
+        job: Job,
         maker: EnvMaker,
-        policy: Policy,
         saved: Arrays | None,
         settings: Any,
         staleness: int | None,
     ) -> None:
-        self._learner, self._staleness = learner, staleness
-        self._rollout_steps = learner.num_envs * learner.rollout_length
-        noise_size = learner.noise.shape[1] if tf.is_tensor(learner.noise) else 0
-        self._bundle = _pack(learner, policy, noise_size)
-        self._started = int(learner.steps.numpy())
-        self._sizes = shares(learner.num_envs, settings.workers)
+        self._job, self._staleness = job, staleness
+        self._rollout_steps = job.num_envs * job.rollout_length
+        self._bundle = _pack(job)
+        self._started = int(job.steps.numpy())
+        self._sizes = shares(job.num_envs, settings.workers)
         self._width = settings.workers
         if staleness is not None:
             # Any piece must fit any lane, also after a resume with another number of workers.
-            size = next(n for n in itertools.count(self._sizes[0]) if learner.num_envs % n == 0)
-            self._sizes, self._width = [size] * settings.workers, learner.num_envs // size
+            size = next(n for n in itertools.count(self._sizes[0]) if job.num_envs % n == 0)
+            self._sizes, self._width = [size] * settings.workers, job.num_envs // size
         self._pool = WorkerPool(
             self._bundle,
             maker,
-            learner.task,
+            job.task,
             self._sizes,
             settings.worker_timeout,
-            learner.seed,
-            noise_size,
+            job.seed,
+            job.actor.state_size,
             self._started,
         )
         self._queue: collections.deque[_Piece] = collections.deque()
@@ -114,8 +107,9 @@ class RemoteLoop(Loop):
         turn = max(self._version, self._turns[lane] + 1)
         self._turns[lane], self._sent_at[worker] = turn, self._version
         step = self._started + turn * self._rollout_steps
-        size = self._sizes[worker] * self._learner.rollout_length
-        self._pool.assign(worker, size, "collect", self._weights, step, info_keys)
+        length = self._job.rollout_length
+        size = self._sizes[worker] * length
+        self._pool.assign(worker, size, "collect", self._weights, step, length, info_keys)
 
     def _receive(self, results: dict[int, Any], totals: Totals) -> None:
         for worker, (fields, episodes) in results.items():
@@ -178,9 +172,9 @@ class RemoteLoop(Loop):
             metrics.merge(
                 totals, {"workers/queue": (waiting, 1), "workers/staleness": (age, len(pieces))}
             )
-            self._learner.learn(self._assemble(pieces))
+            self._job.learn(self._assemble(pieces))
             self._version, self._weights = self._version + 1, None
-            if not self._learner.healthy():
+            if not self._job.healthy():
                 break
         return totals
 

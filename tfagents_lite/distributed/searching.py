@@ -11,7 +11,7 @@ from tfagents_lite.distributed.pool import WorkerPool, shares
 from tfagents_lite.distributed.shipping import PolicyBundle
 from tfagents_lite.envs.batch import Totals
 from tfagents_lite.envs.maker import EnvMaker
-from tfagents_lite.running.population import Played
+from tfagents_lite.experience.generations import Played
 from tfagents_lite.spaces.task import Task
 
 

@@ -57,7 +57,7 @@ class Worker:
         return result, {name: x.finding for name, x in self._envs.task.watches.items() if x.finding}
 
     def collect(
-        self, weights: Sequence[np.ndarray], step: int, info_keys: Sequence[str]
+        self, weights: Sequence[np.ndarray], step: int, length: int, info_keys: Sequence[str]
     ) -> tuple[tuple[Any, ...], Totals]:
         """The fields of one rollout, with these envs' share of the draws for `step`."""
         envs = self._envs
@@ -68,9 +68,10 @@ class Worker:
             self._first = np.ones(envs.size, np.float32)
         mine = range(envs.first_env, envs.first_env + envs.size)
         rows = []
-        for draws in zip(*self._policy("draw", np.int64(step)), strict=True):
+        drawn = self._policy("draw", np.int64(step))
+        for time in range(length):
             seen, first = envs.observation, self._first
-            own = [x.take(mine, axis=0, mode="wrap") for x in draws]
+            own = [x[time].take(mine, axis=0, mode="wrap") for x in drawn]
             action, sent, self._noise = self._policy("explore", seen, self._noise, first, own)
             _, final, signals = self._stream.step(sent)
             rows.append((seen, action, signals[:, 0], signals[:, 1], final, first))

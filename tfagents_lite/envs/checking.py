@@ -72,10 +72,10 @@ def _out_of_bounds(task: Task, seen: Arrays) -> dict[str, str]:
 def _agents_for(task: Task) -> list[str]:
     agents = []
     with contextlib.suppress(SpaceError):
-        task.actions.require_joint("")
+        task.actions.require_joint()
         agents += ["DQN"]
     with contextlib.suppress(SpaceError):
-        task.actions.require_bounded("")
+        task.actions.require_bounded()
         agents += ["DDPG", "TD3", "SAC"]
     return [*agents, "A2C", "PPO", "PGPE"]
 

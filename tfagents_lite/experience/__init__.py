@@ -1,1 +1,20 @@
-"""Storage and sampling of transitions, inside the compiled loop."""
+"""How steps become batches for `train_step`, and when an update is due."""
+
+from tfagents_lite.experience.experience import Experience
+from tfagents_lite.experience.generations import Generation, Generations
+from tfagents_lite.experience.replay import Replay, ReplayBatch
+from tfagents_lite.experience.rollout import Rollout
+from tfagents_lite.experience.rollouts import Advantages, RolloutBatch, Rollouts, Steps
+
+__all__ = [
+    "Advantages",
+    "Experience",
+    "Generation",
+    "Generations",
+    "Replay",
+    "ReplayBatch",
+    "Rollout",
+    "RolloutBatch",
+    "Rollouts",
+    "Steps",
+]

@@ -1,22 +1,16 @@
 """A replay buffer in `tf.Variable`s."""
 
-import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import ops
+from tfagents_lite.experience.layout import Layout
 from tfagents_lite.experience.priorities import SumTree
 from tfagents_lite.experience.rollout import Rollout
 from tfagents_lite.experience.storage import Frames, Table, blank
-from tfagents_lite.spaces.fields import Field
-from tfagents_lite.spaces.task import Task
 
-_SHARE_FROM_BYTES = 1024
-# Room for the frames that start episodes. Shorter episodes make old steps leave early.
-_SPARE_FRAMES = 0.1
 _LEAST_PRIORITY = 1e-6
 
 
@@ -30,57 +24,14 @@ class Sample(NamedTuple):
     priority: tf.Tensor | None
 
 
-class Layout:
-    """The sizes of a replay's arrays, known before any is allocated."""
-
-    def __init__(self, task: Task, action: tf.TensorSpec, settings: Mapping[str, Any]) -> None:
-        capacity, num_envs = settings["replay_capacity"], settings["num_envs"]
-        rollout_length = settings["rollout_length"]
-        self.priority_exponent = settings["priority_exponent"] if settings["prioritized"] else None
-        self.task, self.action, self.num_envs = task, action, num_envs
-        self.rows = max(-(-capacity // num_envs), rollout_length)
-        self.stack = task.frame_stack
-        self.shared = [f for f in task.inputs if self._is_shared(f)]
-        self.frames = math.ceil(self.rows * (1 + _SPARE_FRAMES)) + (self.stack + 1) * rollout_length
-        self.tables: dict[str, dict[str, tuple[int, ...]]] = {
-            "float32": {"action": tuple(action.shape), "reward": (), "terminated": (), "first": ()}
-        }
-        for field in task.fields:
-            if field not in self.shared:
-                columns = self.tables.setdefault(field.dtype.name, {})
-                columns[f"before/{field.name}"] = columns[f"after/{field.name}"] = field.shape
-
-    @property
-    def key(self) -> tuple[Any, ...]:
-        """Equal for two layouts of one task if their replays can take each other's variables."""
-        return self.num_envs, self.rows, self.frames * bool(self.shared), self.priority_exponent
-
-    def column(self, name: str) -> int:
-        """Where a value starts in a row of the float32 table."""
-        shapes = self.tables["float32"]
-        return sum(map(math.prod, list(shapes.values())[: list(shapes).index(name)]))
-
-    @staticmethod
-    def _is_shared(field: Field) -> bool:
-        return field.stack > 1 or field.size * field.dtype.itemsize >= _SHARE_FROM_BYTES
-
-    @property
-    def bytes(self) -> int:
-        row = sum(
-            np.dtype(dtype).itemsize * sum(math.prod(shape) for shape in columns.values())
-            for dtype, columns in self.tables.items()
-        )
-        frame = sum(f.dtype.itemsize * math.prod(f.frame_shape) for f in self.shared)
-        return self.num_envs * (self.rows * (row + 8 * bool(frame)) + self.frames * frame)
-
-
-class Replay:
+class Buffer:
     """A ring of rows, each with one step of every env. Step `t` of env `e` is in one slot.
 
     Within one XLA program, write before reading: the other order copies every array.
     """
 
     def __init__(self, layout: Layout) -> None:
+        layout.require_room()
         self.layout, self._exponent = layout, layout.priority_exponent
         self._rows, self._envs = layout.rows, layout.num_envs
         slots = self._rows * self._envs

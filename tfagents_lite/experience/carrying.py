@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.experience.buffer import Layout, Replay
+from tfagents_lite.experience.buffer import Buffer
+from tfagents_lite.experience.layout import Layout
 from tfagents_lite.state import MisfitError, Rows, State, Stored
 
 # Where envs' steps are dealt anew, this many stay in a row. Each cut shortens n-step windows.
@@ -25,7 +26,7 @@ def _leading(variable: tf.Variable, count: int) -> Rows:
     return Rows((count, *variable.shape[1:]), np.dtype(variable.dtype.as_numpy_dtype), read)
 
 
-def state_of(replay: Replay) -> State:
+def state_of(replay: Buffer) -> State:
     """The replay's variables, without the rows that have never been written."""
     state: State = dict(replay.variables)
     for name, variable in replay.variables.items():
@@ -65,7 +66,7 @@ def _deal(count: int, old: int, layout: Layout) -> np.ndarray:
     )
 
 
-def _convert(replay: Replay, stored: Stored, old: Layout) -> np.ndarray:
+def _convert(replay: Buffer, stored: Stored, old: Layout) -> np.ndarray:
     """Move the steps into another layout. Returns the slot that each one had."""
     layout, variables = replay.layout, replay.variables
     oldest, end = stored["span"]
@@ -93,7 +94,7 @@ def _convert(replay: Replay, stored: Stored, old: Layout) -> np.ndarray:
 
 
 def _convert_frames(
-    replay: Replay, stored: Stored, old: Layout, slots: np.ndarray, first: np.ndarray
+    replay: Buffer, stored: Stored, old: Layout, slots: np.ndarray, first: np.ndarray
 ) -> None:
     layout, variables = replay.layout, replay.variables
     was, now = stored["position"][slots], np.cumsum(1 + layout.stack * first, axis=0) - 1
@@ -107,7 +108,7 @@ def _convert_frames(
     variables["newest"].assign(now[-1])
 
 
-def restore(replay: Replay, stored: Stored, old: Layout) -> None:
+def restore(replay: Buffer, stored: Stored, old: Layout) -> None:
     """Fill a new replay from the state of one whose layout was `old`, unless it is that one."""
     if not stored or stored.entry("span") is replay.variables["span"] or not stored["span"][1]:
         return

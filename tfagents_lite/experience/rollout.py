@@ -10,6 +10,7 @@ class Rollout(NamedTuple):
 
     `next_observation` is the true outcome of the step, never a reset. `first` is 1 where a
     step does not follow from the one before it: at a new episode, or after any other break.
+    `extras` holds whatever else was known as the steps were taken, by name.
     """
 
     observation: dict[str, tf.Tensor]
@@ -18,3 +19,4 @@ class Rollout(NamedTuple):
     terminated: tf.Tensor
     next_observation: dict[str, tf.Tensor]
     first: tf.Tensor
+    extras: dict[str, tf.Tensor] = {}  # noqa: RUF012 - a tuple's field is never changed

@@ -65,7 +65,7 @@ class Attributes:
         self._private: set[str] = set()
         for attribute, value in sorted(attributes.items()):
             for key, part in _walk(attribute.lstrip("_"), value, set()):
-                while key in self.held or (key in _RESERVED and attribute != f"_{key}"):
+                while key in self.held or key in _RESERVED:
                     key = f"own.{key}"
                 self.held[key] = part
                 if attribute.startswith("_") or re.search(r"\.\d", key):
@@ -73,6 +73,9 @@ class Attributes:
 
     def of_type(self, kind: Any) -> dict[str, Any]:
         return {key: part for key, part in self.held.items() if isinstance(part, kind)}
+
+    def models(self) -> list[keras.Layer]:
+        return list(self.of_type(keras.Layer).values())
 
     def weights(self) -> dict[str, keras.Variable]:
         def pairs() -> Iterator[tuple[str, Any]]:
@@ -104,20 +107,23 @@ class Attributes:
         """Everything with a `trainable` flag, outermost first, named after its weights."""
         weights = self.weights()
         names = {id(weight): name for name, weight in weights.items()}
-        layers = [x for x in layers_in(*self.of_type(keras.Layer).values()) if x.weights]
+        layers = [x for x in layers_in(*self.models()) if x.weights]
         return {
             f"{type(x).__name__} of {len(x.weights)} from {names.get(id(x.weights[0]))}": x
             for x in layers
         } | weights
 
+    def migrate(self, state: State) -> State:
+        """Format 1 first saved a subclass's variable in the place of a part's, under its key."""
+        missing = [k for k in self.state() if k not in state and _owner(k).startswith("own.")]
+        renamed = {key.replace("own.", "", 1): key for key in missing}
+        return {renamed.get(key, key): value for key, value in state.items()}
+
     def restore(self, stored: Stored, may_differ: bool) -> None:
         """Restore all but the optimizers. With `may_differ`, attributes may have come or gone."""
         mine = self.state()
         theirs = {k for k in stored.state if k.startswith(("weights/", "state/"))}
-        for key in [k for k in mine if k not in theirs and _owner(k).startswith("own.")]:
-            # Earlier releases saved only the subclass's variable, under the plain name.
-            if (plain := key.replace("own.", "", 1)) in theirs:
-                mine[plain] = mine.pop(key)
+        theirs = {key for key in theirs if _owner(key) not in _RESERVED}
         odd = set(map(_owner, mine)) ^ set(map(_owner, theirs))
         unsaved = {key for key in odd & self.held.keys() if re.search(r"\.\D", key)}
         if unsaved and not may_differ:

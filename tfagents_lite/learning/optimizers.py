@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -12,7 +12,7 @@ from tfagents_lite.learning.gradients import Trainable, trainable_weights
 from tfagents_lite.networks.models import layers_in
 from tfagents_lite.networks.optimizers import named_optimizer
 from tfagents_lite.schedules import Schedule
-from tfagents_lite.settings import KerasSchedule
+from tfagents_lite.settings.types import KerasSchedule
 from tfagents_lite.state import MisfitError, Stored
 
 
@@ -33,6 +33,12 @@ def _inner(optimizer: keras.Optimizer) -> keras.Optimizer:
 def _counter_index(optimizer: keras.Optimizer) -> int:
     """Where `variables` holds the count of updates. A rate that is a number comes next."""
     return len(optimizer.variables) - len(_inner(optimizer).variables)
+
+
+def _replace(attributes: dict[str, Any], old: Any, new: Any) -> None:
+    for name, value in attributes.items():
+        if any(x is old for x in keras.tree.flatten(value)):
+            attributes[name] = keras.tree.map_structure(lambda x: new if x is old else x, value)
 
 
 class Optimizers:
@@ -61,6 +67,9 @@ class Optimizers:
         optimizer.build(weights)
         entry.optimizer, entry.weights = optimizer, weights
 
+    def discard(self, optimizer: Any) -> None:
+        self._entries = [entry for entry in self._entries if entry.optimizer is not optimizer]
+
     def decays(self, weight: keras.Variable) -> bool:
         # Keras leaves these exclusions out of a config, and has no public way to read them.
         listed = getattr(self._choice, "_exclude_from_weight_decay", ())
@@ -68,12 +77,10 @@ class Optimizers:
         named = pattern is not None and pattern.search(weight.name)
         return not (named or id(weight) in listed or id(weight) in self._undecayed)
 
-    def renew(
-        self, replace: Callable[[Any, Any], None], undecayed: Sequence[keras.Variable] = ()
-    ) -> None:
+    def renew(self, attributes: dict[str, Any], undecayed: Sequence[keras.Variable] = ()) -> None:
         """Start afresh each optimizer whose weights were frozen, unfrozen or named here.
 
-        It keeps its rate. `replace` is called with the old one and the new.
+        The new one keeps the rate, and takes the old one's place in `attributes`.
         """
         newly = {id(weight) for weight in undecayed if self.decays(weight)}
         self._undecayed |= newly
@@ -83,7 +90,7 @@ class Optimizers:
                 self._build(entry)
                 at = _counter_index(old) + (not isinstance(entry.rate, KerasSchedule))
                 entry.optimizer.variables[at].assign(old.variables[at])
-                replace(old, entry.optimizer)
+                _replace(attributes, old, entry.optimizer)
 
     def apply_schedules(self, step: tf.Tensor) -> None:
         for entry in self._entries:

@@ -4,16 +4,20 @@ import tensorflow as tf
 
 from tfagents_lite.ops.returns import linear_scan
 from tfagents_lite.policies.preprocessing import CLIP, mean_and_scale, moments
+from tfagents_lite.settings import AgentSettings, GradientSettings
 from tfagents_lite.state import Stored
 
 
 class RewardScaler:
     """Clips to [-1, 1], divides by the spread of the discounted return, both, or neither."""
 
-    def __init__(self, num_envs: int, gamma: float, normalize: bool, clip: bool) -> None:
-        self._gamma, self._normalize, self._clip = gamma, normalize, clip
+    def __init__(self, settings: AgentSettings) -> None:
+        self._normalize = self._clip = False
         self.variables: dict[str, tf.Variable] = {}
-        if normalize:
+        if isinstance(settings, GradientSettings):
+            self._normalize, self._clip = settings.normalize_rewards, settings.clip_rewards
+            self._gamma, num_envs = settings.gamma, settings.num_envs
+        if self._normalize:
             self.variables = {
                 "returns": tf.Variable(
                     lambda: tf.zeros(num_envs), trainable=False, shape=[num_envs]

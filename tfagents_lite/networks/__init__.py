@@ -1,5 +1,23 @@
-"""Keras models that the agents use by default, for users to build on."""
+"""Keras builders for the default networks, and helpers for any model."""
 
-from tfagents_lite.networks.builders import cnn, mlp
+from tfagents_lite.networks.builders import (
+    Dueling,
+    action_critic,
+    cnn,
+    hidden_layers,
+    mlp,
+    squashed_actor,
+)
+from tfagents_lite.networks.models import flatten, layers_in, unflatten
 
-__all__ = ["cnn", "mlp"]
+__all__ = [
+    "Dueling",
+    "action_critic",
+    "cnn",
+    "flatten",
+    "hidden_layers",
+    "layers_in",
+    "mlp",
+    "squashed_actor",
+    "unflatten",
+]

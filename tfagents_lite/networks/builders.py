@@ -36,6 +36,7 @@ def _input_normalizers(kind: Normalization) -> list[keras.Layer]:
 def hidden_layers(
     units: Sequence[int], activation: str, normalization: Normalization, orthogonal: bool = False
 ) -> list[keras.Layer]:
+    """The layers of an `mlp` before its last."""
     layers = []
     for size in units:
         start = keras.initializers.Orthogonal(math.sqrt(2)) if orthogonal else _fan_in()
@@ -117,6 +118,16 @@ def cnn(image_shape: Sequence[int], features: int | None = None) -> keras.Sequen
     )
 
 
+def squashed_actor(
+    outputs: int, hidden_units: Sequence[int], activation: str, normalization: Normalization
+) -> keras.Sequential:
+    """An `mlp` whose outputs start near zero, where a tanh after them is not saturated."""
+    small = keras.initializers.RandomUniform(-0.003, 0.003)
+    return mlp(
+        outputs, hidden_units, activation, normalization=normalization, output_initializer=small
+    )
+
+
 def action_critic(
     features: int,
     actions: int,
@@ -124,7 +135,12 @@ def action_critic(
     activation: str,
     normalization: Normalization,
 ) -> keras.Model:
-    """Q(features, action). The action joins the first layer without being normalised."""
+    """Q(features, action). The action joins the first layer without being normalised.
+
+    `"batch"` gives batch renormalisation. Plain batch-norm would train on the statistics of
+    replayed actions and judge the actor's with moving ones, which learns badly.
+    """
+    normalization = "renorm" if normalization == "batch" else normalization
     inputs = [keras.Input((features,)), keras.Input((actions,))]
     x = inputs[0]
     for layer in _input_normalizers(normalization):

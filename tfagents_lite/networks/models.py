@@ -1,6 +1,7 @@
 """Building, checking and copying any Keras model, the user's included."""
 
 import contextlib
+import math
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -127,6 +128,22 @@ def layers_in(*models: keras.Layer) -> list[keras.Layer]:
             held = keras.tree.flatten([*vars(layer).values(), getattr(layer, "layers", [])])
             pending += [value for value in held if isinstance(value, keras.Layer)]
     return list(found.values())
+
+
+def has_convolution(models: Sequence[keras.Layer]) -> bool:
+    return any(hasattr(layer, "kernel_size") for layer in layers_in(*models))
+
+
+def flatten(weights: Sequence[keras.Variable]) -> tf.Tensor:
+    """The values of `weights` as one vector."""
+    return tf.concat([tf.reshape(weight.value, [-1]) for weight in weights], axis=0)
+
+
+def unflatten(flat: tf.Tensor, weights: Sequence[keras.Variable]) -> list[tf.Tensor]:
+    """Cut the last axis of `flat` into the shapes of `weights`."""
+    parts = tf.split(flat, [math.prod(weight.shape) for weight in weights], axis=-1)
+    lead = [-1] * (len(flat.shape) - 1)
+    return [tf.reshape(x, [*lead, *w.shape]) for x, w in zip(parts, weights, strict=True)]
 
 
 @contextlib.contextmanager

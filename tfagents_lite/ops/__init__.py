@@ -4,7 +4,7 @@ from tfagents_lite.ops.averages import moving_average
 from tfagents_lite.ops.evolution import centered_ranks, pgpe_gradients
 from tfagents_lite.ops.keys import fold_key, normal_like
 from tfagents_lite.ops.returns import gae, n_step_return
-from tfagents_lite.ops.targets import double_q_target, huber, mask_values, q_target
+from tfagents_lite.ops.targets import double_q_target, huber, mask_values, q_target, select
 
 __all__ = [
     "centered_ranks",
@@ -18,4 +18,5 @@ __all__ = [
     "normal_like",
     "pgpe_gradients",
     "q_target",
+    "select",
 ]

@@ -19,6 +19,8 @@ class Preset:
     # How many episodes the command line plays at each evaluation, where 20 would be wasteful.
     eval_episodes: int | None
     settings: Mapping[str, Any]
+    # Settings that are left out if the user gives a certain other one.
+    only_without: Mapping[str, str]
 
     @property
     def run(self) -> dict[str, int]:
@@ -31,16 +33,19 @@ class Preset:
         # These only make sense beside the setting that they were tuned with.
         if not isinstance(overrides.get("optimizer", ""), str):
             settings.pop("learning_rate", None)
-        if overrides.get("q_network") is not None:
-            settings.pop("dueling", None)
+        for name, rival in self.only_without.items():
+            if overrides.get(rival) is not None:
+                settings.pop(name, None)
         return settings | dict(overrides)
 
 
 def presets_of(agent: str) -> list[Preset]:
     text = importlib.resources.files(__name__).joinpath(f"{agent.lower()}.toml").read_text("utf-8")
+    tables = tomllib.loads(text)
+    rivals = tables.pop("only_without", {})
     return [
-        Preset(agent, env_id, table.pop("steps"), table.pop("eval_episodes", None), table)
-        for env_id, table in tomllib.loads(text).items()
+        Preset(agent, env_id, table.pop("steps"), table.pop("eval_episodes", None), table, rivals)
+        for env_id, table in tables.items()
     ]
 
 

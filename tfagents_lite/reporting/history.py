@@ -12,7 +12,8 @@ class History:
         self.history: dict[str, list[float]] = {}
         self.steps: dict[str, list[int]] = {}
 
-    def _add(self, step: int, logs: Mapping[str, float]) -> None:
+    def add(self, step: int, logs: Mapping[str, float]) -> None:
+        """Append one epoch's logs."""
         for tag, value in logs.items():
             self.history.setdefault(tag, []).append(value)
             self.steps.setdefault(tag, []).append(step)

@@ -76,10 +76,10 @@ class Collector:
         carry = tf.nest.map_structure(tf.convert_to_tensor, self.carry)
         if self.length <= (_UNROLL_UP_TO if on_host else 1) or tf.executing_eagerly():
             rows = []
-            for time, drawn in enumerate(
-                zip(*map(tf.unstack, tf.nest.flatten(draws)), strict=True)
-            ):
-                carry, row = advance(carry, time, tf.nest.pack_sequence_as(draws, drawn))
+            columns = [tf.unstack(x) for x in tf.nest.flatten(draws)]
+            for time in range(self.length):
+                drawn = tf.nest.pack_sequence_as(draws, [column[time] for column in columns])
+                carry, row = advance(carry, time, drawn)
                 rows.append(row)
             return tf.nest.map_structure(lambda *xs: tf.stack(xs), *rows), carry
 

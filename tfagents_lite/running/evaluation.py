@@ -4,7 +4,7 @@ import dataclasses
 import secrets
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Self
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from tfagents_lite.values import whole_number
 # Past the 27,000 steps at which Atari games stop themselves.
 ENDLESS_AFTER = 30_000
 _SIDE_BY_SIDE = 20
+
+Act = Callable[[Arrays], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -66,37 +68,43 @@ def require_same_task(task: Task, maker: EnvMaker) -> Task:
 
 
 class Evaluator:
-    """Keeps its envs between evaluations."""
+    """Scores one policy, and keeps its envs between evaluations. It is a context manager."""
 
-    def __init__(self, maker: EnvMaker, task: Task, subprocess: bool = False) -> None:
-        self.maker, self._subprocess = maker, subprocess
+    def __init__(
+        self,
+        maker: EnvMaker,
+        task: Task,
+        act: Act,
+        subprocess: bool = False,
+        note: Callable[[Evaluation], None] = lambda result: None,
+    ) -> None:
+        self._maker, self._act, self._subprocess, self._note = maker, act, subprocess, note
         self._task = require_same_task(task, maker)
         self._envs: EnvBatch | None = None
 
     def run(
         self,
-        act: Callable[[Arrays], np.ndarray],
-        episodes: Any,
-        seed: Any,
-        max_steps: Any,
+        episodes: int = 10,
+        seed: int | None = None,
+        max_steps: int | None = None,
         stop: Callable[[], bool] = lambda: False,
         report: Callable[[str], None] = to_stderr,
     ) -> Evaluation:
-        """`stop` is as in `play`. `report` gets a line now and then if this takes long."""
+        """As `Agent.evaluate`. It gives up if `stop()`, and gives `report` lines if it is slow."""
         episodes = whole_number("episodes", episodes)
         seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
-        limit = self.maker.time_limit or ENDLESS_AFTER
+        limit = self._maker.time_limit or ENDLESS_AFTER
         if max_steps is not None:
             limit = whole_number("max_steps", max_steps)
-        widest = 1000 if self.maker.tensor_env else _SIDE_BY_SIDE
-        size = self.maker.fixed_size or min(episodes, widest)
+        widest = 1000 if self._maker.tensor_env else _SIDE_BY_SIDE
+        size = self._maker.fixed_size or min(episodes, widest)
         if self._envs is None or self._envs.size != size:
             self._release()
-            self._envs = EnvBatch(self.maker.pool(size, self._subprocess), self._task)
+            self._envs = EnvBatch(self._maker.pool(size, self._subprocess), self._task)
         seeds = [derive_seed(seed, "evaluate", episode) for episode in range(episodes)]
         progress = EpisodeProgress("evaluating", episodes, report)
         returns, lengths, capped = play(
-            self._envs, lambda seen, *_: act(seen), seeds, limit, stop, progress
+            self._envs, lambda seen, *_: self._act(seen), seeds, limit, stop, progress
         )
         if capped.any() and max_steps is None:
             warnings.warn(
@@ -104,7 +112,8 @@ class Evaluator:
                 "were cut there. Pass max_steps to choose the cap.",
                 stacklevel=3,
             )
-        return Evaluation(returns, lengths)
+        self._note(result := Evaluation(returns, lengths))
+        return result
 
     def _release(self) -> None:
         if self._envs is not None:
@@ -113,4 +122,10 @@ class Evaluator:
 
     def close(self) -> None:
         self._release()
-        self.maker.close()
+        self._maker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -30,13 +30,21 @@ def default_epoch(steps: int) -> int:
 
 
 class Fit:
+    """One call of `fit`. `configure` may replace the members of `parts` between any two calls."""
+
     def __init__(
-        self, agent: Any, last_step: int, callbacks: Any, verbose: Any, steps_per_epoch: Any
+        self, parts: Any, steps: int, callbacks: Any, verbose: Any, steps_per_epoch: Any
     ) -> None:
-        self._agent, self._last, self._verbose = agent, last_step, verbose
+        self._parts, self._agent, self._verbose = parts, parts.agent, verbose
+        agent, last_step = parts.agent, parts.learner.requested + steps
+        parts.learner.require_health("train on")
+        in_graph = parts.envs.maker.tensor_env is not None
         if verbose not in ("auto", 0, 1, 2):
             raise SettingsError(f"verbose is 'auto', 0, 1 or 2, not {verbose!r}.")
-        self._hooks = Hooks(callbacks, agent)
+        self._hooks = Hooks(callbacks, parts)
+        if in_graph and self._hooks.info_keys:
+            raise SettingsError("info_keys needs a Gymnasium env: a TensorFlow env has no info.")
+        self._last = last_step
         self._period = default_epoch(last_step - agent.steps)
         if steps_per_epoch is not None:
             self._period = whole_number("steps_per_epoch", steps_per_epoch)
@@ -49,8 +57,9 @@ class Fit:
             self._display.note(text)
 
     def run(self) -> History:
-        agent, hooks, history = self._agent, self._hooks, History()
-        agent.stop_training = False
+        parts, agent, hooks, history = self._parts, self._agent, self._hooks, History()
+        parts.experience.before_policy_changes()
+        parts.learner.requested, parts.score, agent.stop_training = self._last, None, False
         hooks.tell("set_model", agent)
         hooks.tell(
             "set_params",
@@ -68,9 +77,14 @@ class Fit:
             logs = self._train(history)
             hooks.tell("on_train_end", logs)
         except BaseException as error:
-            hooks.wind_up("_release", error)
+            hooks.wind_up("release", error)
+            if parts.settings.workers:  # Leave no Ray process behind.
+                parts.learner.runner.drop_programs()
             raise
-        hooks.wind_up("_release")
+        finally:
+            # What was asked for but not done is forgotten; what was done in excess is credited.
+            parts.learner.requested = min(parts.learner.requested, agent.steps)
+        hooks.wind_up("release")
         return history
 
     def _train(self, history: History) -> dict[str, float]:
@@ -78,26 +92,26 @@ class Fit:
         agent, hooks = self._agent, self._hooks
         logs: dict[str, float] = {}
         if self._verbose:
-            task = f"{type(agent).__name__} on {agent._world.name}"
+            task = f"{type(agent).__name__} on {self._parts.envs.name}"
             title = f"{task}, seed {agent.seed}, on {agent.device}"
             self._display = Display(title, agent.steps, self._last, plain=self._verbose == 2)
         try:
-            if any(callback._overdue for callback in hooks.ours):
+            if any(callback.overdue for callback in hooks.ours):
                 logs, epoch = {"train/steps": self._steps}, (self._steps - 1) // self._period
-                hooks.end_epoch(epoch, logs, agent._metrics.tags, only_ours=True)
-                history._add(self._steps, logs)
+                hooks.end_epoch(epoch, logs, self._parts.learner.metrics.tags, only_ours=True)
+                history.add(self._steps, logs)
             while self._steps < self._last and not agent.stop_training:
                 logs = self._epoch(self._steps // self._period)
-                history._add(self._steps, logs)
-            hooks.wind_up("_store")
-            agent._use_averages()
+                history.add(self._steps, logs)
+            hooks.wind_up("on_train_stop")
+            agent.use_averages()
         except DivergedError as error:
             # It is not saved, since that would push out a checkpoint that can still be trained.
             if not keras_callbacks.stops_on_nan(hooks.all):
                 raise
             warnings.warn(str(error), stacklevel=4)
         except BaseException as error:
-            hooks.wind_up("_rescue", error)
+            hooks.wind_up("on_train_error", error)
             raise
         finally:
             if self._display is not None:
@@ -116,7 +130,7 @@ class Fit:
             began = time.perf_counter()
             more: Totals = {}
             with contextlib.suppress(StoppedError):
-                more = agent._advance(min(self._stride, end - steps), hooks.info_keys)
+                more = self._parts.advance(min(self._stride, end - steps), hooks.info_keys)
             self._steps = agent.steps
             elapsed, done, steps = time.perf_counter() - began, self._steps - steps, self._steps
             spent += elapsed
@@ -128,10 +142,10 @@ class Fit:
                 self._display.show(steps, self._score)
             hooks.tell("on_train_batch_end", self._calls, so_far)
             self._calls += 1
-        logs = {"train/steps": steps, **metrics.means(totals), **agent._gauges(steps)}
+        logs = {"train/steps": steps, **metrics.means(totals), **self._parts.trainer.gauges(steps)}
         if spent:
             logs["train/steps_per_second"] = (steps - first) / spent
-        hooks.end_epoch(epoch, logs, agent._metrics.tags)
+        hooks.end_epoch(epoch, logs, self._parts.learner.metrics.tags)
         return logs
 
     def _pace(self, done: int, elapsed: float, steps: int) -> None:
@@ -139,6 +153,6 @@ class Fit:
         fitting = int(done * _SECONDS_PER_CALL / max(elapsed, 1e-6))
         self._stride = max(1, min(fitting, _MOST_GROWTH * max(done, self._stride // _MOST_GROWTH)))
         # Warm-up is far quicker than what follows, so it says nothing of the speed after it.
-        warmup = getattr(self._agent.settings, "warmup_steps", 0)
+        warmup = self._parts.experience.warmup_steps
         if steps - done <= warmup:
             self._stride = max(1, min(self._stride, warmup - steps))

@@ -13,27 +13,33 @@ class Callback(keras.callbacks.Callback):
     """A Keras callback with the hooks that reinforcement learning adds."""
 
     # Those that add logs run before Keras's and the user's, and those that store them after.
-    _turn = 0
-    _tags: Sequence[str] = ()
-    _info_keys: Sequence[str] = ()
+    turn = 0
+    tags: Sequence[str] = ()
+    info_keys: Sequence[str] = ()
     # Whether it has work left from the epoch at which an earlier `fit` was stopped.
-    _overdue = False
+    overdue = False
+    # Whether it wants NaN for each tag that an epoch lacks.
+    needs_all_tags = False
 
-    def _store(self) -> None:
+    def on_train_stop(self) -> None:
         """Called when training stops, before `on_train_end` may put older weights back."""
 
-    def _rescue(self) -> None:
-        """Called in place of `_store` and `on_train_end` when an exception ends training."""
+    def on_train_error(self) -> None:
+        """Called in place of `on_train_stop` and `on_train_end` when an exception ends training."""
 
-    def _release(self) -> None:
+    def release(self) -> None:
         """Called however `fit` ends."""
 
 
 class _SharedRate(Callback):
     """Moves every optimizer's rate, since Keras's callbacks know of one optimizer only."""
 
+    def __init__(self, parts: Any) -> None:
+        super().__init__()
+        self._parts = parts
+
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self.model._optimizers.follow(self.model.optimizer)
+        self._parts.learner.optimizers.follow(self.model.optimizer)
 
     on_epoch_end = on_epoch_begin
 
@@ -41,13 +47,13 @@ class _SharedRate(Callback):
 class Hooks:
     """The callbacks of one `fit`, in their turns."""
 
-    def __init__(self, callbacks: Any, agent: Any) -> None:
-        given = keras_callbacks.accepted(callbacks, agent._optimizers.is_scheduled())
+    def __init__(self, callbacks: Any, parts: Any) -> None:
+        given = keras_callbacks.accepted(callbacks, parts.learner.optimizers.is_scheduled())
         if any(isinstance(callback, keras_callbacks.RATE_SETTERS) for callback in given):
-            given.append(_SharedRate())
-        self.all = sorted(given, key=lambda callback: getattr(callback, "_turn", 0))
+            given.append(_SharedRate(parts))
+        self.all = sorted(given, key=lambda x: x.turn if isinstance(x, Callback) else 0)
         self.ours = [callback for callback in self.all if isinstance(callback, Callback)]
-        self.info_keys = tuple(key for callback in self.ours for key in callback._info_keys)
+        self.info_keys = tuple(key for callback in self.ours for key in callback.info_keys)
 
     def tell(self, hook: str, *arguments: Any) -> None:
         for callback in self.all:
@@ -57,12 +63,12 @@ class Hooks:
         self, epoch: int, logs: dict[str, float], tags: Sequence[str], only_ours: bool = False
     ) -> None:
         """`tags` are those that the agent can log, whether or not it did in this epoch."""
-        added = [tag for callback in self.ours for tag in callback._tags]
+        added = [tag for callback in self.ours for tag in callback.tags]
         blank = dict.fromkeys(["train/return", "train/length", *tags, *added], math.nan)
         for callback in self.ours if only_ours else self.all:
             # Keras's CSVLogger drops every key that its first row lacked.
-            needs_columns = isinstance(callback, keras.callbacks.CSVLogger) or getattr(
-                callback, "_needs_all_tags", False
+            needs_columns = isinstance(callback, keras.callbacks.CSVLogger) or (
+                isinstance(callback, Callback) and callback.needs_all_tags
             )
             callback.on_epoch_end(epoch, blank | logs if needs_columns else logs)
 

@@ -73,7 +73,7 @@ def _check_monitor(callback: Any, others: Sequence[keras.callbacks.Callback]) ->
     name, tag = type(callback).__name__, callback.monitor
     # Only callbacks log tags of these two kinds.
     if tag.startswith(("val_", "eval/")) and not any(
-        tag in getattr(other, "_tags", ()) or _may_log_anything(other) for other in others
+        _may_log_anything(other) or tag in getattr(other, "tags", ()) for other in others
     ):
         raise SettingsError(
             f"{name} watches {tag!r}, which nothing logs. Use monitor='train/return', or "

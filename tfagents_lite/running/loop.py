@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -15,26 +15,28 @@ from tfagents_lite.envs.stream import EpisodeStream
 from tfagents_lite.envs.tensors import FlatEnvironment
 from tfagents_lite.errors import EnvError
 from tfagents_lite.experience.rollout import Rollout
+from tfagents_lite.policies.actor import Actor
 from tfagents_lite.running.collector import Carry, Collector, Draw, Explore
 from tfagents_lite.running.sources import HostSource, TensorSource, WrongThreadError
 from tfagents_lite.spaces.task import Arrays, Task
 
 
-class Learner(NamedTuple):
+class Job(NamedTuple):
     """What a loop needs from an agent."""
 
-    task: Task
+    actor: Actor
     seed: int
     num_envs: int
     rollout_length: int
-    action: tf.TensorSpec
-    sent_dtype: tf.DType
-    noise: Any
     steps: tf.Variable
     draw: Draw
     explore: Explore
     learn: Callable[[Rollout], None]
     healthy: Callable[[], tf.Tensor]
+
+    @property
+    def task(self) -> Task:
+        return self.actor.policy.task
 
 
 def warn_of_new_episodes(cause: str) -> None:
@@ -101,16 +103,18 @@ class TensorLoop(_LocalLoop):
     """A TensorFlow env and the learner as one function, which XLA can compile whole."""
 
     def __init__(
-        self, learner: Learner, maker: EnvMaker, saved: Arrays | None, eager: bool, jit: bool
+        self, job: Job, maker: EnvMaker, saved: Arrays | None, eager: bool, jit: bool
     ) -> None:
         assert maker.tensor_env is not None
-        self._learner = learner
-        self._env = FlatEnvironment(maker.tensor_env.batched(learner.num_envs), learner.task)
-        self._source = TensorSource(self._env, learner.seed)
-        state, observation = self._source.start(int(learner.steps.numpy()))
-        start = Carry(state, observation, tf.ones(learner.num_envs), learner.noise)
+        self._job = job
+        self._env = FlatEnvironment(maker.tensor_env.batched(job.num_envs), job.task)
+        self._source = TensorSource(self._env, job.seed)
+        state, observation = self._source.start(int(job.steps.numpy()))
+        start = Carry(
+            state, observation, tf.ones(job.num_envs), job.actor.initial_state(job.num_envs)
+        )
         self._collector = Collector(
-            self._source, start, learner.action, learner.rollout_length, learner.seed
+            self._source, start, job.actor.action_spec(), job.rollout_length, job.seed
         )
         if saved and not self._load(saved):
             warn_of_new_episodes("they were played in another kind of env")
@@ -119,8 +123,8 @@ class TensorLoop(_LocalLoop):
         self._collect_again = self._collect if eager else Traced(self._collect, jit)
 
     def _collect(self) -> tuple[Rollout, Carry]:
-        learner = self._learner
-        return self._collector.collect(learner.draw, learner.explore, learner.steps)
+        job = self._job
+        return self._collector.collect(job.draw, job.explore, job.steps)
 
     def _rollouts(self, count: tf.Tensor) -> tf.Tensor:
         def body(done: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -133,7 +137,7 @@ class TensorLoop(_LocalLoop):
 
             def accept(_: tf.Tensor) -> tuple[tf.Tensor]:
                 self._collector.keep(carry)
-                self._learner.learn(rollout)
+                self._job.learn(rollout)
                 return (tf.constant(False),)
 
             # A loop that runs at most once: unlike a branch, it never copies the replay.
@@ -141,7 +145,7 @@ class TensorLoop(_LocalLoop):
             return done + 1, sound
 
         def unfinished(done: tf.Tensor, sound: tf.Tensor) -> tf.Tensor:
-            return (done < count) & sound & self._learner.healthy()
+            return (done < count) & sound & self._job.healthy()
 
         start = (tf.constant(0), tf.constant(True))
         return tf.while_loop(unfinished, body, start, parallel_iterations=1)[1]
@@ -150,8 +154,8 @@ class TensorLoop(_LocalLoop):
         if not self.program(tf.constant(rollouts)):
             # Nothing of the bad rollout was kept, so collecting again reproduces it.
             rollout = tf.nest.map_structure(np.asarray, self._collect_again()[0])
-            done = int(self._learner.steps.numpy()) // self._learner.num_envs
-            raise first_fault(self._learner.task, rollout, done)
+            done = int(self._job.steps.numpy()) // self._job.num_envs
+            raise first_fault(self._job.task, rollout, done)
         return self._source.drain(self._collector.carry.env)
 
 
@@ -176,15 +180,15 @@ class HostLoop(_LocalLoop):
     code runs eagerly, around whatever the learner has traced.
     """
 
-    def __init__(
-        self, learner: Learner, stream: EpisodeStream, saved: Arrays | None, inline: bool
-    ) -> None:
-        self._learner, self._inline, self._stream, envs = learner, inline, stream, stream.envs
-        self._source = HostSource(learner.task, learner.num_envs)
+    def __init__(self, job: Job, stream: EpisodeStream, saved: Arrays | None, inline: bool) -> None:
+        self._job, self._inline, self._stream, envs = job, inline, stream, stream.envs
+        self._source = HostSource(job.task, job.num_envs)
         self._source.stream = self._stream
-        self._start = Carry((), envs.observation, tf.ones(learner.num_envs), learner.noise)
+        self._start = Carry(
+            (), envs.observation, tf.ones(job.num_envs), job.actor.initial_state(job.num_envs)
+        )
         self._collector = Collector(
-            self._source, self._start, learner.action, learner.rollout_length, learner.seed
+            self._source, self._start, job.actor.action_spec(), job.rollout_length, job.seed
         )
         self.program: InlineLoop | None = None
         if any(stream.episodes):  # They are still running, so there is nothing to replay.
@@ -197,12 +201,12 @@ class HostLoop(_LocalLoop):
         cause: str | None = "they were played in another kind of env, or on workers"
         if self._load(saved) and stream:
             seen = {name: x.numpy() for name, x in self._collector.carry.observation.items()}
-            cause = self._stream.restore(stream, seen, self._learner.sent_dtype.as_numpy_dtype)
+            cause = self._stream.restore(stream, seen, self._job.task.actions.wire_dtype)
             if "dropped" in stream:
                 cause = "an error or an interruption had cut them short"
         else:
             # Past any number that an earlier episode can have had, so that no seed repeats.
-            self._stream.episodes = [int(self._learner.steps.numpy())] * self._learner.num_envs
+            self._stream.episodes = [int(self._job.steps.numpy())] * self._job.num_envs
         if cause and saved:
             warn_of_new_episodes(cause)
         return cause is None
@@ -215,13 +219,13 @@ class HostLoop(_LocalLoop):
         return super().snapshot() | {f"stream/{name}": x for name, x in stream.items()}
 
     def _rollout(self) -> tf.Tensor:
-        learner = self._learner
-        rollout, carry = self._collector.collect(learner.draw, learner.explore, learner.steps)
+        job = self._job
+        rollout, carry = self._collector.collect(job.draw, job.explore, job.steps)
         # Otherwise a counter, which needs no data, could move before an env has failed.
         with tf.control_dependencies([rollout.reward]):
             self._collector.keep(carry)
-            learner.learn(rollout)
-        return learner.healthy()
+            job.learn(rollout)
+        return job.healthy()
 
     def run(self, rollouts: int, info_keys: Sequence[str]) -> Totals:
         self._stream.envs.pool.info_keys = info_keys

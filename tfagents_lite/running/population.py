@@ -1,62 +1,23 @@
 """Playing one episode with each of many versions of a policy."""
 
-import contextlib
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.episodes import play
-from tfagents_lite.envs.tensors import FlatEnvironment, Step, Tensors
+from tfagents_lite.envs.tensors import FlatEnvironment, Step
+from tfagents_lite.experience.generations import Played
+from tfagents_lite.networks.models import unflatten
 from tfagents_lite.ops import fold_key
-from tfagents_lite.policies.policy import Policy
+from tfagents_lite.policies.actor import Actor
 from tfagents_lite.spaces.task import Arrays
 
 
-class Played(NamedTuple):
-    """Each episode's return and length, and the `moments` of the observations that count."""
-
-    returns: Any
-    lengths: Any
-    moments: Any
-
-
-def flatten(weights: Sequence[keras.Variable]) -> tf.Tensor:
-    return tf.concat([tf.reshape(weight.value, [-1]) for weight in weights], axis=0)
-
-
-def unflatten(flat: tf.Tensor, weights: Sequence[keras.Variable]) -> list[tf.Tensor]:
-    """Cut the last axis of `flat` into the shapes of `weights`."""
-    parts = tf.split(flat, [math.prod(weight.shape) for weight in weights], axis=-1)
-    lead = [-1] * (len(flat.shape) - 1)
-    return [tf.reshape(x, [*lead, *w.shape]) for x, w in zip(parts, weights, strict=True)]
-
-
-def member_actions(policy: Policy, members: Sequence[tf.Tensor], fields: Tensors) -> tf.Tensor:
-    """Row `i` of `fields`, acted on with row `i` of each of `members` as the trainable weights."""
-
-    def output(inputs: tuple[list[tf.Tensor], Tensors]) -> tf.Tensor:
-        values, row = inputs
-        with keras.StatelessScope(list(zip(policy.trainable_weights, values, strict=True))):
-            return policy.network_output({name: x[None] for name, x in row.items()})[0]
-
-    inputs = (list(members), {field.name: fields[field.name] for field in policy.task.inputs})
-    outputs = None
-    if not tf.executing_eagerly():  # Vectorizing would trace again at every step.
-        # Some layers, convolutions among them, cannot take a kernel per row.
-        with contextlib.suppress(ValueError, TypeError, NotImplementedError):
-            outputs = tf.vectorized_map(output, inputs, fallback_to_while_loop=False)
-    if outputs is None:
-        outputs = tf.map_fn(output, inputs, fn_output_signature=tf.float32)
-    return policy.to_env(policy.best(outputs, policy.mask_of(fields)))
-
-
 def play_in_graph(
-    policy: Policy,
+    actor: Actor,
     members: tf.Tensor,
     counted: int,
     envs: Sequence[FlatEnvironment],
@@ -67,6 +28,7 @@ def play_in_graph(
 
     Envs with equal keys pose equal episodes. Only the first `counted` rows add to the moments.
     """
+    policy = actor.policy
     weights = unflatten(members, policy.trainable_weights)
     sizes = [env.env.num_envs for env in envs]
     total = sum(sizes)
@@ -77,7 +39,7 @@ def play_in_graph(
 
     def body(time: Any, states: Any, seen: Any, playing: Any, played: Played, _: Any) -> Any:
         fields = join(seen)
-        actions = tf.split(member_actions(policy, weights, fields), sizes)
+        actions = tf.split(actor.best(fields, weights), sizes)
         # The key's second word counts generations, so time goes into the first.
         results = [
             env.step(state, observation, action, fold_key(key, "step") + tf.stack([time, 0]))

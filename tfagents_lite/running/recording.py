@@ -14,26 +14,28 @@ from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.pools import SerialPool
 from tfagents_lite.errors import EnvError, SettingsError
 from tfagents_lite.files import atomic_write
-from tfagents_lite.running.evaluation import ENDLESS_AFTER, require_same_task
+from tfagents_lite.running.evaluation import ENDLESS_AFTER, Act, require_same_task
 from tfagents_lite.seeds import derive_seed
-from tfagents_lite.spaces.task import Arrays, Task
+from tfagents_lite.spaces.task import Task
 
 # Browsers slow down a GIF whose frames are shorter than 20 ms.
 _MOST_GIF_FPS = 50
 _WIDEST_GIF = 480
 
 
-def renderable(make: Callable[..., EnvMaker], env: Any, mode: str) -> EnvMaker:
-    """Call `make(env, **kwargs)` so that its env draws itself. A twin is drawn by its original."""
+def renderable(
+    make: Callable[[Any, dict[str, Any]], tuple[EnvMaker, Task]], env: Any, mode: str
+) -> tuple[EnvMaker, Task]:
+    """Call `make(env, kwargs)` so that its env draws itself. A twin is drawn by its original."""
     if isinstance(env, str):
         name = env.strip()
-        return make(name[3:] if name.lower().startswith("tf/") else name, render_mode=mode)
-    maker = make(env)
-    if maker.factory is None or maker.render_mode == mode:
-        return maker
+        return make(name[3:] if name.lower().startswith("tf/") else name, {"render_mode": mode})
+    maker, task = make(env, {})
+    if maker.id is None and (maker.factory is None or maker.render_mode == mode):
+        return maker, task
     maker.close()
     try:
-        return make(env, render_mode=mode)
+        return make(env, {"render_mode": mode})
     except TypeError as error:
         raise EnvError(
             f"The function that makes {maker.name} must take render_mode={mode!r}."
@@ -41,10 +43,10 @@ def renderable(make: Callable[..., EnvMaker], env: Any, mode: str) -> EnvMaker:
 
 
 class Recorder:
-    """One env in which a policy is watched."""
+    """One env in which a policy is watched. Close it when you are done."""
 
-    def __init__(self, maker: EnvMaker, task: Task, mode: str) -> None:
-        self._maker, self._mode = maker, mode
+    def __init__(self, maker: EnvMaker, task: Task, mode: str, act: Act) -> None:
+        self._maker, self._mode, self._act = maker, mode, act
         task = require_same_task(task, maker)
         pool = maker.pool(1)
         if maker.render_mode != mode or not isinstance(pool, SerialPool) or pool.size != 1:
@@ -56,16 +58,15 @@ class Recorder:
         self.fps = float(self._env.metadata.get("render_fps") or 30) / (4 if maker.atari else 1)
         self.returns: list[float] = []
 
-    def frames(
-        self, act: Callable[[Arrays], np.ndarray], episodes: int, seed: int, max_steps: int | None
-    ) -> Iterator[Any]:
+    def frames(self, episodes: int, seed: int, max_steps: int | None = None) -> Iterator[Any]:
+        """Play, and yield a picture before each step. `returns` has each episode's so far."""
         self.returns = []
         for episode in range(episodes):
             self._envs.start([derive_seed(seed, "evaluate", episode)])
             self.returns.append(0.0)
             for _ in range(max_steps or self._maker.time_limit or ENDLESS_AFTER):
                 yield self._env.render() if self._mode == "rgb_array" else None
-                ((reward, *flags),) = self._envs.step([0], act(self._envs.observation))
+                ((reward, *flags),) = self._envs.step([0], self._act(self._envs.observation))
                 self.returns[-1] += reward
                 if any(flags):
                     break

@@ -1,6 +1,5 @@
 """Acting with an exported policy, from a folder or through a server."""
 
-import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,7 +10,8 @@ import numpy as np
 from tfagents_lite.envs.maker import EnvMaker, same_task_kwargs
 from tfagents_lite.envs.unsaved import Unsaved, fill_in
 from tfagents_lite.errors import FormatError, NotFoundError, SettingsError, SpaceError, UsageError
-from tfagents_lite.running.evaluation import Evaluation, Evaluator
+from tfagents_lite.running.evaluation import Evaluation
+from tfagents_lite.running.player import Player
 from tfagents_lite.serving.extras import env_kwargs_in, read_card
 from tfagents_lite.serving.rest import Server
 from tfagents_lite.serving.runtime import Runtime
@@ -22,7 +22,7 @@ from tfagents_lite.spaces.task import Arrays, Task, tensor_names
 from tfagents_lite.values import whole_number
 
 
-class ExportedPolicy:
+class ExportedPolicy(Player):
     """What `tfl.load_policy` returns. It is a context manager."""
 
     card: dict[str, Any] | None = None
@@ -32,10 +32,10 @@ class ExportedPolicy:
     def _inputs(self, observation: Any, mask: Any, batched: bool) -> Arrays:
         raise NotImplementedError
 
-    def env_for(
-        self, env: Any, kwargs: Mapping[str, Any] | None = None, **extra: Any
+    def _env_for(
+        self, env: Any, extra: Mapping[str, Any], kwargs: Mapping[str, Any] | None = None
     ) -> tuple[EnvMaker, Task]:
-        """The env, and the task as this policy sees it."""
+        """Any `kwargs` take the place of training's."""
         raise NotImplementedError
 
     def act(self, observation: Any, action_mask: Any = None, deterministic: bool = True) -> Any:
@@ -70,9 +70,8 @@ class ExportedPolicy:
         For the env that a folder's policy was trained on, `env_kwargs` defaults to training's.
         If some of those could not be stored, pass just them; the others are kept.
         """
-        maker, task = self.env_for(env, env_kwargs)
-        with contextlib.closing(Evaluator(maker, task)) as evaluator:
-            return evaluator.run(lambda x: self._best_actions(task, x), episodes, seed, max_steps)
+        with self._evaluator(*self._env_for(env, {}, env_kwargs)) as evaluator:
+            return evaluator.run(episodes, seed, max_steps)
 
     def close(self) -> None:
         self._run.close()
@@ -104,8 +103,8 @@ class _FolderPolicy(ExportedPolicy):
     def _member(self, action: np.ndarray) -> Any:
         return self._task.actions.member(action)
 
-    def env_for(
-        self, env: Any, kwargs: Mapping[str, Any] | None = None, **extra: Any
+    def _env_for(
+        self, env: Any, extra: Mapping[str, Any], kwargs: Mapping[str, Any] | None = None
     ) -> tuple[EnvMaker, Task]:
         trained = same_task_kwargs(env, self.card["env"], env_kwargs_in(self.card))
         if kwargs is None:
@@ -167,8 +166,8 @@ class _ServedPolicy(ExportedPolicy):
             task.actions.encode(action)  # Raises if the model was made for another action space.
         return actions
 
-    def env_for(
-        self, env: Any, kwargs: Mapping[str, Any] | None = None, **extra: Any
+    def _env_for(
+        self, env: Any, extra: Mapping[str, Any], kwargs: Mapping[str, Any] | None = None
     ) -> tuple[EnvMaker, Task]:
         maker = EnvMaker(env, {**(kwargs or {}), **extra})
         wanted = {name: shape for name, (_, shape) in self._run.inputs.items()}

@@ -62,10 +62,10 @@ def _fresh_key() -> tf.Tensor:
 
 
 def _serve(policy: Policy, signature: str, checked: bool, *inputs: tf.Tensor) -> Tensors:
-    task = policy.task
+    task, head = policy.task, policy.head
     values = _checked(task, inputs) if checked else inputs
     fields = {f.name: tf.cast(x, f.dtype) for f, x in zip(task.fields, values, strict=True)}
-    output = policy.network_output(fields)
+    output = policy.output_of(fields)[0]
     if checked:
         with tf.control_dependencies(
             [_require(tf.math.is_finite(output), "the policy overflowed on this input")]
@@ -75,15 +75,19 @@ def _serve(policy: Policy, signature: str, checked: bool, *inputs: tf.Tensor) ->
         return policy.details(fields, output)
     mask = policy.mask_of(fields)
     if signature == "sample":
-        action = policy.draw(output, mask, policy.noise([tf.shape(output)[0]], _fresh_key()))
+        action = head.sample(output, mask, head.noise([tf.shape(output)[0]], _fresh_key()))
     else:
-        action = policy.best(output, mask)
-    return {"action": policy.to_env(action)}
+        action = head.best(output, mask)
+    return {"action": head.to_env(action)}
 
 
 def endpoints(policy: Policy, checked: bool) -> dict[str, Endpoint]:
     """Without `checked`, only what LiteRT's built-in ops can do: no checks and no sampling."""
-    names = ["serving_default", "details", *(["sample"] if checked and policy.stochastic else [])]
+    names = [
+        "serving_default",
+        "details",
+        *(["sample"] if checked and policy.head.stochastic else []),
+    ]
 
     def endpoint(name: str) -> Endpoint:
         serve = functools.partial(_serve, policy, name, checked)

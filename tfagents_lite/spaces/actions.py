@@ -13,6 +13,14 @@ MAX_JOINT_ACTIONS = 65_536
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
+class UnfitActionsError(SpaceError):
+    """A head cannot act in a space. The agent puts its own name before `need`."""
+
+    def __init__(self, need: str) -> None:
+        super().__init__(f"This head {need}")
+        self.need = need
+
+
 class Actions:
     """An action space, flattened.
 
@@ -50,33 +58,46 @@ class Actions:
         """How many numbers an actor gives: one per mean, per switch or per category."""
         return self.mask_size if self.discrete and not self.binary else self.size
 
+    @property
+    def wire_dtype(self) -> np.dtype:
+        """The dtype of the `action` output: the space's own, widened to one that JSON carries."""
+        if self.dtype.kind != "f":
+            return np.dtype(np.int64)
+        return np.dtype(np.float64 if self.dtype == np.float64 else np.float32)
+
     def joint_table(self) -> np.ndarray:
         """Row `j` holds the choices of joint action `j`. The first choice changes slowest."""
         return np.stack(np.unravel_index(np.arange(self.joint_size), tuple(self.counts)), axis=-1)
 
-    def require_joint(self, agent: str) -> None:
+    def require_discrete(self) -> None:
         if not self.discrete:
-            raise SpaceError(
-                f"{agent} needs discrete actions, but the action space is {self.space}. "
+            raise UnfitActionsError(
+                f"needs discrete actions, but the action space is {self.space}. "
                 "Use DDPG, TD3, SAC, A2C or PPO for continuous ones."
             )
+
+    def require_joint(self) -> None:
+        self.require_discrete()
         if self.joint_size > MAX_JOINT_ACTIONS:
-            raise SpaceError(
-                f"{agent} keeps a Q-value per joint action, and {self.space} has "
+            raise UnfitActionsError(
+                f"keeps a Q-value per joint action, and {self.space} has "
                 f"{self.joint_size:,}; the limit is {MAX_JOINT_ACTIONS:,}. "
                 "Use A2C or PPO, which choose each part of an action separately."
             )
 
-    def require_bounded(self, agent: str) -> None:
+    def require_continuous(self) -> None:
         if self.discrete:
-            raise SpaceError(
-                f"{agent} needs a Box action space, not {self.space}. "
+            raise UnfitActionsError(
+                f"needs a Box action space, not {self.space}. "
                 "Use DQN, A2C or PPO for discrete actions."
             )
+
+    def require_bounded(self) -> None:
+        self.require_continuous()
         if not self.bounded.all():
             index = int(np.argmin(self.bounded))
-            raise SpaceError(
-                f"{agent} needs action bounds of finite float32 width, but dimension {index} of "
+            raise UnfitActionsError(
+                f"needs action bounds of finite float32 width, but dimension {index} of "
                 f"the action space has low={self.low[index]:g} and high={self.high[index]:g}. "
                 "Give it real limits, or use A2C, which accepts unbounded actions."
             )

@@ -1,40 +1,25 @@
-"""Declaring an agent's settings, and errors that say how to mend a wrong one."""
+"""What every agent can be told, and errors that say how to mend a wrong setting."""
 
 import difflib
-import enum
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self, get_args
 
 import keras
 import pydantic
-from pydantic import BeforeValidator, PlainValidator
 
-from tfagents_lite import schedules
 from tfagents_lite.errors import SettingsError
-from tfagents_lite.networks.optimizers import OPTIMIZERS
-from tfagents_lite.schedules import Schedule
-from tfagents_lite.values import Count, Flag, Fraction, Positive, Sizes, Whole
+from tfagents_lite.settings.types import (
+    Activation,
+    Converted,
+    Fixed,
+    Free,
+    JitChoice,
+    Kind,
+    OptimizerChoice,
+    Rate,
+)
+from tfagents_lite.values import Count, Flag, Positive, Sizes, Whole
 
-__all__ = ["Converted", "Fixed", "Free", "Kind"]
-
-
-class Kind(enum.StrEnum):
-    """What happens when a setting of an agent that already exists is changed."""
-
-    FREE = "free"
-    """It takes effect at the next step."""
-    CONVERTED = "converted"
-    """The state that depends on it is carried over to the new value."""
-    FIXED = "fixed"
-    """It is refused."""
-
-
-_T = TypeVar("_T")
-Free = Annotated[_T, Kind.FREE]
-Converted = Annotated[_T, Kind.CONVERTED]
-Fixed = Annotated[_T, Kind.FIXED]
-
-KerasSchedule = keras.optimizers.schedules.LearningRateSchedule
 # What other libraries call the same thing.
 _ALIASES = {
     "lr": "learning_rate",
@@ -51,61 +36,6 @@ _ALIASES = {
     "net_arch": "hidden_units",
     "discount": "gamma",
 }
-
-
-def _scheduled(high: float) -> Callable[[Any], float | Schedule]:
-    def check(value: Any) -> float | Schedule:
-        parsed = schedules.parse(value)
-        ends = (parsed.start, parsed.end) if isinstance(parsed, Schedule) else (parsed,)
-        if not all(0 <= end <= high for end in ends):
-            raise ValueError("it must be " + ("from 0 to 1" if high == 1 else "at least 0"))
-        return parsed
-
-    return check
-
-
-def _rate(value: Any) -> Any:
-    return value if isinstance(value, KerasSchedule) else _scheduled(float("inf"))(value)
-
-
-def _optimizer(value: Any) -> Any:
-    if isinstance(value, keras.optimizers.LossScaleOptimizer):
-        raise ValueError("give the inner optimizer; loss scaling is added where it is needed")
-    if isinstance(value, keras.Optimizer):
-        return value
-    if isinstance(value, str) and value.strip().lower() in OPTIMIZERS:
-        return value.strip().lower()
-    raise ValueError(f"expected a Keras optimizer or one of {', '.join(sorted(OPTIMIZERS))}")
-
-
-def _activation(value: Any) -> str:
-    name = str(getattr(value, "__name__", value)).strip().lower()
-    try:
-        keras.activations.get(name)
-    except ValueError:
-        raise ValueError("expected the name of a Keras activation, such as relu or tanh") from None
-    return name
-
-
-def _model(value: Any) -> Any:
-    if value is not None and not callable(value):
-        raise ValueError("expected a Keras model, or a function that returns one")
-    return value
-
-
-def _jit(value: Any) -> Any:
-    words = {"auto": "auto", "true": True, "false": False}
-    if str(value).strip().lower() not in words:
-        raise ValueError("expected 'auto', true or false")
-    return words[str(value).strip().lower()]
-
-
-ScheduledFraction = Annotated[float | Schedule, PlainValidator(_scheduled(1))]
-Scheduled = Annotated[float | Schedule, PlainValidator(_scheduled(float("inf")))]
-Rate = Annotated[Any, PlainValidator(_rate)]
-OptimizerChoice = Annotated[Any, PlainValidator(_optimizer)]
-Activation = Annotated[str, PlainValidator(_activation)]
-Model = Annotated[Any, PlainValidator(_model)]
 
 
 class AgentSettings(pydantic.BaseModel):
@@ -131,9 +61,17 @@ class AgentSettings(pydantic.BaseModel):
     learning_rate: Free[Rate] = 1e-3
     optimizer: Converted[OptimizerChoice] = "adam"
     normalize_observations: Fixed[Flag] = False
-    jit_compile: Free[Annotated[bool | Literal["auto"], BeforeValidator(_jit)]] = "auto"
+    jit_compile: Free[JitChoice] = "auto"
     run_eagerly: Free[Flag] = False
     device: Converted[str | None] = None
+
+    def defaults_for(self, num_envs: int) -> dict[str, Any]:
+        """The defaults that differ where the user has made exactly `num_envs` envs."""
+        return {"num_envs": num_envs}
+
+    def rows_per_update(self) -> int:
+        """How many rows a network gets at once, from which the command line chooses threads."""
+        return self.num_envs
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_"):
@@ -213,13 +151,3 @@ def _range(field: Any) -> str | None:
         if limits
         else None
     )
-
-
-class GradientSettings(AgentSettings):
-    gamma: Free[Fraction] = 0.99
-    rollout_length: Free[Count] = 1
-    max_gradient_norm: Free[Positive | None] = None
-    normalize_rewards: Converted[Flag] = False
-    clip_rewards: Free[Flag] = False
-    exact_resume: Free[Flag] = True
-    encoder: Fixed[Model] = None

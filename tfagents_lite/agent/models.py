@@ -1,0 +1,107 @@
+"""Making an agent's networks from its settings, and making them only once under `configure`."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfagents_lite.errors import SettingsError, UsageError
+from tfagents_lite.heads import Head
+from tfagents_lite.networks import models
+from tfagents_lite.networks.builders import Chain
+from tfagents_lite.networks.models import Recipe
+from tfagents_lite.policies.named import NAMED
+from tfagents_lite.policies.policy import Policy
+from tfagents_lite.policies.preprocessing import Preprocessor
+from tfagents_lite.spaces.task import Task
+
+
+class ModelMaker:
+    def __init__(self, settings: Any, task: Task, reusable: Mapping[Any, Any]) -> None:
+        self._settings, self.reusable = settings, reusable
+        self.made: dict[Any, Any] = {}
+        self.given: dict[str, keras.Layer] = {}
+        """The first model made from each setting that the user gave."""
+        self._origins: dict[int, tuple[str, Recipe, Any]] = {}
+        self.preprocessor: Preprocessor = self.once(
+            "preprocessor", lambda: Preprocessor(task, settings.normalize_observations)
+        )
+        self._features: tf.Tensor | None = None
+
+    def once(self, name: Any, make: Callable[[], Any]) -> Any:
+        """The result of `make`. Under `configure`, the object that it gave before."""
+        key = (name, sum(made == name for made, _ in self.made))
+        self.made[key] = self.reusable[key] if key in self.reusable else make()
+        return self.made[key]
+
+    @property
+    def features(self) -> tf.Tensor:
+        """A batch of the encoder's output."""
+        if self._features is None:
+            raise UsageError("Call make_encoder first, since other networks take its features.")
+        return self._features
+
+    def encoder(self, trunk: Recipe | None) -> keras.Layer:
+        example = self.preprocessor.apply(self.preprocessor.task.zeros(3))
+        encoder = self.network("encoder", self.preprocessor.default_encoder, example)
+        if trunk is not None:
+            first, features = encoder, encoder(example, training=False)
+            encoder = self.once(
+                "trunk", lambda: Chain(first, models.realize("trunk", trunk, features))
+            )
+            self._origins[id(encoder)] = ("encoder", encoder, example)
+        self._features = tf.cast(encoder(example, training=False), tf.float32)
+        return encoder
+
+    def network(
+        self,
+        name: str,
+        default: Recipe,
+        inputs: Any,
+        sizes: Sequence[int] = (),
+        harmless: Sequence[str] = (),
+    ) -> keras.Layer:
+        """With `sizes` its output must be free, but for the last activations in `harmless`."""
+        given = getattr(self._settings, name, None)
+        recipe = default if given is None else given
+        model = self.once(name, lambda: models.realize(name, recipe, inputs, sizes))
+        self._origins[id(model)] = (name, recipe, inputs)
+        if given is not None and name not in self.given:
+            self.given[name] = model
+            last = models.last_activation(model, inputs) if sizes and not self.reusable else None
+            if last is not None and last not in harmless:
+                warnings.warn(
+                    f"The {name} ends in {last}, which bounds an output that must be free. End it "
+                    "in a linear layer: the agent adds any softmax, squashing and scaling itself.",
+                    stacklevel=2,
+                )
+        return model
+
+    def twin(self, model: keras.Layer, agent: str) -> keras.Layer:
+        if id(model) not in self._origins:
+            raise UsageError("make_twin needs a model from make_network.")
+        name, recipe, inputs = self._origins[id(model)]
+        twin = self.network(name, recipe, inputs)
+        pairs = zip(model.trainable_weights, twin.trainable_weights, strict=False)
+        if all(tf.reduce_all(tf.equal(a, b)) for a, b in pairs):
+            raise SettingsError(
+                f"{agent} needs two {name}s that start different. Give {name} as a function "
+                "that builds a new model each time, with unseeded initializers."
+            )
+        return twin
+
+    def target(self, model: keras.Layer) -> keras.Layer:
+        if not model.built:
+            raise UsageError("make_target needs a model that has been built or called.")
+        name, recipe, inputs = self._origins.get(id(model), ("model", model, None))
+        if id(model) not in self._origins:
+            return models.target_of(name, model, recipe, inputs)
+        return self.once(f"target_{name}", lambda: models.target_of(name, model, recipe, inputs))
+
+    def policy(self, encoder: keras.Layer, network: keras.Layer, head: Head) -> Policy:
+        kind = NAMED.get(type(head), Policy)
+        key = ("policy", id(encoder), id(network), type(head), repr(head.get_config()))
+        policy: Policy = self.once(key, lambda: kind(self.preprocessor, encoder, network, head))
+        return policy

@@ -1,0 +1,91 @@
+"""Exploring and taking in steps one at a time, for a loop that the user writes."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.compute.calls import Calls
+from tfagents_lite.envs.batch import read_outcome
+from tfagents_lite.errors import SpaceError, UsageError
+from tfagents_lite.experience import Rollout
+from tfagents_lite.learning.learner import Learner
+from tfagents_lite.ops.keys import stream_key
+from tfagents_lite.policies.actor import Actor
+from tfagents_lite.policies.preprocessing import Tensors
+from tfagents_lite.spaces.fields import MASK
+from tfagents_lite.spaces.task import Arrays
+from tfagents_lite.state import State, Stored, prefixed
+
+
+class OwnLoop:
+    def __init__(self, learner: Learner, actor: Actor, call: Calls) -> None:
+        self._learner, self._actor, self._call, self._task = learner, actor, call, actor.policy.task
+        # The last action drawn, with the actor's state after it as `noise`.
+        self._drawn: Arrays = {}
+        self.previous: Arrays = {}
+        """The last outcome taken in, unless its episode or `fit` has ended since."""
+
+    def explore(self, fields: Arrays) -> np.ndarray:
+        learner, actor = self._learner, self._actor
+
+        def step(inputs: Tensors) -> Tensors:
+            key = stream_key(learner.seed, "act", inputs["_draw"])
+            draws = actor.draw(tf.reshape(learner.steps, [1, 1, 1]), key)
+            draws = tf.nest.map_structure(lambda x: x[0], draws)
+            held, sent, noise = actor.explore_flat(inputs, inputs["_noise"], tf.zeros(1), draws)
+            return {"held": held, "sent": sent, "noise": noise}
+
+        noise = self._drawn.get("noise", np.zeros((1, actor.state_size), np.float32))
+        inputs = {**fields, "_noise": noise, "_draw": np.array(learner.draws, np.int64)}
+        self._drawn = self._call("explore", step, inputs)
+        learner.draws += 1
+        return self._drawn["sent"]
+
+    def read(
+        self, observations: tuple[Any, Any], masks: tuple[Any, Any], action: Any, *outcome: Any
+    ) -> Rollout:
+        """Check one raw transition, and return it as a rollout of arrays."""
+        task = self._task
+        if self._learner.settings.num_envs != 1:
+            raise UsageError(
+                f"observe follows one env, but num_envs is {self._learner.settings.num_envs}. "
+                "Build the agent from observation_space and action_space, or with num_envs=1."
+            )
+        if not task.masked and any(mask is not None for mask in masks):
+            raise UsageError("To learn with action masks, build the agent with masked=True.")
+        try:
+            reward, terminated, truncated = read_outcome(*outcome)
+        except SpaceError as error:
+            raise SpaceError(f"Cannot use this transition: {error}.") from None
+        before = task.read(observations[0], masks[0], batched=False)
+        after = task.read(observations[1], masks[1], batched=False, terminal=terminated)
+        if terminated and task.masked:
+            after[MASK] = np.ones_like(after[MASK])
+        for field in task.inputs if task.frame_stack > 1 else ():
+            if not np.array_equal(before[field.name][0, 1:], after[field.name][0, :-1]):
+                raise SpaceError(
+                    f"Under frame_stack, {field.label} must shift by one frame a step."
+                )
+        held, drawn = self._actor.policy.head.from_env(action), self._drawn
+        if "sent" in drawn and np.array_equal(task.actions.member(drawn["sent"][0]), action):
+            held = drawn["held"][0]  # The sample as it was before clipping.
+        follows = bool(self.previous) and all(
+            np.array_equal(self.previous[name], before[name]) for name in before
+        )
+        self.previous = {k: x.copy() for k, x in after.items()}
+        if terminated or truncated:
+            self._drawn, self.previous = {}, {}
+        paid, ended, first = np.array([[reward], [terminated], [not follows]], np.float32)
+        row = Rollout(before, held[None], paid, ended, after, first)
+        step: Rollout = tf.nest.map_structure(lambda x: np.array(x[None]), row)
+        return step
+
+    def state(self) -> State:
+        return prefixed("running/own", self._drawn) | prefixed("running/previous", self.previous)
+
+    def restore(self, stored: Stored) -> None:
+        self._drawn = stored.under("running/own").arrays()
+        self.previous = stored.under("running/previous").arrays()
+        if "noise" in self._drawn and self._drawn["noise"].shape[1] != self._actor.state_size:
+            del self._drawn["noise"]

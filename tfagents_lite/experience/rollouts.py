@@ -1,0 +1,221 @@
+"""Learning from the latest rollout, and then dropping it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite import ops
+from tfagents_lite.compute.placement import Jit
+from tfagents_lite.experience.experience import Experience
+from tfagents_lite.experience.rollout import Rollout
+from tfagents_lite.ops.keys import stream_key
+from tfagents_lite.policies.preprocessing import Tensors
+from tfagents_lite.state import State, Stored, prefixed
+
+
+def _map(function: Any, *batches: Any) -> Any:
+    return tf.nest.map_structure(lambda *x: None if x[0] is None else function(*x), *batches)
+
+
+class Steps(NamedTuple):
+    """A rollout as `time * envs` rows, with observations preprocessed and rewards scaled.
+
+    `cut` is 1 where the next step of that env is not in the rollout, or is of another episode.
+    """
+
+    observation: Any
+    action: tf.Tensor
+    reward: tf.Tensor
+    terminated: tf.Tensor
+    cut: tf.Tensor
+    next_observation: Any
+    action_mask: tf.Tensor | None
+    next_action_mask: tf.Tensor | None
+    extras: Mapping[str, tf.Tensor]
+    num_envs: int
+
+    def advantages(
+        self, value: tf.Tensor, next_value: tf.Tensor, gamma: float, trace_decay: float
+    ) -> tf.Tensor:
+        """Generalised advantage estimates per row. Adding `value` gives lambda-returns."""
+        columns = (self.reward, value, next_value, self.terminated, self.cut)
+        by_time = (tf.reshape(x, [-1, self.num_envs]) for x in columns)
+        return tf.reshape(ops.gae(*by_time, gamma, trace_decay), [-1])  # type: ignore[call-arg]
+
+
+class Rollouts(Experience):
+    """Makes one batch of each rollout, and updates from it in shuffled parts.
+
+    Args:
+        make_batch: From `Steps` to what `train_step` takes: any nest of tensors, a row per step.
+        passes: How often each step is used.
+        batch_size: The rows of one update. By default, all of them.
+        until: Given an update's results, whether to skip the rest of this rollout's.
+        afterwards: Called with the whole batch when its updates are done.
+    """
+
+    def __init__(
+        self,
+        make_batch: Callable[[Steps], Any],
+        passes: int = 1,
+        batch_size: int | None = None,
+        until: Callable[[Tensors], tf.Tensor] | None = None,
+        afterwards: Callable[[Any], None] | None = None,
+    ) -> None:
+        self._make_batch, self._passes, self._size = make_batch, passes, batch_size
+        self._until, self._afterwards = until, afterwards
+        self._pending: list[Rollout] = []
+        # The acting policy's log-probability of the first few, noted before that policy changed.
+        self._acted = np.zeros(0, np.float32)
+
+    def build(self) -> None:
+        self._total = self.settings.num_envs * self.settings.rollout_length
+        self._size = min(self._size or self._total, self._total)
+        self._learner.placement.require_even_split("The batch size", self._size)
+
+    def learn(self, rollout: Rollout) -> None:
+        self.scale_reward.adapt(rollout.reward, rollout.first)
+        batch = self._make_batch(self._steps_of(rollout))
+        if (self._passes, self._size) == (1, self._total):
+            self.update(batch)
+        else:
+            self._update_in_passes(batch, self._size or self._total)
+        if self._afterwards is not None:
+            self._learner.placement.per_replica(self._afterwards, batch)
+        # Last, so that the updates saw the observations as the acting policy did.
+        self.policy.preprocessor.adapt(self.policy.preprocessor.moments(rollout.observation))
+
+    def _steps_of(self, rollout: Rollout) -> Steps:
+        policy, envs = self.policy, rollout.first.shape[1]
+        flat = _map(lambda x: tf.reshape(x, [-1, *x.shape[2:]]), rollout)
+        return Steps(
+            observation=policy.preprocessor.apply(flat.observation),
+            action=flat.action,
+            reward=self.scale_reward(flat.reward),
+            terminated=flat.terminated,
+            cut=tf.concat([flat.first[envs:], tf.ones(envs)], axis=0),
+            next_observation=policy.preprocessor.apply(flat.next_observation),
+            action_mask=policy.mask_of(flat.observation),
+            next_action_mask=policy.mask_of(flat.next_observation),
+            extras=flat.extras,
+            num_envs=envs,
+        )
+
+    def _update_in_passes(self, batch: Any, size: int) -> None:
+        total, count = self._total, self._passes * (self._total // size)
+        if size < total:
+            key = stream_key(self._learner.seed, "shuffle", self._learner.updates)
+            order = tf.argsort(tf.random.stateless_uniform([self._passes, total], key), axis=1)
+            order = tf.reshape(order[:, : total - total % size], [count, size])
+
+        def body(done: tf.Tensor, enough: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            part = batch if size == total else _map(lambda x: tf.gather(x, order[done]), batch)
+            results = self.update(part)
+            return done + 1, enough if self._until is None else self._until(results)
+
+        start = (tf.constant(0), tf.constant(False))
+        tf.while_loop(
+            lambda done, enough: (done < count) & ~enough, body, start, parallel_iterations=1
+        )
+
+    def add(self, step: Rollout) -> None:
+        self._pending.append(step)
+        self._learner.steps.assign_add(1)
+
+    def before_policy_changes(self) -> None:
+        def log_prob(inputs: Tensors) -> Tensors:
+            output, mask = self.policy.output_of(inputs)[0], self.policy.mask_of(inputs)
+            return {"": self.policy.distribution(output, mask).log_prob(inputs["_action"])}
+
+        unnoted = self._pending[len(self._acted) :]
+        if unnoted and self.policy.head.stochastic:
+            steps = _map(lambda *x: np.concatenate(x)[:, 0], *unnoted)
+            inputs = {**steps.observation, "_action": steps.action}
+            self._acted = np.append(self._acted, self._call("log_prob", log_prob, inputs)[""])
+
+    def train(self) -> None:
+        length = self.settings.rollout_length
+
+        def learn(rollout: Rollout) -> None:
+            self._pass_steps(length)
+            self.learn(rollout)
+
+        while len(self._pending) >= length and self.settings.num_envs == 1:
+            if len(self._pending) > length:
+                self.before_policy_changes()
+            acted = np.append(self._acted, np.full(length, np.nan, np.float32))[:length, None]
+            rollout = _map(lambda *x: np.concatenate(x), *self._pending[:length])
+            rollout = _map(tf.constant, rollout._replace(extras={"log_prob": acted}))
+            self._learner.runner.program("learn_from", learn, Jit.LEARNING)(rollout)
+            self._pending, self._acted = self._pending[length:], self._acted[length:]
+
+    def state(self, replay: bool) -> State:
+        columns = zip(*map(tf.nest.flatten, self._pending), strict=True)
+        pending = {str(index): np.stack(column) for index, column in enumerate(columns)}
+        acted = {"running/acted": self._acted} if len(self._acted) else {}
+        return super().state(replay) | prefixed("running/pending", pending) | acted
+
+    def restore(self, stored: Stored) -> None:
+        super().restore(stored)
+        fields = self.policy.task.zeros(1)
+        shape = Rollout(fields, 0, 0, 0, fields, 0)
+        rows = zip(*stored.under("running/pending").arrays().values(), strict=True)
+        self._pending = [tf.nest.pack_sequence_as(shape, row) for row in rows]
+        if "running/acted" in stored:
+            self._acted = stored["running/acted"]
+
+
+class RolloutBatch(NamedTuple):
+    """Steps of the latest rollout. Observations are preprocessed, ready for the encoder.
+
+    `log_prob` is that of `action` under the policy that chose it.
+    """
+
+    observation: Any
+    action: tf.Tensor
+    log_prob: tf.Tensor
+    advantage: tf.Tensor
+    value_target: tf.Tensor
+    action_mask: tf.Tensor | None
+
+
+class Advantages(Rollouts):
+    """`Rollouts` of `RolloutBatch`es, whose advantages come from the agent's `estimate_value`.
+
+    Args:
+        gae_lambda: How far an advantage looks ahead.
+        normalize: Whether to standardise each update's advantages.
+        **schedule: `passes` and the other arguments of `Rollouts`.
+    """
+
+    def __init__(self, gae_lambda: float, normalize: bool = False, **schedule: Any) -> None:
+        super().__init__(self._with_advantages, **schedule)
+        self._gae_lambda, self._normalize = gae_lambda, normalize
+
+    def _with_advantages(self, steps: Steps) -> RolloutBatch:
+        policy, estimate = self.policy, self._learner.algorithm.estimate_value
+        features = policy.encoder(steps.observation, training=False)
+        next_features = policy.encoder(steps.next_observation, training=False)
+        value = estimate(features, steps.action_mask)
+        next_value = estimate(next_features, steps.next_action_mask)
+        advantage = steps.advantages(value, next_value, self.settings.gamma, self._gae_lambda)
+        output = policy.network(features, training=False)
+        log_prob = policy.distribution(output, steps.action_mask).log_prob(steps.action)
+        if (acted := steps.extras.get("log_prob")) is not None:
+            log_prob = tf.where(tf.math.is_nan(acted), log_prob, acted)
+        return RolloutBatch(
+            steps.observation,
+            steps.action,
+            log_prob,
+            advantage,
+            advantage + value,
+            steps.action_mask,
+        )
+
+    def update(self, batch: RolloutBatch) -> dict[str, tf.Tensor]:
+        if self._normalize and batch.advantage.shape[0] > 1:
+            mean, variance = tf.nn.moments(batch.advantage, [0])
+            batch = batch._replace(advantage=(batch.advantage - mean) / (tf.sqrt(variance) + 1e-8))
+        return super().update(batch)

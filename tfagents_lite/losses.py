@@ -1,0 +1,66 @@
+"""Losses that several algorithms share, as plain functions of networks and a batch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfagents_lite.schedules import value_at
+
+__all__ = ["actor_critic", "critics", "deterministic_actor", "least_q"]
+
+Logs = dict[str, tf.Tensor]
+
+
+def least_q(
+    critics: Sequence[keras.Layer], features: tf.Tensor, action: tf.Tensor, training: bool = False
+) -> tf.Tensor:
+    """The lowest of the critics' `[batch]` values of `action`."""
+    values = [tf.cast(x([features, action], training=training), tf.float32)[:, 0] for x in critics]
+    least = values[0]
+    for value in values[1:]:
+        least = tf.minimum(least, value)
+    return least
+
+
+def critics(
+    encoder: keras.Layer, networks: Sequence[keras.Layer], batch: Any, next_value: tf.Tensor
+) -> tuple[tf.Tensor, Logs, tf.Tensor]:
+    """The summed squared errors of Q-critics on a batch from replay, the logs, and the features."""
+    target = batch.reward + batch.discount * next_value
+    features = encoder(batch.observation, training=True)
+    qs = [least_q([critic], features, batch.action, training=True) for critic in networks]
+    loss = tf.add_n([tf.reduce_mean(batch.weight * tf.square(target - q)) for q in qs])
+    logs = {"loss/critic": loss, "train/q_value": tf.reduce_mean(qs[0]), "td_error": target - qs[0]}
+    return loss, logs, features
+
+
+def deterministic_actor(actor: keras.Layer, critic: keras.Layer, features: tf.Tensor) -> tf.Tensor:
+    """Minus the value of the actor's squashed action. Only the actor is in training mode."""
+    action = tf.tanh(tf.cast(actor(features, training=True), tf.float32))
+    return -tf.reduce_mean(least_q([critic], features, action))
+
+
+def actor_critic(
+    gain: tf.Tensor,
+    distribution: Any,
+    value: tf.Tensor,
+    value_target: tf.Tensor,
+    settings: Any,
+    step: tf.Tensor,
+) -> tuple[tf.Tensor, Logs]:
+    """The loss that raises each row's `gain` and the entropy, and fits `value`; and the logs.
+
+    `settings` has a `value_weight` and an `entropy_weight`, which may be a schedule over `step`.
+    """
+    logs = {
+        "loss/actor": -tf.reduce_mean(gain),
+        "loss/critic": tf.reduce_mean(tf.square(value_target - value)),
+        "train/entropy": tf.reduce_mean(distribution.entropy()),
+        "train/value": tf.reduce_mean(value),
+    }
+    loss = logs["loss/actor"] + settings.value_weight * logs["loss/critic"]
+    if settings.entropy_weight:
+        loss -= value_at(settings.entropy_weight, step) * logs["train/entropy"]
+    return loss, logs

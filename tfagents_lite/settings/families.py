@@ -1,0 +1,91 @@
+"""The settings that an experience needs, or that several algorithms share."""
+
+from typing import Annotated, Any, Self
+
+import pydantic
+
+from tfagents_lite.settings.base import AgentSettings
+from tfagents_lite.settings.types import (
+    Converted,
+    Fixed,
+    Free,
+    Model,
+    Normalization,
+    Rate,
+    ScheduledFraction,
+)
+from tfagents_lite.values import Count, Flag, Fraction, Positive, Sizes, Whole
+
+
+class GradientSettings(AgentSettings):
+    """For an agent that learns from rollouts."""
+
+    gamma: Free[Fraction] = 0.99
+    rollout_length: Free[Count] = 1
+    max_gradient_norm: Free[Positive | None] = None
+    normalize_rewards: Converted[Flag] = False
+    clip_rewards: Free[Flag] = False
+    exact_resume: Free[Flag] = True
+    encoder: Fixed[Model] = None
+
+    def defaults_for(self, num_envs: int) -> dict[str, Any]:
+        # With fewer envs than the default, a longer rollout keeps the batch its size.
+        length = max(self.rollout_length, self.rollout_length * self.num_envs // num_envs)
+        return {"num_envs": num_envs, "rollout_length": length}
+
+    def rows_per_update(self) -> int:
+        return self.num_envs * self.rollout_length
+
+
+class ReplaySettings(GradientSettings):
+    """For an agent whose experience is a `Replay`."""
+
+    batch_size: Free[Count] = 64
+    replay_capacity: Converted[Count] = 100_000
+    warmup_steps: Free[Whole] = 1000
+    updates_per_rollout: Free[Count] = 1
+    n_step: Free[Annotated[Count, pydantic.Field(le=100)]] = 3
+    prioritized: Converted[Flag] = False
+    priority_exponent: Converted[Fraction] = 0.6
+    importance_exponent: Free[ScheduledFraction] = 0.5
+    tau: Free[Fraction] = 0.005
+    max_staleness: Free[Whole] = 8
+
+    def rows_per_update(self) -> int:
+        return self.batch_size
+
+
+class ActorCriticSettings(ReplaySettings):
+    """For an actor and Q-critics that learn from replay."""
+
+    rate_settings = ("learning_rate", "critic_learning_rate")
+
+    hidden_units: Fixed[Sizes] = (128, 128)
+    normalization: Fixed[Normalization] = "none"
+    actor: Fixed[Model] = None
+    critic: Fixed[Model] = None
+    critic_learning_rate: Free[Rate | None] = None
+
+    @pydantic.model_validator(mode="after")
+    def _enough_rows(self) -> Self:
+        if self.normalization == "batch" and self.batch_size < 2:
+            raise ValueError("Batch-norm needs a batch_size of at least 2")
+        return self
+
+
+class PopulationSettings(AgentSettings):
+    """For an agent whose experience is `Generations`."""
+
+    population_size: Free[Annotated[Count, pydantic.Field(ge=2)]] = 32
+    mirrored: Free[Flag] = True
+    mean_episodes: Free[Count] = 1
+    max_episode_steps: Free[Count | None] = None
+    encoder: Fixed[Model] = None
+
+    @pydantic.model_validator(mode="after")
+    def _pairs(self) -> Self:
+        if self.mirrored and self.population_size % 2:
+            raise ValueError(
+                f"mirrored pairs need an even population_size, not {self.population_size}"
+            )
+        return self
