@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
-.PHONY: setup demo test lint docs defaults bench results test-ray test-old-server test-wheel pins
+.PHONY: setup demo test lint docs defaults bench results test-examples test-ray test-old-server test-wheel pins
 
 setup: .venv/ready
 
@@ -16,7 +16,11 @@ demo: setup
 	$(BIN)/tfagents-lite train dqn CartPole-v1 --seed 0
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/distributed
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/distributed --ignore tests/test_examples.py
+
+# These train every example to its score.
+test-examples: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/test_examples.py
 
 # These start real Ray clusters, which takes minutes.
 test-ray: setup
