@@ -107,7 +107,15 @@ def test_a_users_env_is_named_by_file_or_module(capsys):
 
 def test_a_printed_preset_is_a_settings_file(capsys):
     run("presets", "ddpg", "pendulum-v1")
-    assert tomllib.loads(capsys.readouterr().out)["steps"] == 20_000
+    Path("preset.toml").write_text(capsys.readouterr().out)
+    short = ["--no-preset", "--steps=4", "--eval-episodes=1", "--set=jit_compile=false"]
+    assert run("train", "--config=preset.toml", "--out=run", *short) == 0
+    tuned = tfl.DDPG.from_preset("Pendulum-v1", jit_compile=False).get_config()
+    assert (
+        tfl.load("run").get_config()
+        == tuned
+        != tfl.DDPG("Pendulum-v1", jit_compile=False).get_config()
+    )
 
 
 def test_a_mistake_prints_one_message_and_leaves_nothing():

@@ -1,6 +1,7 @@
 """The bridge to Gymnasium envs: threads, errors, vector envs and sloppy replies."""
 
 import functools
+import itertools
 import os
 import signal
 import threading
@@ -82,8 +83,11 @@ def test_sloppy_replies_give_the_same_weights():
         assert same_weights(agent, clean)
 
 
-@pytest.mark.parametrize("mode", AutoresetMode)
-@pytest.mark.parametrize("kind", ["sync", "wrapped", "async"])
+# A bare SyncVectorEnv's envs are stepped one by one, so its mode plays no part.
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [("sync", AutoresetMode.NEXT_STEP), *itertools.product(["wrapped", "async"], AutoresetMode)],
+)
 def test_no_autoreset_step_is_learnt_from_or_counted(mode, kind):
     makers = [functools.partial(Counter, length) for length in (2, 3)]
     if kind == "async":
