@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from tfagents_lite.envs.atari import QuickLoad
 from tfagents_lite.envs.wrappers import LIFE_LOST, life_counter
 from tfagents_lite.errors import EnvError, import_extra, missing_extra
 from tfagents_lite.spaces.fields import MASK
@@ -82,6 +83,7 @@ def _make_atari(spec: EnvSpec, kwargs: dict[str, Any]) -> gymnasium.Env:
     options = {name: kwargs.pop(name) for name in _PREPROCESSING if name in kwargs}
     skip = kwargs.pop("frameskip", 4)
     env = gymnasium.make(spec, frameskip=1, **{"disable_env_checker": True, **kwargs})
+    env.unwrapped.load_game = QuickLoad(env.unwrapped)  # type: ignore[attr-defined]
     return gymnasium.wrappers.AtariPreprocessing(env, frame_skip=skip, **options)
 
 
