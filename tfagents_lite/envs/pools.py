@@ -89,10 +89,13 @@ class VectorPool(EnvPool):
         self._lives = np.zeros(self.size, int)
         if self._mode is None:
             raise _refusal(env, None, "its metadata does not name its autoreset_mode")
+        if getattr(base, "batch_size", self.size) != self.size:
+            raise _refusal(env, self._mode, "its batch_size steps only some envs at a time")
         if self._same_step and ask_for_mask:
             raise _refusal(env, self._mode, "action_masks() cannot be read before the reset")
         if self._mode == AutoresetMode.NEXT_STEP:
-            if not self._standard or not getattr(base, "shared_memory", True):
+            atari = type(base).__name__ == "AtariVectorEnv"
+            if not (self._standard or atari) or not getattr(base, "shared_memory", True):
                 raise _refusal(env, self._mode, "it cannot reset only the envs that have ended")
             self._require_stateless_wrappers()
 
