@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import os
+import re
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -38,6 +40,32 @@ def _muted_stderr() -> Iterator[None]:
             sys.stderr.flush()
             os.dup2(original, 2)
             os.close(original)
+
+
+def _has_nvidia_driver() -> bool:
+    return any(map(os.path.exists, ("/proc/driver/nvidia/version", "/usr/lib/wsl/lib/libcuda.so")))
+
+
+def _why_no_gpu() -> str:
+    """TensorFlow's reason. It gives that once, at a log level that is off in this process."""
+    code = "import tensorflow as tf; tf.config.list_physical_devices('GPU')"
+    loud = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "0"}
+    said = subprocess.run([sys.executable, "-c", code], env=loud, capture_output=True, text=True)
+    reasons = re.findall(r"(?im)\] (.*(?:cuda|cuinit|cudnn|dlopen|gpu).*)", said.stderr)
+    return str(reasons[-1]) if reasons else "it gives no reason"
+
+
+def explain_missing_gpu() -> None:
+    """Say in one line why a machine with an NVIDIA driver is about to train on its CPU."""
+    import tensorflow as tf
+
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if _has_nvidia_driver() and not hidden and not tf.config.list_physical_devices("GPU"):
+        print(
+            f"TensorFlow cannot use this machine's GPU: {_why_no_gpu().rstrip('.')}. Install the "
+            "'gpu' extra, or choose --set device=cpu.",
+            file=sys.stderr,
+        )
 
 
 def _keep_freed_memory() -> None:

@@ -18,7 +18,7 @@ from tfagents_lite.cli.changes_file import read_changes
 from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.envs import names_code, resolve_env
 from tfagents_lite.cli.plan import Plan
-from tfagents_lite.cli.process import set_threads, threads_for
+from tfagents_lite.cli.process import explain_missing_gpu, set_threads, threads_for
 from tfagents_lite.cli.progress_file import NAME as PROGRESS
 from tfagents_lite.cli.progress_file import ProgressFile, read_history
 from tfagents_lite.cli.signals import Signals
@@ -77,6 +77,8 @@ def prepare(plan: Plan) -> Any:
     with contextlib.closing(EnvMaker(env, settings.env_kwargs)) as maker:
         images = any(field.image_axes for field in maker.task(1).inputs)
     set_threads(threads_for(settings.hidden_units, settings.rows_per_update(), images))
+    if settings.device is None:
+        explain_missing_gpu()
     return env
 
 

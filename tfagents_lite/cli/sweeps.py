@@ -7,11 +7,12 @@ import hashlib
 import io
 import itertools
 import json
+import math
 import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from tfagents_lite.files import atomic_write, lock_folder
 from tfagents_lite.reporting.plotting import plot
 from tfagents_lite.reporting.statistics import summarize
 
+_MOST_RUNS_PER_GPU = 4
 _MOST_RUNS = 10_000
 _RECORD = "sweep.json"
 _GRID_VALUE = re.compile(r'(?:"[^"]*"|[^,\[({]|[\[({][^\])}]*[\])}]?)+')
@@ -147,9 +149,17 @@ def sweep(plan: Plan, seeds_text: str, grid_arguments: Sequence[str], out: Path 
     return int(failures > 0)
 
 
+def gpu_share(resources: Mapping[str, float], runs: int) -> float:
+    """How much of a GPU each run takes: they spread evenly, and at most four share one."""
+    gpus = resources.get("GPU", 0)
+    at_once = min(runs, resources.get("CPU", 1))
+    return 1 / min(math.ceil(at_once / gpus), _MOST_RUNS_PER_GPU) if gpus else 0
+
+
 def _run_all(jobs: dict[Path, list[str]]) -> int:
     ray, failures = cluster.connect(), 0
-    task = ray.remote(num_cpus=1, max_retries=0)(_run)
+    gpus = gpu_share(ray.cluster_resources(), len(jobs))
+    task = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=0)(_run)
     pending = {
         task.remote(command, str(Path.cwd()), str(log)): log for log, command in jobs.items()
     }
