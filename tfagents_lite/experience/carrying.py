@@ -35,6 +35,8 @@ def state_of(replay: Buffer) -> State:
         elif name.startswith("frames/"):
             frames = int(state["newest"].numpy().max()) + 1
             state[name] = _leading(variable, frames * replay.layout.num_envs)
+        elif name.startswith(("position", "priority/")):
+            state[name] = _leading(variable, variable.shape[0])
     return state
 
 
@@ -112,6 +114,12 @@ def restore(replay: Buffer, stored: Stored, old: Layout) -> None:
     """Fill a new replay from the state of one whose layout was `old`, unless it is that one."""
     if not stored or stored.entry("span") is replay.variables["span"] or not stored["span"][1]:
         return
+    # Outside a device's scope, each op would copy its inputs to the first GPU.
+    with tf.device(replay.variables["span"].device):
+        _fill(replay, stored, old)
+
+
+def _fill(replay: Buffer, stored: Stored, old: Layout) -> None:
     if old.key == replay.layout.key:
         for name, variable in replay.variables.items():
             if name.startswith(("table/", "frames/")):
