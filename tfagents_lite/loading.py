@@ -30,6 +30,8 @@ _BUILT_IN = {
     f"tfagents_lite>{kind.__name__}": kind
     for kind in (a2c.A2C, ddpg.DDPG, dqn.DQN, pgpe.PGPE, ppo.PPO, sac.SAC, td3.TD3)
 }
+# For a file that lacks a setting, the value that behaves as its release did.
+_ADDED_SETTINGS = {"env_thread": "caller"}
 # Room for the slots of a new optimizer, and for models that are built twice.
 _ALLOWED_PER_BYTE, _LEAST_ALLOWED = 16, 32 * 2**20
 _GIVE_MODELS = (
@@ -121,6 +123,7 @@ def _load(path: Path, env: Any, custom_objects: Mapping[str, Any], request: Requ
     with contextlib.closing(Archive(path)) as archive, contextlib.ExitStack() as undo:
         archive.verify()
         manifest, state = archive.checked_manifest(), archive.state()
+        manifest.settings = _ADDED_SETTINGS | manifest.settings
         kind = _agent_class(manifest.agent, custom_objects)
         changed: set[str] = set()
         try:

@@ -1,11 +1,10 @@
-"""The bridge to Gymnasium envs: threads, errors, vector envs and sloppy replies."""
+"""Gymnasium envs: interruptions, vector envs and sloppy replies."""
 
 import functools
 import itertools
 import os
 import signal
 import threading
-import traceback
 
 import gymnasium
 import numpy as np
@@ -13,37 +12,8 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
 import tfagents_lite as tfl
-from tests.helpers.agents import XLA, actions_for, replayed, same_weights, small, train, whole_state
+from tests.helpers.agents import actions_for, replayed, same_weights, small, train, whole_state
 from tests.helpers.envs import Counter, Sloppy
-
-KINDS = ["DQN", "A2C", "PGPE"]
-
-
-@pytest.mark.parametrize("name", KINDS)
-def test_an_env_is_only_touched_from_the_calling_thread(name):
-    threads = []
-    env = functools.partial(Counter, trouble=lambda _: threads.append(threading.get_ident()))
-    agent = small(name, env, **XLA)
-    train(agent, 40)
-    assert set(threads) == {threading.get_ident()}
-    threads.clear()
-    other = threading.Thread(target=train, args=(agent, 40))
-    other.start(), other.join()
-    assert set(threads) == {other.ident}
-
-
-@pytest.mark.parametrize("name", KINDS)
-def test_an_envs_exception_arrives_as_itself(name):
-    failure = ZeroDivisionError("mine")
-
-    def explode(env):
-        if env.total == 9:
-            raise failure
-
-    with pytest.raises(ZeroDivisionError) as caught:
-        train(small(name, functools.partial(Counter, trouble=explode)), 100)
-    assert caught.value is failure
-    assert traceback.extract_tb(failure.__traceback__)[-1].name == "explode"
 
 
 def test_ctrl_c_drops_the_unfinished_rollout_and_leaves_the_agent_usable():

@@ -15,6 +15,7 @@ from tfagents_lite.agent import restoring, saving
 from tfagents_lite.agent.changes import Request
 from tfagents_lite.agent.parts import Parts
 from tfagents_lite.compute import metrics
+from tfagents_lite.compute.calls import holding
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.policies.policy import Policy
@@ -46,6 +47,7 @@ class BaseAgent(Player):
     @property
     def steps(self) -> int:
         """Transitions seen so far, summed over the envs."""
+        holding.refuse()
         return int(self._parts.learner.steps.numpy())
 
     @property
@@ -56,6 +58,7 @@ class BaseAgent(Player):
     @property
     def updates(self) -> int:
         """Calls of `train_step` so far."""
+        holding.refuse()
         return int(self._parts.learner.updates.numpy())
 
     @property

@@ -126,6 +126,11 @@ class AgentEnvs:
         return self._maker
 
     @property
+    def any_thread(self) -> bool:
+        choice = self.settings.env_thread
+        return bool(choice == "any" or (choice == "auto" and self.maker.thread_free))
+
+    @property
     def batch(self) -> EnvBatch:
         """The Gymnasium envs that training steps."""
         if self._batch is None:

@@ -12,6 +12,7 @@ from tfagents_lite.agent.own_loop import OwnLoop
 from tfagents_lite.agent.searching import SearchTrainer
 from tfagents_lite.agent.stepping import StepTrainer
 from tfagents_lite.compute.calls import Calls
+from tfagents_lite.compute.placement import Jit
 from tfagents_lite.envs.batch import Totals
 from tfagents_lite.errors import SpaceError, UsageError
 from tfagents_lite.experience import Experience, Generations
@@ -91,6 +92,16 @@ class Parts:
         self.require_whole()
         assert self._trainer is not None
         return self._trainer
+
+    def describe_loop(self) -> str:
+        """How the envs are reached, for the first line of `fit`."""
+        self.learner.notice_freezing()
+        runner, settings = self.learner.runner, self.settings
+        if settings.workers:
+            return f"on {settings.workers} workers"
+        if self.envs.maker.tensor_env is not None:
+            return "inside the XLA program" if runner.jit == Jit.LOOP else "inside the graph"
+        return "through the XLA bridge" if runner.can_call_python() else "through the fallback"
 
     def advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
         self.own_loop.previous = {}

@@ -15,8 +15,9 @@ from tfagents_lite.experience.generations import Played
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.ops.keys import stream_key
 from tfagents_lite.policies.actor import Actor
-from tfagents_lite.running import loop, population
+from tfagents_lite.running import population
 from tfagents_lite.running.evaluation import ENDLESS_AFTER
+from tfagents_lite.running.sources import first_fault
 from tfagents_lite.seeds import derive_seed
 from tfagents_lite.state import State, Stored
 
@@ -33,7 +34,8 @@ class SearchTrainer:
         self._learner, self._actor, self._experience, self._envs = learner, actor, experience, envs
         self._settings, self._stop = learner.settings, stop
         self._remote: Any = None
-        learner.runner.on_drop.append(self._stop_workers)
+        self._local: population.BridgedPopulation | None = None
+        learner.runner.on_drop.append(self._drop)
 
     @property
     def _max_steps(self) -> int:
@@ -52,7 +54,7 @@ class SearchTrainer:
         if not sound:
             row = Rollout(before, step.reward, step.reward, step.terminated, step.final, step.ended)
             rollout = tf.nest.map_structure(lambda x: x.numpy()[None], row)
-            raise loop.first_fault(self._envs.task, rollout, int(time) - 1)
+            raise first_fault(self._envs.task, rollout, int(time) - 1)
         return totals
 
     def _generation_in_graph(self) -> Any:
@@ -85,13 +87,22 @@ class SearchTrainer:
         else:
             envs = self._envs.batch
             envs.pool.info_keys = info_keys
-            played = population.play_in_envs(
-                envs, experience.act_as_members, rows, size, seeds, self._max_steps, self._stop
-            )
+            if learner.runner.can_call_python():
+                played = self._bridged().play(seeds, self._max_steps, self._stop)
+            else:
+                played = population.play_in_envs(
+                    envs, experience.act_as_members, rows, size, seeds, self._max_steps, self._stop
+                )
             totals = envs.drain_info()
         learn = learner.runner.program("learn", experience.learn_from, Jit.UPDATE)
         learn(noise, Played(*map(tf.constant, played)))
         return totals
+
+    def _bridged(self) -> population.BridgedPopulation:
+        self._local = self._local or population.BridgedPopulation(
+            self._envs.batch, self._experience, self._learner.runner, self._envs.any_thread
+        )
+        return self._local
 
     def _workers(self) -> Any:
         from tfagents_lite.distributed.searching import RemotePopulation
@@ -104,7 +115,8 @@ class SearchTrainer:
             )
         return self._remote
 
-    def _stop_workers(self) -> None:
+    def _drop(self) -> None:
+        self._local = None
         if self._remote is not None:
             self._remote.close()
             self._remote = None

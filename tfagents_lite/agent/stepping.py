@@ -10,10 +10,12 @@ from tfagents_lite.agent.envs import AgentEnvs
 from tfagents_lite.compute import metrics
 from tfagents_lite.compute.placement import Jit
 from tfagents_lite.envs.batch import Totals
+from tfagents_lite.envs.tensors import FlatEnvironment
 from tfagents_lite.experience import Experience, Rollout
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.policies.actor import Actor
-from tfagents_lite.running import loop
+from tfagents_lite.running.loop import Job, Loop
+from tfagents_lite.running.sources import GymnasiumSource, TensorSource
 from tfagents_lite.spaces.task import Arrays
 from tfagents_lite.state import State, Stored, prefixed
 
@@ -26,7 +28,7 @@ class StepTrainer:
     ) -> None:
         self._learner, self._actor, self._experience, self._envs = learner, actor, experience, envs
         self._settings: Any = learner.settings
-        self.loop: loop.Loop | None = None
+        self.loop: Any = None
         self._saved: Arrays = {}
         learner.runner.on_drop.append(self._drop_loop)
 
@@ -36,35 +38,26 @@ class StepTrainer:
             self._learner.metrics.add({"train/action_saturation": saturated})
         self._experience.receive(rollout)
 
-    def _make_loop(self) -> loop.Loop:
+    def _make_loop(self) -> Any:
         settings, learner, maker = self._settings, self._learner, self._envs.maker
-        runner, actor = learner.runner, self._actor
-        job = loop.Job(
-            actor,
-            learner.seed,
-            settings.num_envs,
-            settings.rollout_length,
-            learner.steps,
-            actor.draw,
-            actor.explore,
-            self._learn,
-            learner.metrics.healthy,
+        runner, sizes = learner.runner, (settings.num_envs, settings.rollout_length)
+        job = Job(
+            self._actor, self._learn, learner.metrics.healthy, learner.steps, learner.seed, *sizes
         )
-        if maker.tensor_env is not None:
-            return loop.TensorLoop(job, maker, self._saved, runner.eager, runner.jit == Jit.LOOP)
-        inline = learner.placement.on_host and not runner.eager and not settings.workers
-        if runner.jit >= Jit.LEARNING or not inline:
-            job = job._replace(learn=runner.program("learn", self._learn, Jit.LEARNING))
         if settings.workers:
             from tfagents_lite.distributed.collecting import RemoteLoop
 
+            job = job._replace(learn=runner.program("learn", self._learn, Jit.LEARNING))
             return RemoteLoop(job, maker, self._saved, settings, self._experience.staleness)
-        if not inline:
-            job = job._replace(
-                draw=runner.program("draw", actor.draw, Jit.LEARNING),
-                explore=runner.program("explore", actor.explore, Jit.LEARNING),
-            )
-        return loop.HostLoop(job, self._envs.stream(learner.seed), self._saved, inline)
+        if maker.tensor_env is not None:
+            env = FlatEnvironment(maker.tensor_env.batched(settings.num_envs), self._envs.task)
+            whole = runner.jit == Jit.LOOP
+            return Loop(job, TensorSource(env, learner.seed), runner, whole, self._saved)
+        whole, stream = runner.can_call_python(), self._envs.stream(learner.seed)
+        source = GymnasiumSource(
+            stream, settings.rollout_length, whole, self._envs.any_thread, runner.eager
+        )
+        return Loop(job, source, runner, whole, self._saved)
 
     def advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
         """Train for `steps` steps, rounded up to whole rollouts."""
@@ -96,7 +89,8 @@ class StepTrainer:
     def _drop_loop(self) -> None:
         if self.loop is not None:
             self._saved = self.loop.snapshot()
-            self.loop.close()
+            if self._settings.workers:
+                self.loop.close()
             self.loop = None
 
     def state(self) -> State:

@@ -1,5 +1,6 @@
 """Calling a policy from Python, on arrays."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +10,21 @@ import tensorflow as tf
 
 from tfagents_lite.compute.compiling import ArrayFunction
 from tfagents_lite.compute.placement import Placement
+from tfagents_lite.errors import UsageError
 from tfagents_lite.networks.models import full_precision
 from tfagents_lite.policies.preprocessing import Tensors
+
+
+class _Holding(threading.local):
+    variables = False
+    """Whether this thread is inside a call from an XLA program, which holds its variables."""
+
+    def refuse(self) -> None:
+        if self.variables:
+            raise UsageError("An env that uses an agent inside step needs env_thread='caller'.")
+
+
+holding = _Holding()
 
 
 class Calls:
@@ -23,6 +37,7 @@ class Calls:
     def __call__(
         self, name: str, function: Callable[[Tensors], Tensors], arrays: dict[str, Any]
     ) -> dict[str, np.ndarray]:
+        holding.refuse()
         if self._eager:
             with full_precision(*self._models), tf.device(self._placement.device):
                 results = function({key: tf.constant(x) for key, x in arrays.items()})

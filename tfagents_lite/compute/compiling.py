@@ -1,4 +1,4 @@
-"""Tracing functions once, and running a graph loop on the calling thread."""
+"""Tracing functions once, and calling them cheaply."""
 
 from collections.abc import Callable
 from typing import Any
@@ -50,33 +50,6 @@ class ArrayFunction:
             args=[*inputs, *self._captured], Tout=self._dtypes, f=self._concrete
         )
         return {name: x.numpy() for name, x in zip(self._outputs, results, strict=True)}
-
-
-class InlineLoop:
-    """Repeats `body` up to `count` times, while it returns true, on the calling thread.
-
-    A `tf.function` runs on a pool thread, and so would the env steps inside it. A `While` op
-    that is executed eagerly runs its body where it is called, and costs no thread switches.
-    """
-
-    def __init__(self, body: Callable[[], tf.Tensor]) -> None:
-        def step(left: tf.Tensor) -> list[tf.Tensor]:
-            left = tf.where(body(), left - 1, 0)
-            # A loop body must hand on every input, the variables that it captured included.
-            return [left, *tf.compat.v1.get_default_graph().internal_captures]
-
-        def unfinished(left: tf.Tensor) -> tf.Tensor:
-            for captured in self._captured:
-                tf.identity(captured)
-            return left > 0
-
-        counter = tf.TensorSpec((), tf.int32)
-        self.concrete = trace(step, counter)
-        self._captured = self.concrete.captured_inputs
-        self._condition = trace(unfinished, counter)
-
-    def __call__(self, count: tf.Tensor) -> None:
-        tf.raw_ops.While(input=[count, *self._captured], cond=self._condition, body=self.concrete)
 
 
 def repeat(count: Any, body: Callable[[], Any]) -> None:

@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
+from tfagents_lite.compute import bridge
 from tfagents_lite.compute.compiling import Traced
 from tfagents_lite.compute.placement import Jit, Placement
 from tfagents_lite.networks.models import has_convolution
 
 _T = TypeVar("_T")
-_COMPILE_FAILURE = r"tf2xla|XLA_\w+_JIT|XLA compil|compile-time constant"
+_COMPILE_FAILURE = r"tf2xla|XLA_\w+_JIT|XLA compil|compile-time constant|located in device"
 
 
 class Runner:
@@ -34,13 +35,31 @@ class Runner:
         if self._placement.on_cpu and has_convolution(models):
             self.limit_to(Jit.UPDATE)
 
-    def program(self, name: str, function: Callable[..., Any], level: Jit) -> Callable[..., Any]:
+    def program(self, name: str, function: Callable[..., Any], level: Jit | None) -> Any:
         """`function`, traced once, and compiled if XLA may take a part as large as `level`."""
         if self.eager:
             return function
         if name not in self.programs:
-            self.programs[name] = Traced(function, jit=self.jit >= level)
+            self.programs[name] = Traced(function, jit=level is not None and self.jit >= level)
         return self.programs[name]
+
+    def prepared(
+        self, name: str, function: Callable[..., Any], level: Jit | None, *examples: Any
+    ) -> Callable[..., Any]:
+        """A `program` that is traced now, and runs on the agent's devices from any thread."""
+        program = self.program(name, function, level)
+        if not self.eager:
+            program.prepare(*examples)
+
+        def placed(*arguments: Any) -> Any:
+            with self._placement.scope():
+                return program(*arguments)
+
+        return placed
+
+    def can_call_python(self) -> bool:
+        """Whether one XLA program can hold the whole loop, steps of Gymnasium envs included."""
+        return self.jit == Jit.LOOP and self._placement.on_host and bridge.available()
 
     def drop_programs(self) -> None:
         self.programs.clear()

@@ -14,8 +14,8 @@ from tfagents_lite.distributed.shipping import PolicyBundle
 from tfagents_lite.envs.batch import Totals
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.experience.rollout import Rollout
-from tfagents_lite.running.collector import draws_for
-from tfagents_lite.running.loop import Job, Loop, warn_of_new_episodes
+from tfagents_lite.running.loop import Job
+from tfagents_lite.running.sources import warn_of_new_episodes
 from tfagents_lite.spaces.task import Arrays
 
 
@@ -30,7 +30,7 @@ class _Piece(NamedTuple):
 
 def _pack(job: Job) -> PolicyBundle:
     def drawn(step: Any) -> Any:
-        return draws_for(job.draw, job.seed, step, job.rollout_length, job.num_envs)[0]
+        return job.draws_at(step)[0]
 
     example = drawn(tf.constant(0, tf.int64))
 
@@ -40,7 +40,7 @@ def _pack(job: Job) -> PolicyBundle:
         )
 
     specs = [
-        {f.name: tf.TensorSpec((None, *f.shape), f.dtype) for f in job.task.fields},
+        {f.name: tf.TensorSpec((None, *f.shape), f.dtype) for f in job.actor.policy.task.fields},
         tf.TensorSpec((None, job.actor.state_size)),
         tf.TensorSpec((None,)),
         [tf.TensorSpec((None, *x.shape[2:]), x.dtype) for x in tf.nest.flatten(example)],
@@ -49,7 +49,7 @@ def _pack(job: Job) -> PolicyBundle:
     return PolicyBundle({"draw": draw, "explore": (explore, specs)}, job.actor.policy.variables)
 
 
-class RemoteLoop(Loop):
+class RemoteLoop:
     """The learner joins several workers' pieces into one rollout of all the envs.
 
     With `staleness` None the workers move in step with it. Otherwise they run ahead, and it
@@ -78,7 +78,7 @@ class RemoteLoop(Loop):
         self._pool = WorkerPool(
             self._bundle,
             maker,
-            job.task,
+            job.actor.policy.task,
             self._sizes,
             settings.worker_timeout,
             job.seed,
@@ -98,6 +98,9 @@ class RemoteLoop(Loop):
 
     def snapshot(self) -> Arrays:
         return {"on_workers": np.array(True)}
+
+    def mark_break(self) -> None:
+        self._lanes = [None] * self._width
 
     def _send(self, worker: int, info_keys: Sequence[str]) -> None:
         if self._weights is None:

@@ -70,7 +70,7 @@ class Worker:
         rows = []
         drawn = self._policy("draw", np.int64(step))
         for time in range(length):
-            seen, first = envs.observation, self._first
+            seen, first = {k: x.copy() for k, x in envs.observation.items()}, self._first
             own = [x[time].take(mine, axis=0, mode="wrap") for x in drawn]
             action, sent, self._noise = self._policy("explore", seen, self._noise, first, own)
             _, final, signals = self._stream.step(sent)

@@ -19,7 +19,9 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 def read_outcome(reward: Any, terminated: Any, truncated: Any) -> tuple[float, bool, bool]:
     """A step's reward and flags as plain Python values."""
-    if type(reward) is not float:
+    if isinstance(reward, float):
+        reward = float(reward)
+    else:
         array = np.asarray(reward)
         if array.size != 1 or array.dtype.kind not in "fiub":
             raise SpaceError(f"reward is {reward!r:.60}, not one number")
@@ -28,53 +30,77 @@ def read_outcome(reward: Any, terminated: Any, truncated: Any) -> tuple[float, b
         raise SpaceError(f"reward is {reward}, which is not a finite float32")
     if type(terminated) is not bool or type(truncated) is not bool:
         for name, flag in (("terminated", terminated), ("truncated", truncated)):
-            if np.size(flag) != 1 or np.asarray(flag).item() not in (0, 1):
+            if not isinstance(flag, bool | np.bool_) and (
+                np.size(flag) != 1 or np.asarray(flag).item() not in (0, 1)
+            ):
                 raise SpaceError(f"{name} is {flag!r:.60}, not true or false")
-        terminated, truncated = bool(np.all(terminated)), bool(np.all(truncated))
+        terminated, truncated = (bool(np.asarray(x).item()) for x in (terminated, truncated))
     return reward, terminated, truncated
+
+
+def views(task: Task, size: int, packed: np.ndarray) -> Arrays:
+    """The fields of `size` envs inside a float32 vector: first the floats, then the bytes."""
+    found, memory, start = {}, packed.view(np.uint8), 0
+    for field in sorted(task.fields, key=lambda field: field.dtype != np.float32):
+        end = start + size * field.size * field.dtype.itemsize
+        found[field.name], start = (
+            memory[start:end].view(field.dtype).reshape(-1, *field.shape),
+            end,
+        )
+    return {field.name: found[field.name] for field in task.fields}
 
 
 class EnvBatch:
     """Converts, checks and stacks what a pool's envs say.
 
-    `observation` holds each env's present one. Its arrays are replaced, never changed.
+    `observation` holds each env's present one. Its arrays are views of `packed`, and each
+    step or reset overwrites them.
     `lost_life` lists the envs whose last step ended a training episode but not the game.
     """
 
     def __init__(self, pool: EnvPool, task: Task, first_env: int = 0) -> None:
         self.pool, self.task, self.size = pool, task, pool.size
-        self.observation = task.zeros(self.size)
+        floats = sum(f.size for f in task.fields if f.dtype == np.float32) * self.size
+        words = -(-sum(f.size * f.dtype.itemsize for f in task.fields) * self.size // 4)
+        self.packed = np.zeros(words, np.float32)
+        self.observation = views(task, self.size, self.packed)
+        for name, values in task.zeros(self.size).items():
+            self.observation[name][:] = values
+        self._floats, self._finite = self.packed[:floats], b"\1" * floats
+        self._only_boxes = not any(field.categories for field in task.fields)
         self.first_env = first_env
         self.steps = [0] * self.size
         self.lost_life: list[int] = []
         self._info: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
         self._stacked = task.inputs if task.frame_stack > 1 else []
+        self._inputs = [(field, self.observation[field.name]) for field in task.inputs]
 
     def _error(self, row: int, problem: Any, resetting: bool) -> EnvError:
         when = "the reset after step" if resetting else "step"
         return EnvError(f"Env {self.first_env + row}, {when} {self.steps[row]}: {problem}.")
 
-    def _write(self, batch: Arrays, row: int, observation: Any, info: Any, terminal: bool) -> None:
+    def _write(self, row: int, observation: Any, info: Any, terminal: bool) -> None:
         place = (row, -1) if self._stacked else row
-        for field in self.task.inputs:
+        for field, values in self._inputs:
             frame = field.find(observation) if field.path else observation
-            batch[field.name][place] = field.convert(frame, field.frame_shape)
+            values[place] = field.convert(frame, field.frame_shape)
         mask = self.task.mask
         if mask is None or not self.task.masked:
             return
         if terminal:
-            batch[MASK][row] = 1
+            self.observation[MASK][row] = 1
         elif mask.in_observation or MASK in info:
             found = mask.find(observation) if mask.in_observation else info[MASK]
-            batch[MASK][row] = mask.convert(found, mask.shape)
+            self.observation[MASK][row] = mask.convert(found, mask.shape)
         else:
             raise SpaceError(f"info has no {MASK!r}, though the first reset's had")
 
-    def _accept(self, batch: Arrays, resetting: bool) -> None:
-        fault = self.task.fault(batch)
-        if fault:
+    def _check(self, resetting: bool) -> None:
+        # One pass over all the Boxes. Only a fault, or a category, needs a look at each field.
+        if self._only_boxes and np.isfinite(self._floats).tobytes() == self._finite:
+            return
+        if fault := self.task.fault(self.observation):
             raise self._error(*fault, resetting)
-        self.observation = batch
 
     def start(self, seeds: Sequence[int]) -> None:
         self._begin(range(self.size), self.pool.start(seeds))
@@ -83,19 +109,16 @@ class EnvBatch:
         self._begin(rows, self.pool.reset(rows, seeds))
 
     def _begin(self, rows: Sequence[int], replies: Iterable[Reply]) -> None:
-        batch = {name: values.copy() for name, values in self.observation.items()}
         for row, (observation, info) in zip(rows, replies, strict=True):
             try:
-                self._write(batch, row, observation, info, False)
+                self._write(row, observation, info, False)
             except SpaceError as error:
                 raise self._error(row, error, True) from None
-            for field in self._stacked:
-                batch[field.name][row] = batch[field.name][row, -1]
-        self._accept(batch, True)
+        self.restart_stacks(rows)
+        self._check(True)
 
     def restart_stacks(self, rows: Sequence[int]) -> None:
         """Fill the frame stacks of `rows` with their newest frame, as at an episode's start."""
-        self.observation = {name: values.copy() for name, values in self.observation.items()}
         for field in self._stacked:
             self.observation[field.name][rows] = self.observation[field.name][rows, -1:]
 
@@ -105,16 +128,15 @@ class EnvBatch:
         members = actions.tolist() if spec.single else list(spec.cast(actions))
         if not (spec.single or spec.shape):
             members = list(map(np.array, members))  # A Box holds arrays, even with no axes.
-        batch = {name: values.copy() for name, values in self.observation.items()}
         for field in self._stacked:
-            batch[field.name][rows, :-1] = self.observation[field.name][rows, 1:]
+            self.observation[field.name][rows, :-1] = self.observation[field.name][rows, 1:]
         outcomes, self.lost_life = [], []
         for row, reply in zip(rows, self.pool.step(rows, members), strict=True):
             observation, reward, terminated, truncated, info = reply
             self.steps[row] += 1
             try:
                 outcome = read_outcome(reward, terminated, truncated)
-                self._write(batch, row, observation, info, outcome[1])
+                self._write(row, observation, info, outcome[1])
                 for key in self.pool.info_keys:
                     self._note(key, info)
             except SpaceError as error:
@@ -122,7 +144,7 @@ class EnvBatch:
             if info and LIFE_LOST in info:
                 self.lost_life.append(row)
             outcomes.append(outcome)
-        self._accept(batch, False)
+        self._check(False)
         return outcomes
 
     def drain_info(self) -> Totals:

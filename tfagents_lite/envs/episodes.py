@@ -1,29 +1,42 @@
 """Playing whole episodes, for evaluation and for PGPE."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
 
 import numpy as np
 
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.spaces.task import Arrays
 
-# Takes every env's observation, the episode each is in, and which are playing.
-Actor = Callable[[Arrays, np.ndarray, np.ndarray], np.ndarray]
+# Every env's observation, the episode that each is in, and which are playing.
+Turn = tuple[Arrays, np.ndarray, np.ndarray]
+# Each episode's return and length, and whether it was cut.
+Scores = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class StoppedError(Exception):
     """Episodes were given up because training was told to stop. `fit` catches this."""
 
 
-def play(
+def play(envs: EnvBatch, act: Callable[..., np.ndarray], *arguments: Any) -> Scores:
+    """Play all of `turns`, with `act` choosing the actions."""
+    game, actions = turns(envs, *arguments), None
+    while True:
+        try:
+            turn = game.send(actions)
+        except StopIteration as end:
+            return end.value
+        actions = act(*turn)
+
+
+def turns(
     envs: EnvBatch,
-    act: Actor,
     seeds: Sequence[int],
     max_steps: int,
     stop: Callable[[], bool] = lambda: False,
     progress: Callable[[int, int], None] = lambda episodes, steps: None,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Play one episode per seed. Returns their returns, lengths, and which hit `max_steps`.
+) -> Generator[Turn, Any, Scores]:
+    """Play one episode per seed, with the actions that are sent in for each turn.
 
     Episodes are dealt to the envs in advance. Taking the first to finish would favour short ones.
     `StoppedError` is raised within a step of `stop()` turning true. After each step, `progress`
@@ -40,7 +53,7 @@ def play(
             if stop():
                 raise StoppedError
             rows = everyone if lockstep else np.flatnonzero(playing).tolist()
-            actions = act(envs.observation, episode, playing)[rows]
+            actions = (yield envs.observation, episode, playing)[rows]
             ended = []
             for row, (reward, *flags) in zip(rows, envs.step(rows, actions), strict=True):
                 if any(flags):

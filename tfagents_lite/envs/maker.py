@@ -55,7 +55,7 @@ class EnvMaker:
         self.id: str | None = None
         self.tensor_env: Environment | None = None
         self.factory: making.Factory | None = None
-        self.atari = self.ask_for_mask = False
+        self.atari = self.ask_for_mask = self.thread_free = False
         self._vector: VectorEnv | None = None
         self._objects: list[Any] = []
         self._owned = isinstance(env, str | type) or (callable(env) and not hasattr(env, "step"))
@@ -72,6 +72,7 @@ class EnvMaker:
         kind = type(getattr(env, "unwrapped", env)).__name__
         self.name: str = self.id or (maker if maker.isidentifier() else kind)
         self._inspect(env)
+        self.thread_free &= self.render_mode is None
 
     def _by_id(self, name: str) -> Any:
         self.id = name
@@ -79,6 +80,9 @@ class EnvMaker:
             return TWINS[name]
         spec = gymnasium.registry[name]
         self.atari = making.is_atari(spec) and "obs_type" not in self.kwargs
+        # Simulators of unknown origin may be tied to the thread that made them.
+        known = str(spec.entry_point).startswith(("gymnasium.envs.", "ale_py."))
+        self.thread_free = known and not spec.additional_wrappers
         return functools.partial(making.make_registered, making.portable(spec))
 
     def _inspect(self, env: Any) -> None:

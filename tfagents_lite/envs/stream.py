@@ -1,8 +1,10 @@
 """Endless training episodes from Gymnasium envs, which can be picked up again mid-episode."""
 
+import struct
+
 import numpy as np
 
-from tfagents_lite.envs.batch import EnvBatch, Totals
+from tfagents_lite.envs.batch import EnvBatch, Totals, views
 from tfagents_lite.seeds import derive_seed
 from tfagents_lite.spaces.task import Arrays
 
@@ -28,6 +30,8 @@ class EpisodeStream:
         self._actions = [bytearray() for _ in self._rows]
         self._action_bytes = 0
         self._finished: list[tuple[float, int]] = []
+        self._signals = struct.Struct(f"{3 * envs.size}f")
+        self.result_size = 2 * envs.packed.size + 3 * envs.size
 
     def _seed_of(self, row: int) -> int:
         return derive_seed(self._seed, "episode", self.envs.first_env + row, self.episodes[row])
@@ -43,31 +47,43 @@ class EpisodeStream:
         self.envs.start(self._open(self._rows))
         return self.envs.observation
 
-    def step(self, actions: np.ndarray) -> tuple[Arrays, Arrays, np.ndarray]:
-        """Returns the observation to act on, the step's true outcome, and `[envs, 3]` signals.
+    def step_packed(self, actions: np.ndarray) -> bytes:
+        """As float32s: the observation to act on, the step's true outcome, and three signals.
 
-        The signals are the reward, whether the episode terminated, and whether it ended.
+        These are each env's reward, then whether its episode terminated, then whether it ended.
         """
-        outcomes = self.envs.step(self._rows, actions)
-        final, ended, signals = self.envs.observation, [], []
+        envs = self.envs
+        outcomes = envs.step(self._rows, actions)
+        following = final = envs.packed.tobytes()
+        rewards, terminals, ends, ended = [], [], [], []
         taken = actions.tobytes()
-        width = self._action_bytes = len(taken) // self.envs.size
+        width = self._action_bytes = len(taken) // envs.size
         for row, (reward, terminated, truncated) in enumerate(outcomes):
             self._returns[row] += reward
             self._lengths[row] += 1
-            signals.append((reward, terminated, terminated or truncated))
+            rewards.append(reward)
+            terminals.append(terminated)
+            ends.append(terminated or truncated)
             if terminated or truncated:
                 ended.append(row)
                 self._finished.append((self._returns[row], self._lengths[row]))
             elif self._record and self._lengths[row] <= LONGEST_RECORD:
                 self._actions[row] += taken[row * width : (row + 1) * width]
-        if lost := self.envs.lost_life:
-            for row in lost:
-                signals[row] = (signals[row][0], True, True)
-            self.envs.restart_stacks(lost)
-        if ended:
-            self.envs.reset(ended, self._open(ended))
-        return self.envs.observation, final, np.array(signals, np.float32)
+        if ended or envs.lost_life:
+            for row in envs.lost_life:
+                terminals[row] = ends[row] = True
+            envs.restart_stacks(envs.lost_life)
+            if ended:
+                envs.reset(ended, self._open(ended))
+            following = envs.packed.tobytes()
+        return following + final + self._signals.pack(*rewards, *terminals, *ends)
+
+    def step(self, actions: np.ndarray) -> tuple[Arrays, Arrays, np.ndarray]:
+        """The same as arrays, with the signals as `[envs, 3]`."""
+        result, half = np.frombuffer(self.step_packed(actions), np.float32), self.envs.packed.size
+        following, final, signals = np.split(result, [half, 2 * half])
+        task, size = self.envs.task, self.envs.size
+        return views(task, size, following), views(task, size, final), signals.reshape(3, -1).T
 
     def drain(self) -> Totals:
         """The sum and count of everything to log since the last call."""

@@ -25,6 +25,22 @@ class Step(NamedTuple):
     ended: tf.Tensor
 
 
+def unpack(task: Task, size: int, packed: tf.Tensor) -> Tensors:
+    """The fields of `size` envs, from a vector that is laid out as `EnvBatch.packed` is."""
+    fields = {}
+    groups = [[f for f in task.fields if f.dtype == dtype] for dtype in (np.float32, np.uint8)]
+    floats = sum(size * field.size for field in groups[0])
+    vectors = [packed]
+    if groups[1]:
+        vectors = [packed[:floats], tf.reshape(tf.bitcast(packed[floats:], tf.uint8), [-1])]
+    for group, vector in zip(groups, vectors, strict=False):
+        sizes = [size * field.size for field in group]
+        sizes += [spare] if (spare := vector.shape[0] - sum(sizes)) else []
+        for field, part in zip(group, tf.split(vector, sizes) if group else (), strict=False):
+            fields[field.name] = tf.reshape(part, [size, *field.shape])
+    return {field.name: fields[field.name] for field in task.fields}
+
+
 class FlatEnvironment:
     def __init__(self, env: Environment, task: Task) -> None:
         self.env, self._task = env, task

@@ -47,7 +47,7 @@ class Replay(Experience):
         settings, placement = self.settings, self._learner.placement
         self.staleness, self.warmup_steps = settings.max_staleness, settings.warmup_steps
         placement.require_even_split("batch_size", settings.batch_size)
-        layout = Layout(self.policy.task, self._actor.action_spec(), dict(settings))
+        layout = Layout(self.policy.task, self._actor.action_spec, dict(settings))
         on_host = placement.device != HOST and layout.bytes > _LARGEST_ON_DEVICE
         if on_host:
             self._learner.runner.limit_to(Jit.UPDATE)

@@ -23,14 +23,12 @@ class Actor:
         self.policy, self.exploration, self._head = policy, exploration, policy.head
         self._sizes = [x.shape[1] for x in tf.nest.flatten(self.initial_state(1))]
         self.state_size = sum(self._sizes)
+        best = self._head.best(policy.output_of(policy.task.zeros(1))[0], None)
+        self.action_spec = tf.TensorSpec(best.shape[1:], best.dtype)
+        """One action, as the agent holds it."""
 
     def initial_state(self, envs: int) -> Any:
         return self.exploration.initial_state(self._head, envs), ()
-
-    def action_spec(self) -> tf.TensorSpec:
-        """One action, as the agent holds it."""
-        best = self._head.best(self.policy.output_of(self.policy.task.zeros(1))[0], None)
-        return tf.TensorSpec(best.shape[1:], best.dtype)
 
     def draw(self, steps: tf.Tensor, key: tf.Tensor) -> Any:
         """The random numbers of a rollout, given each step's `[time, envs, 1]` count."""

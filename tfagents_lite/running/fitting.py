@@ -94,6 +94,7 @@ class Fit:
         if self._verbose:
             task = f"{type(agent).__name__} on {self._parts.envs.name}"
             title = f"{task}, seed {agent.seed}, on {agent.device}"
+            title += f", stepping envs {self._parts.describe_loop()}"
             self._display = Display(title, agent.steps, self._last, plain=self._verbose == 2)
         try:
             if any(callback.overdue for callback in hooks.ours):

@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.compute.placement import Jit
+from tfagents_lite.compute.relay import Relay
+from tfagents_lite.compute.runner import Runner
 from tfagents_lite.envs.batch import EnvBatch
-from tfagents_lite.envs.episodes import play
-from tfagents_lite.envs.tensors import FlatEnvironment, Step
-from tfagents_lite.experience.generations import Played
+from tfagents_lite.envs.episodes import play, turns
+from tfagents_lite.envs.tensors import FlatEnvironment, Step, unpack
+from tfagents_lite.experience.generations import Generations, Played
 from tfagents_lite.networks.models import unflatten
 from tfagents_lite.ops import fold_key
 from tfagents_lite.policies.actor import Actor
@@ -106,3 +109,57 @@ def play_in_envs(
 
     returns, lengths, _ = play(envs, choose, [seeds[row] for row in rows], max_steps, stop)
     return Played(returns, lengths, seen[0])
+
+
+class BridgedPopulation:
+    """`play_in_envs` for a whole population, as one XLA program that calls the envs."""
+
+    def __init__(
+        self, envs: EnvBatch, generations: Generations, runner: Runner, any_thread: bool
+    ) -> None:
+        self._envs, self._generations, actions = envs, generations, envs.task.actions
+        sent = tf.TensorSpec((envs.size, *actions.shape), actions.wire_dtype)
+        self._begun = False
+        self._sizes = [envs.packed.size, envs.size, envs.size, 1]
+        self._relay = Relay(self._step, sent, sum(self._sizes), 1, True, any_thread)
+        width = generations.policy.preprocessor.width
+        self._start = (tf.zeros(sent.shape, sent.dtype), tf.zeros((3, width), tf.float64))
+        self._program = runner.prepared("episodes", self._episodes, Jit.LOOP, *self._start)
+
+    def _step(self, actions: np.ndarray) -> bytes:
+        """The observations, each env's member and weight, and whether any is still playing."""
+        begun, self._begun = self._begun, True
+        try:
+            _, episode, playing = self._game.send(actions if begun else None)
+        except StopIteration as end:
+            self._scores = end.value
+            return bytes(4 * sum(self._sizes))
+        counts = playing & (episode < self._generations.settings.population_size)
+        return np.concatenate([self._envs.packed, episode, counts, [1]], dtype=np.float32).tobytes()
+
+    def _episodes(self, actions: tf.Tensor, moments: tf.Tensor) -> list[tf.Tensor]:
+        def body(more: tf.Tensor, actions: tf.Tensor, moments: tf.Tensor) -> Any:
+            values, going = self._relay.call(actions, more)
+            packed, member, weight, more = tf.split(values, self._sizes)
+            inputs = unpack(self._envs.task, self._envs.size, packed)
+            inputs |= {"member_": tf.cast(member, tf.int32), "weight_": weight}
+            result = self._generations.member_step(inputs)
+            # If the relay has said stop, it will want these very actions again.
+            actions = tf.where(going > 0, result["action"], actions)
+            return more[0], actions, moments + result["moments"]
+
+        start = (tf.constant(1.0), actions, moments)
+        return list(tf.while_loop(lambda more, *_: more > 0, body, start, parallel_iterations=1))[
+            1:
+        ]
+
+    def play(self, seeds: Sequence[int], max_steps: int, stop: Callable[[], bool]) -> Played:
+        self._game, self._begun = turns(self._envs, seeds, max_steps, stop), False
+        carry = list(self._start)
+
+        def program(_: int) -> None:
+            carry[:] = self._program(*carry)
+
+        self._relay.run(program)
+        returns, lengths, _ = self._scores
+        return Played(returns, lengths, carry[1].numpy())

@@ -1,119 +1,163 @@
-"""Where the loop's steps come from: a TensorFlow env, or Gymnasium envs behind a bridge."""
+"""Where the loop's steps come from: a TensorFlow env, or Gymnasium envs behind a relay."""
 
-import re
-import threading
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.compute.relay import Relay
 from tfagents_lite.envs.batch import Totals
 from tfagents_lite.envs.stream import EpisodeStream
-from tfagents_lite.envs.tensors import FlatEnvironment, Step, Tensors
-from tfagents_lite.ops.keys import stream_key
-from tfagents_lite.spaces.task import Task
+from tfagents_lite.envs.tensors import FlatEnvironment, Step, Tensors, unpack
+from tfagents_lite.errors import EnvError
+from tfagents_lite.experience.rollout import Rollout
+from tfagents_lite.ops.keys import fold_key, stream_key
+from tfagents_lite.spaces.task import Arrays, Task
+from tfagents_lite.state import prefixed
+
+
+def warn_of_new_episodes(cause: str) -> None:
+    warnings.warn(
+        f"The saved episodes in progress cannot be continued: {cause}. Training goes on from "
+        "new episodes, so it will not match an unbroken run exactly.",
+        stacklevel=2,
+    )
+
+
+def first_fault(task: Task, rollout: Rollout, done: int) -> EnvError:
+    for time in range(len(rollout.reward)):
+        step = tf.nest.map_structure(lambda x, time=time: x[time], rollout)
+        unpaid = np.flatnonzero(~np.isfinite(step.reward))
+        fault = task.fault(step.observation) or task.fault(step.next_observation, step.terminated)
+        if fault is None and len(unpaid):
+            fault = unpaid[0], f"reward is {step.reward[unpaid[0]]}, which is not a finite float32"
+        if fault is not None:
+            return EnvError(f"Env {fault[0]}, step {done + time + 1}: {fault[1]}.")
+    return EnvError(
+        f"After step {done} an env gave a value outside its space, and then did not again."
+    )
 
 
 class TensorSource:
-    """A TensorFlow env, with its episodes counted in the graph."""
+    """A TensorFlow env, with its episodes counted and its values checked in the graph."""
+
+    in_step = True
 
     def __init__(self, env: FlatEnvironment, seed: int) -> None:
-        self.env, self._seed = env, seed
+        self._env, self._seed, self._size = env, seed, env.env.num_envs
         self._drained = np.zeros(3)
 
     def start(self, step: int) -> tuple[Any, Tensors]:
-        state, observation = self.env.reset(stream_key(self._seed, "start", step))
+        state, observation = self._env.reset(stream_key(self._seed, "start", step))
         # Per env: the running return and length, then finished episodes' totals and number.
-        return (state, tf.zeros((5, self.env.env.num_envs), tf.float64)), observation
+        return (state, tf.zeros((5, self._size), tf.float64)), observation
+
+    def resume(self, saved: Arrays, loaded: Any, step: int) -> None:
+        if loaded is not None:
+            self.drain(loaded.env)  # Those episodes were logged already.
+        elif saved:
+            warn_of_new_episodes("they were played in another kind of env")
 
     def step(
-        self, state: Any, observation: Tensors, action: tf.Tensor, key: tf.Tensor
-    ) -> tuple[Any, Step]:
+        self, state: Any, seen: Tensors, action: tf.Tensor, key: tf.Tensor, time: Any, going: Any
+    ) -> tuple[Any, Step, tf.Tensor]:
         own, counts = state
-        own, step = self.env.step(own, observation, action, key)
+        key = fold_key(key, "env") + tf.stack([0, time * self._size])
+        own, step = self._env.step(own, seen, action, key)
         reward, ended = (tf.cast(x, tf.float64) for x in (step.reward, step.ended))
         score, length, scores, lengths, episodes = tf.unstack(counts)
         score, length = score + reward, length + 1
         running = [score * (1 - ended), length * (1 - ended)]
         finished = [scores + score * ended, lengths + length * ended, episodes + ended]
-        return (own, tf.stack(running + finished)), step
+        return (own, tf.stack(running + finished)), step, going
+
+    def sound(self, rollout: Rollout, going: tf.Tensor) -> tf.Tensor:
+        return (
+            self._env.sound(rollout.observation)
+            & self._env.sound(rollout.next_observation, rollout.terminated)
+            & tf.reduce_all(tf.math.is_finite(rollout.reward))
+        )
+
+    def run(self, program: Callable[[int], bool], info_keys: Sequence[str]) -> bool:
+        return program(0)
 
     def drain(self, state: Any) -> Totals:
         totals = state[1].numpy()[2:].sum(axis=1)
         (scores, lengths, episodes), self._drained = totals - self._drained, totals
         return {"train/return": (scores, episodes), "train/length": (lengths, episodes)}
 
+    def snapshot(self) -> Arrays:
+        return {}
 
-class WrongThreadError(Exception):
-    """TensorFlow called the bridge on another thread. The env has not been touched."""
 
+class GymnasiumSource:
+    """Gymnasium envs, whose values are checked in Python as they arrive."""
 
-class HostSource:
-    """Gymnasium envs, reached from the graph through `tf.numpy_function`."""
+    def __init__(
+        self, stream: EpisodeStream, length: int, in_xla: bool, any_thread: bool, eager: bool
+    ) -> None:
+        self._stream, self._envs, self._eager = stream, stream.envs, eager
+        actions = self._envs.task.actions
+        sent = tf.TensorSpec((self._envs.size, *actions.shape), actions.wire_dtype)
+        size = stream.result_size
+        self._relay = Relay(stream.step_packed, sent, size, length, in_xla, any_thread)
+        self.in_step = False
+        """Whether the envs are where the loop's carry says. If not, they must `start` again."""
+        self._resumed = False
 
-    def __init__(self, task: Task, num_envs: int) -> None:
-        self.stream: EpisodeStream | None = None
-        self.thread = threading.get_ident()
-        self._failure: BaseException | None = None
-        self._names = [field.name for field in task.fields]
-        fields = [tf.TensorSpec((num_envs, *f.shape), f.dtype) for f in task.fields]
-        self._specs = [*fields, *fields, *[tf.TensorSpec((num_envs,))] * 3]
-        # TensorFlow spends longer on each array that Python returns than a small env does on
-        # a step. So all that share a dtype cross as one.
-        self._by_dtype: dict[tf.DType, list[int]] = {}
-        for index, spec in enumerate(self._specs):
-            self._by_dtype.setdefault(spec.dtype, []).append(index)
+    def start(self, step: int) -> tuple[Any, Arrays]:
+        seen = self._stream.start() if self._resumed else self._envs.observation
+        self.in_step = self._resumed
+        return (), {name: values.copy() for name, values in seen.items()}
 
-    def _step(self, action: np.ndarray) -> list[np.ndarray]:
-        assert self.stream is not None
-        observation, final, signals = self.stream.step(action)
-        return [*observation.values(), *final.values(), *signals.T]
-
-    def _unpack(self, packed: list[tf.Tensor]) -> list[tf.Tensor]:
-        parts: dict[int, tf.Tensor] = {}
-        for vector, indices in zip(packed, self._by_dtype.values(), strict=True):
-            sizes = [self._specs[index].shape.num_elements() for index in indices]
-            vector.set_shape([sum(sizes)])
-            parts |= dict(zip(indices, tf.split(vector, sizes), strict=True))
-        return [
-            parts[index] if spec.shape.rank == 1 else tf.reshape(parts[index], spec.shape)
-            for index, spec in enumerate(self._specs)
-        ]
-
-    def _step_for_graph(self, action: np.ndarray) -> list[np.ndarray]:
-        try:
-            if threading.get_ident() != self.thread:
-                raise WrongThreadError
-            parts = self._step(action)
-            return [np.concatenate([parts[i] for i in x], None) for x in self._by_dtype.values()]
-        except BaseException as error:
-            self._failure = error
-        # TensorFlow would wrap the real error, and logs every other kind than this one.
-        raise StopIteration
-
-    def cause_of(self, error: tf.errors.OpError) -> BaseException:
-        """The Python exception that stopped the graph, if there was one."""
-        failure, self._failure = self._failure, None
-        if failure is not None:
-            return failure
-        # A signal's handler can run in TensorFlow's own frame, just outside the bridge.
-        if "KeyboardInterrupt" in error.message:
-            return KeyboardInterrupt()
-        if match := re.search(r"SystemExit: (\d*)", error.message):
-            return SystemExit(int(match[1]) if match[1] else None)
-        return error
+    def resume(self, saved: Arrays, loaded: Any, step: int) -> None:
+        self._resumed = True
+        stream = {k.removeprefix("stream/"): v for k, v in saved.items() if k.startswith("stream/")}
+        if any(self._stream.episodes):  # They are still running, so there is nothing to replay.
+            self.in_step = loaded is not None and "dropped" not in stream
+            return
+        cause: str | None = "they were played in another kind of env, or on workers"
+        if loaded is not None and stream:
+            seen = {name: x.numpy() for name, x in loaded.observation.items()}
+            cause = self._stream.restore(stream, seen, self._envs.task.actions.wire_dtype)
+            if "dropped" in stream:
+                cause = "an error or an interruption had cut them short"
+        else:
+            # Past any number that an earlier episode can have had, so that no seed repeats.
+            self._stream.episodes = [step] * self._envs.size
+        if cause and saved:
+            warn_of_new_episodes(cause)
+        self.in_step = cause is None
 
     def step(
-        self, state: Any, observation: Tensors, action: tf.Tensor, key: tf.Tensor
-    ) -> tuple[Any, Step]:
-        if tf.executing_eagerly():
-            parts = list(map(tf.constant, self._step(action.numpy())))
-        else:
-            parts = self._unpack(
-                tf.numpy_function(self._step_for_graph, [action], list(self._by_dtype))
-            )
-        half = len(self._names)
-        following, final = (
-            dict(zip(self._names, x, strict=True)) for x in (parts[:half], parts[half:-3])
-        )
-        return state, Step(following, final, *parts[-3:])
+        self, state: Any, seen: Tensors, action: tf.Tensor, key: tf.Tensor, time: Any, going: Any
+    ) -> tuple[Any, Step, tf.Tensor]:
+        packed, going = self._relay.call(action, going)
+        size, half = self._envs.size, self._envs.packed.size
+        following, final, *signals = tf.split(packed, [half, half, size, size, size])
+        fields = (unpack(self._envs.task, size, x) for x in (following, final))
+        return state, Step(*fields, *signals), going
+
+    def sound(self, rollout: Rollout, going: tf.Tensor) -> tf.Tensor:
+        return going > 0
+
+    def run(self, program: Callable[[int], bool], info_keys: Sequence[str]) -> bool:
+        self._envs.pool.info_keys = info_keys
+        try:
+            self._relay.run(program, self._eager)
+        except BaseException:
+            self.in_step = not self._relay.touched  # Or the envs are ahead of the learner.
+            raise
+        return True
+
+    def drain(self, state: Any) -> Totals:
+        return self._stream.drain()
+
+    def snapshot(self) -> Arrays:
+        stream = self._stream.snapshot()
+        if not self.in_step:
+            stream = {k: v for k, v in stream.items() if not k.startswith("actions/")}
+            stream["dropped"] = np.array(True)
+        return prefixed("stream", stream)

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 import keras
 import pydantic
@@ -18,7 +18,7 @@ from tfagents_lite.settings.types import (
     OptimizerChoice,
     Rate,
 )
-from tfagents_lite.values import Count, Flag, Positive, Sizes, Whole
+from tfagents_lite.values import Count, Flag, Positive, Sizes, Whole, Word
 
 # What other libraries call the same thing.
 _ALIASES = {
@@ -54,6 +54,7 @@ class AgentSettings(pydantic.BaseModel):
     env_kwargs: Converted[dict[str, Any]] = pydantic.Field(default_factory=dict)
     frame_stack: Fixed[Count] = 1
     subprocess: Converted[Flag] = False
+    env_thread: Free[Annotated[Literal["auto", "caller", "any"], Word]] = "auto"
     workers: Converted[Whole] = 0
     worker_timeout: Free[Positive] = 60.0
     hidden_units: Fixed[Sizes] = (64, 64)

@@ -1,0 +1,157 @@
+"""Calling Python from inside an XLA program, through XLA's foreign function interface.
+
+The structs are those of `xla/ffi/api/c_api.h`, as far as they are read. They change between
+versions, so the bridge is used only on versions listed here, and after a self-test.
+"""
+
+import ctypes
+import functools
+import itertools
+import threading
+import weakref
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+_KNOWN_VERSIONS = {(0, 4)}
+_NAME = b"tfagents_lite_host_call"
+_METADATA_EXTENSION = 1
+_TYPES = {"float32": "f32", "float64": "f64", "int64": "i64"}
+_pointer, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def _struct(**fields: Any) -> Any:
+    return type("Struct", (ctypes.Structure,), {"_fields_": list(fields.items())})
+
+
+_HEAD: dict[str, Any] = {"struct_size": _size, "extension": _pointer}
+_Version = _struct(**_HEAD, major=_int, minor=_int)
+_Api = _struct(**_HEAD, version=_Version, skipped=_pointer * 4, register=_pointer)
+_Buffer = _struct(**_HEAD, dtype=_int, data=_pointer)
+_Buffers = _struct(
+    **_HEAD, count=ctypes.c_int64, types=_pointer, items=ctypes.POINTER(ctypes.POINTER(_Buffer))
+)
+_Frame = _struct(**_HEAD, api=_pointer, context=_pointer, stage=_int, args=_Buffers, rets=_Buffers)
+_Metadata = _struct(
+    struct_size=_size, version=_Version, traits=ctypes.c_uint32, state_type=ctypes.c_int64
+)
+_Extension = _struct(
+    struct_size=_size, type=_int, next=_pointer, metadata=ctypes.POINTER(_Metadata)
+)
+_Handler = ctypes.CFUNCTYPE(_pointer, ctypes.POINTER(_Frame))
+_Text = _struct(start=ctypes.c_char_p, length=_size)
+_Registration = _struct(
+    **_HEAD,
+    name=_Text,
+    platform=_Text,
+    earlier_stages=_pointer * 3,
+    execute=_Handler,
+    later_stage=_pointer,
+    traits=ctypes.c_uint32,
+)
+
+
+class Callee(Protocol):
+    def __call__(self, given: bytes) -> bytes:
+        """The bytes of the result, from those of the argument. It must not raise."""
+
+
+class _Target:
+    def __init__(self, callee: Callee, size: int) -> None:
+        self.callee, self.size = callee, size
+
+
+# A handler cannot be unregistered, so there is one, and each call names its target by number.
+_targets: weakref.WeakValueDictionary[int, _Target] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+_thread = threading.local()
+_version: Any = None
+_lock = threading.Lock()
+
+
+@_Handler
+def _handle(pointer: Any) -> None:
+    frame = pointer[0]
+    if frame.extension:
+        extension = ctypes.cast(frame.extension, ctypes.POINTER(_Extension))[0]
+        if extension.type == _METADATA_EXTENSION:  # XLA asks for the handler's version once.
+            metadata = extension.metadata[0]
+            metadata.version, metadata.traits, metadata.state_type = _version, 0, 0
+            return
+    if not _thread.__dict__:
+        # Otherwise Python builds and frees its state for this thread at every call.
+        _thread.state = ctypes.pythonapi.PyGILState_Ensure()
+    arguments = frame.args.items
+    target = _targets[ctypes.c_int64.from_address(arguments[0][0].data).value]
+    result = target.callee(ctypes.string_at(arguments[1][0].data, target.size))
+    ctypes.memmove(frame.rets.items[0][0].data, result, len(result))
+
+
+def _mlir_type(spec: Any) -> str:
+    return f"tensor<{''.join(f'{n}x' for n in spec.shape)}{_TYPES[spec.dtype.name]}>"
+
+
+class HostCall:
+    """An XLA op that gives `callee` one tensor, and gets `size` float32s from it."""
+
+    def __init__(self, callee: Callee, given: tf.TensorSpec, size: int) -> None:
+        self._target = _Target(callee, given.shape.num_elements() * given.dtype.size)
+        self._number, self._result = next(_numbers), tf.TensorSpec([size])
+        _targets[self._number] = self._target
+
+    def __call__(self, given: tf.Tensor, after: tf.Tensor) -> tf.Tensor:
+        """`after` is a float32 that is not read. It makes this call wait for an earlier one."""
+        from tensorflow.compiler.tf2xla.ops import gen_xla_ops  # noqa: TID251
+
+        arguments = [tf.constant(self._number, tf.int64), given, after]
+        types, result = list(map(_mlir_type, arguments)), _mlir_type(self._result)
+        module = f"""module {{
+          func.func public @main(%a: {types[0]}, %b: {types[1]}, %c: {types[2]}) -> {result} {{
+            %result = stablehlo.custom_call @{_NAME.decode()}(%a, %b, %c)
+              {{api_version = 4 : i32, backend_config = {{}}, has_side_effect = true}}
+              : ({", ".join(types)}) -> {result}
+            return %result : {result}
+          }}
+        }}"""
+        shapes, dtypes = [self._result.shape], [tf.float32]
+        return gen_xla_ops.xla_call_module(
+            arguments, version=9, module=module, Sout=shapes, Tout=dtypes, platforms=["CPU"]
+        )[0]
+
+
+def _register() -> bool:
+    global _version
+    path = next(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.*"), None)
+    get_api = None if path is None else getattr(ctypes.CDLL(str(path)), "XLA_FFI_GetApi", None)
+    if get_api is None:
+        return False
+    get_api.restype = ctypes.POINTER(_Api)
+    api = get_api().contents
+    _version = api.version
+    if (_version.major, _version.minor) not in _KNOWN_VERSIONS:
+        return False
+    names = _Text(_NAME, len(_NAME)), _Text(b"Host", 4)
+    request = _Registration(ctypes.sizeof(_Registration), None, *names, execute=_handle)
+    return not ctypes.CFUNCTYPE(_pointer, ctypes.POINTER(_Registration))(api.register)(request)
+
+
+@functools.cache
+def _works() -> bool:
+    if not _register():
+        return False
+    given = tf.constant([1.0, 2.0])
+    call = HostCall(lambda given: given[4:] + given[:4], tf.TensorSpec([2]), 2)
+    test = tf.function(lambda x: call(x, x[0]), jit_compile=True, autograph=False)
+    try:
+        with tf.device("/device:CPU:0"):
+            return np.array_equal(test(given), [2.0, 1.0])
+    except (tf.errors.OpError, ImportError):
+        return False
+
+
+def available() -> bool:
+    """Whether `HostCall` works with this TensorFlow."""
+    with _lock:
+        return _works()

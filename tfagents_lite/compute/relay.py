@@ -1,0 +1,152 @@
+"""Running a traced program that needs Python at each step, on the right thread and safely."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.compute import bridge
+from tfagents_lite.compute.calls import holding
+from tfagents_lite.compute.placement import HOST
+from tfagents_lite.errors import UsageError
+
+# A waiting program holds its variables and one of TensorFlow's threads. A step that takes this
+# long may be waiting for either, so the program gives them up, and does so at once for a while.
+_PATIENCE_SECONDS, _WARY_SECONDS = 0.25, 5.0
+
+
+class Relay:
+    """Carries each step of a program to `work`, and the float32s that it returns back.
+
+    TensorFlow calls back on threads of its own. So the program is started from a helper thread,
+    and the caller's does the steps, unless they may run on `any_thread`. Either way, errors and
+    Ctrl-C arise in `run`.
+
+    A program works in rounds of `period` steps, and must keep nothing of a round in which `call`
+    has said to stop. It may then be run again, and is told that round's steps from memory.
+    """
+
+    def __init__(
+        self,
+        work: Callable[[np.ndarray], bytes],
+        given: tf.TensorSpec,
+        size: int,
+        period: int | None,
+        in_xla: bool,
+        any_thread: bool,
+    ) -> None:
+        self._work, self._size, self._period, self._any_thread = work, size, period, any_thread
+        self._dtype, self._shape = np.dtype(given.dtype.as_numpy_dtype), tuple(given.shape)
+        self._op = bridge.HostCall(self._answer, given, size + 1) if in_xla else None
+        self._stop, self._go = bytes(4 * size + 4), np.float32(1).tobytes()
+        self._wary_until = 0.0
+        self._reset(direct=True)
+
+    def _reset(self, direct: bool) -> None:
+        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._failure: BaseException | None = None
+        self._journal: list[tuple[bytes, bytes]] = []
+        self._direct, self._stopped, self._place = direct, False, 0
+        self.rounds = 0
+        """How many rounds the program has had all the steps of."""
+        self.touched = False
+        """Whether `work` has been called in this `run`."""
+
+    def call(self, given: tf.Tensor, going: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """One step, as tensor code. `going` starts as 1.0, and becomes 0.0 to say stop."""
+        if self._op is not None:
+            result = self._op(given, going)
+        elif tf.executing_eagerly():
+            result = tf.constant(self._answer_array(given.numpy()))
+        else:
+            with tf.device(HOST), tf.control_dependencies([going]):
+                result = tf.numpy_function(self._answer_array, [given], tf.float32)
+            result.set_shape([self._size + 1])
+        values, going = tf.split(result, [self._size, 1])
+        return values, tf.reshape(going, [])
+
+    def _answer_array(self, given: np.ndarray) -> np.ndarray:
+        return np.frombuffer(self._answer(given.tobytes()), np.float32).copy()
+
+    def _do(self, given: bytes) -> bytes:
+        self.touched = True
+        result = self._work(np.frombuffer(given, self._dtype).reshape(self._shape)) + self._go
+        self._journal.append((given, result))
+        return result
+
+    def _answer(self, given: bytes) -> bytes:
+        """Called on TensorFlow's thread, where no exception may escape."""
+        if self._stopped or self._failure is not None:
+            return self._stop
+        try:
+            if self._place < len(self._journal):
+                result = self._recall(given)
+            elif self._direct:
+                holding.variables = self._op is not None
+                result = self._do(given)
+            else:
+                self._requests.put(given)
+                wary = self._wary_until and time.monotonic() < self._wary_until
+                result = self._replies.get(timeout=0 if wary else _PATIENCE_SECONDS)
+        except BaseException as error:
+            if self._direct or not isinstance(error, queue.Empty):
+                self._failure = error
+            elif not wary:
+                self._wary_until = time.monotonic() + _WARY_SECONDS
+            self._stopped = True
+            return self._stop
+        finally:
+            holding.variables = False
+        self._place += 1
+        if self._place == self._period and result is not self._stop:
+            self._journal, self._place = [], 0
+            self.rounds += 1
+        return result
+
+    def _recall(self, given: bytes) -> bytes:
+        asked, result = self._journal[self._place]
+        if asked != given:
+            raise UsageError("An env changed the agent in the middle of a step. Use a callback.")
+        return result
+
+    def run(self, program: Callable[[int], Any], eager: bool = False) -> Any:
+        """Returns the result of `program`, which is given the number of rounds already done."""
+        self._reset(direct=eager or self._any_thread)
+        while True:
+            self._replies, self._stopped, self._place = queue.SimpleQueue(), False, 0
+            result = program(0) if eager else self._serve(program)
+            if self._failure is not None:
+                failure, self._failure = self._failure, None
+                raise failure
+            if not self._stopped:
+                return result
+
+    def _serve(self, program: Callable[[int], Any]) -> Any:
+        results: list[Any] = [None]
+        ended = threading.Event()
+
+        def drive() -> None:
+            try:
+                results[0] = program(self.rounds)
+            except BaseException as error:
+                self._failure = self._failure or error
+            finally:
+                ended.set()
+                self._requests.put(None)
+
+        helper = threading.Thread(target=drive, name="tfagents_lite loop")
+        try:
+            helper.start()
+            while (given := self._requests.get()) is not None:
+                self._replies.put(self._do(given))
+        except BaseException as error:
+            self._failure = error
+            self._replies.put(self._stop)
+            if helper.ident is not None:
+                ended.wait()
+        return results[0]
