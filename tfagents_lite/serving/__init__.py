@@ -1,1 +1,1 @@
-"""Exports for TF Serving and LiteRT, and a client for them."""
+"""Exports for TF Serving, ONNX Runtime and LiteRT, and a client for them."""

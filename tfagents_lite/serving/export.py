@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ import tensorflow as tf
 
 from tfagents_lite.errors import ExportError, SettingsError, SpaceError, import_extra
 from tfagents_lite.files import storage_errors
-from tfagents_lite.networks.models import full_precision, layers_in
+from tfagents_lite.networks.models import full_precision
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.serving import extras, versions
-from tfagents_lite.serving.graphs import all_nodes
+from tfagents_lite.serving.agreement import require_agreement
 from tfagents_lite.serving.paths import os_errors, plain_path
+from tfagents_lite.serving.portability import require_portable
 from tfagents_lite.serving.runtime import Runtime, UnknownOpsError
 from tfagents_lite.serving.signatures import endpoints, input_specs, to_wire
 from tfagents_lite.spaces.examples import examples
@@ -24,9 +25,7 @@ from tfagents_lite.spaces.task import Arrays
 from tfagents_lite.values import whole_number
 
 _MODEL_FILES = {"savedmodel": "saved_model.pb", "litert": "model.tflite"}
-_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _ROWS = 8
-Run = Callable[[str, Arrays], Arrays]
 
 
 def export(
@@ -63,38 +62,6 @@ def _require_suitable(base: Path, kind: str) -> None:
             )
 
 
-def _culprit(policy: Policy, node_name: str) -> str:
-    names = {layer.name for layer in layers_in(policy)}
-    for scope in reversed(node_name.split("/")[:-1]):
-        # TensorFlow numbers a scope that it has seen before.
-        for name in (re.sub(r"_\d+$", "", scope), scope):
-            if name in names:
-                return f"The layer {name!r}"
-    return f"The op {node_name!r}"
-
-
-def _require_portable(policy: Policy, function: Any) -> None:
-    graph = function.get_concrete_function().graph.as_graph_def()
-    library = {f.signature.name: f for f in graph.library.function}
-
-    def need(node: Any) -> str | None:
-        if node.op in _PYTHON_OPS:
-            return "calls back into Python, which a server does not have. Use TensorFlow ops"
-        called = [library[a.func.name] for a in node.attr.values() if a.func.name in library]
-        if any(
-            "_XlaMustCompile" in x.attr and x.attr["_XlaMustCompile"].b for x in [node, *called]
-        ):
-            return (
-                "needs XLA, which a stock server has switched off. Drop jit_compile, and avoid "
-                "grouped or channels-first convolutions"
-            )
-        return next(filter(None, (need(inner) for f in called for inner in f.node_def)), None)
-
-    for node in all_nodes(graph):
-        if problem := need(node):
-            raise ExportError(f"{_culprit(policy, node.name)} {problem}.")
-
-
 def _save(policy: Policy, folder: Path, checked: bool) -> list[str]:
     archive = keras.export.ExportArchive()
     archive.track(policy)
@@ -102,7 +69,7 @@ def _save(policy: Policy, folder: Path, checked: bool) -> list[str]:
     for name, function in served.items():
         traced = archive.add_endpoint(name, function, input_specs(policy.task))
         if name == "serving_default":
-            _require_portable(policy, traced)
+            require_portable(policy, traced)
     archive.write_out(str(folder), verbose=False)
     return list(served)
 
@@ -117,7 +84,7 @@ def _write_savedmodel(policy: Policy, draft: Path, fields: Arrays) -> list[str]:
             "to be free of effects, so take that out of its layers."
         ) from None
     try:
-        _require_agreement(policy, runtime, fields)
+        require_agreement(policy, runtime, fields)
         if "sample" in signatures:
             runtime("sample", to_wire(policy.task, fields))
     except (SpaceError, tf.errors.OpError) as error:
@@ -142,34 +109,6 @@ def _write_litert(policy: Policy, draft: Path, fields: Arrays) -> list[str]:
             cause = f"LiteRT has no built-in op for {', '.join(ops)}" if ops else str(error)[-300:]
             raise ExportError(f"Cannot convert the policy: {cause}.") from error
     interpreter = litert.Interpreter(model_content=model)
-    _require_agreement(policy, lambda name, x: interpreter.get_signature_runner(name)(**x), fields)
+    require_agreement(policy, lambda name, x: interpreter.get_signature_runner(name)(**x), fields)
     (draft / _MODEL_FILES["litert"]).write_bytes(model)
     return signatures
-
-
-def _require_agreement(policy: Policy, run: Run, fields: Arrays) -> None:
-    """The export must match the live policy, on a batch and on one of its rows alone."""
-    live = {
-        k: np.asarray(x)
-        for k, x in policy.details(tf.nest.map_structure(tf.constant, fields)).items()
-    }
-    wire = to_wire(policy.task, fields)
-    whole, alone = run("details", wire), run("details", {k: x[-1:] for k, x in wire.items()})
-    if not np.allclose(
-        run("serving_default", wire)["action"], whole["action"], rtol=1e-4, atol=1e-4
-    ):
-        raise ExportError("The policy gives another action each time it is called.")
-    for name, expected in live.items():
-        # Rounding may tip a near tie, so a discrete action is judged by the scores behind it.
-        if expected.dtype.kind != "f" and len(live) > 1:
-            continue
-        slack = 1e-3 * np.abs(expected[np.abs(expected) < 1e38]).max(initial=0.0) + 1e-5
-        if not np.allclose(whole[name], expected, rtol=0, atol=slack):
-            raise ExportError(
-                f"The export's {name} differs from the live policy's. Is a layer random?"
-            )
-        if not np.allclose(alone[name], expected[-1:], rtol=0, atol=slack):
-            raise ExportError(
-                f"A row's {name} depends on the rest of its batch, which a server mixes from many "
-                "clients. Is a layer stuck in training mode?"
-            )
