@@ -1,5 +1,6 @@
 # Serves every policy in this folder on http://localhost:8501/v1/models/NAME
 #     docker compose -f savedmodels/compose.yaml up
+# The image is for x86-64 machines with AVX. Batching is off: see compose.batching.yaml.
 services:
   serving:
     image: tensorflow/serving:2.20.0
@@ -11,5 +12,3 @@ services:
     command:
       - --model_config_file=/models/models.config
       - --model_config_file_poll_wait_seconds=10
-      - --enable_batching=true
-      - --batching_parameters_file=/models/batching.config

@@ -131,7 +131,7 @@ def free_port():
 def real_server(base):
     port = free_port()
     flags = {"port": free_port(), "rest_api_port": port, "model_name": "policy"}
-    flags |= {"model_base_path": Path(base).resolve(), "enable_batching": "true"}
+    flags |= {"model_base_path": Path(base).resolve()}
     server = subprocess.Popen(
         ["tensorflow_model_server", *(f"--{k}={v}" for k, v in flags.items())]
     )
