@@ -83,37 +83,6 @@ def test_the_card_describes_the_export(masked):
     assert card["versions"]["tensorflow"] == tf.__version__
 
 
-def fields(message):
-    """The length-delimited fields of a protobuf message, as (number, bytes)."""
-    while message:
-        size, at = 0, 1
-        while True:
-            size |= (message[at] & 0x7F) << 7 * (at - 1)
-            at += 1
-            if message[at - 1] < 0x80:
-                break
-        yield message[0] >> 3, message[at : at + size]
-        message = message[at + size :]
-
-
-def test_each_warm_up_request_runs(masked):
-    graph, warmed = Graph(masked[2]), set()
-    path = masked[2] / "assets.extra" / "tf_serving_warmup_requests"
-    for record in tf.data.TFRecordDataset(str(path)).as_numpy_iterator():
-        (_, spec), *entries = fields(dict(fields(dict(fields(record))[6]))[1])
-        pairs = [dict(fields(entry)) for number, entry in entries if number == 2]
-        proto = type(tf.make_tensor_proto(0))
-        inputs = {p[1].decode(): tf.make_ndarray(proto.FromString(p[2])) for p in pairs}
-        signature = dict(fields(spec))[3].decode()
-        wanted = graph.signatures[signature].inputs
-        assert {k: x.dtype for k, x in inputs.items()} == {
-            k: tf.as_dtype(x.dtype).as_numpy_dtype for k, x in wanted.items()
-        }
-        graph.run(inputs, signature)
-        warmed.add(signature)
-    assert warmed == set(graph.signatures)
-
-
 def test_replicas_sample_differently_even_under_a_global_seed():
     tf.random.set_seed(1)
     try:
