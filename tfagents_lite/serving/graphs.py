@@ -1,6 +1,7 @@
 """Cutting a stored graph down to what will run, so that all of that can be checked."""
 
 import os
+import secrets
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -64,3 +65,10 @@ def confine_reads(graph: Any, folder: Path) -> None:
             path.attr["rewrite"].s = os.fsencode(f"{folder / subfolder}/".replace("\\", "\\\\"))
             path.attr["replace_global"].b = False
             reader.input[index] = path.name + output
+
+
+def draw_seeds(graph: Any) -> None:
+    """Give `sample` the random seeds that TensorFlow would, but will not under op determinism."""
+    for node in all_nodes(graph):
+        if node.op == "RandomUniformInt" and not (node.attr["seed"].i or node.attr["seed2"].i):
+            node.attr["seed"].i, node.attr["seed2"].i = secrets.randbits(63), secrets.randbits(63)

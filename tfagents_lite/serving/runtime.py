@@ -56,6 +56,7 @@ class Runtime:
             error.ops = ops
             raise error
         graphs.confine_reads(definition, plain)
+        graphs.draw_seeds(definition)
         graph = tf.Graph()
         with graph.as_default():
             tf.graph_util.import_graph_def(definition, name="")
