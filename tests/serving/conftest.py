@@ -1,10 +1,13 @@
 import functools
+import os
 
 import pytest
 from gymnasium import spaces
 
 from tests.helpers.agents import small, train
 from tests.helpers.envs import Random
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # For the tests that import ONNX Runtime themselves.
 
 
 @pytest.fixture(scope="package")

@@ -30,7 +30,7 @@ def test_an_export_loads_from_a_folder_of_any_name(name, has_proc, monkeypatch):
     assert tfl.load_policy(name).act([0, 0, 0.1, 1]) == 1
 
 
-@pytest.mark.parametrize("kind", ["savedmodel", "litert"])
+@pytest.mark.parametrize("kind", ["savedmodel", "onnx", "litert"])
 def test_a_policy_exports_to_a_folder_of_any_name(kind, odd_temporary_folder):
     assert small("DQN").export(ODD, kind).exists()
     assert [path.name for path in Path(ODD).iterdir()] == ["1"]
@@ -43,7 +43,7 @@ def test_a_policy_reaches_workers_through_a_temporary_folder_of_any_name(odd_tem
 
 
 @pytest.mark.parametrize(
-    ("kind", "room"), [("savedmodel", 0), ("savedmodel", 20_000), ("litert", 100)]
+    ("kind", "room"), [("savedmodel", 0), ("savedmodel", 20_000), ("onnx", 100), ("litert", 100)]
 )
 def test_a_full_disk_gives_one_storage_error_and_leaves_nothing(kind, room):
     agent = small("DQN")

@@ -232,14 +232,14 @@ class BaseAgent(Player):
     def export(
         self,
         base_path: str | os.PathLike[str],
-        format: Literal["savedmodel", "litert"] = "savedmodel",
+        format: Literal["savedmodel", "onnx", "litert"] = "savedmodel",
         keep: int | None = None,
     ) -> Path:
         """Publish the policy as the next version under `base_path`, and return its path.
 
         Args:
             base_path: The folder that TF Serving watches.
-            format: `"litert"` writes `model.tflite`, which has no checks of its inputs.
+            format: `"onnx"` gives `model.onnx`, `"litert"` `model.tflite`. Neither checks inputs.
             keep: Remove all but this many of the newest versions.
         """
         from tfagents_lite.serving.export import export

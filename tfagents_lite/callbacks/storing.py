@@ -123,7 +123,7 @@ class Export(Periodic):
         every: int | None = None,
         best: bool = False,
         keep: int | None = None,
-        format: Literal["savedmodel", "litert"] = "savedmodel",
+        format: Literal["savedmodel", "onnx", "litert"] = "savedmodel",
     ) -> None:
         super().__init__(every)
         self.base_path, self.best, self.format = base_path, best, format

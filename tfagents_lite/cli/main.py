@@ -193,7 +193,7 @@ def play(
 def export(
     run: Annotated[Path, Argument(help="A run, or a checkpoint.")],
     base: Annotated[Path, Argument(help="The folder that TF Serving watches.")],
-    format: Annotated[str, Option(help="savedmodel or litert.")] = "savedmodel",
+    format: Annotated[str, Option(help="savedmodel, onnx or litert.")] = "savedmodel",
     keep: Annotated[str | None, _count("Remove all but this many versions.")] = None,
     last: Annotated[bool, Option("--last", help="Take the latest policy, not the best.")] = False,
 ) -> None:

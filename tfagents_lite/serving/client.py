@@ -12,14 +12,19 @@ from tfagents_lite.envs.unsaved import Unsaved, fill_in
 from tfagents_lite.errors import FormatError, NotFoundError, SettingsError, SpaceError, UsageError
 from tfagents_lite.running.evaluation import Evaluation
 from tfagents_lite.running.player import Player
+from tfagents_lite.serving.converted import Converted
 from tfagents_lite.serving.extras import env_kwargs_in, read_card
+from tfagents_lite.serving.litert_runtime import LiteRtRuntime
+from tfagents_lite.serving.onnx_runtime import OnnxRuntime
 from tfagents_lite.serving.rest import Server
 from tfagents_lite.serving.runtime import Runtime
 from tfagents_lite.serving.signatures import to_wire
-from tfagents_lite.serving.versions import versions_in
+from tfagents_lite.serving.versions import MODEL_FILES, versions_in
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import Arrays, Task, tensor_names
 from tfagents_lite.values import whole_number
+
+_CONVERTED = {MODEL_FILES["onnx"]: OnnxRuntime, MODEL_FILES["litert"]: LiteRtRuntime}
 
 
 class ExportedPolicy(Player):
@@ -27,7 +32,7 @@ class ExportedPolicy(Player):
 
     card: dict[str, Any] | None = None
     """The export's `card.json`, or None for a server, which does not hand it out."""
-    _run: Runtime | Server
+    _run: Runtime | Converted | Server
 
     def _inputs(self, observation: Any, mask: Any, batched: bool) -> Arrays:
         raise NotImplementedError
@@ -41,6 +46,11 @@ class ExportedPolicy(Player):
     def act(self, observation: Any, action_mask: Any = None, deterministic: bool = True) -> Any:
         """One action for one raw observation. `deterministic=False` uses the `sample` signature."""
         if not deterministic and "sample" not in self._run.signatures:
+            if isinstance(self._run, Converted):
+                raise UsageError(
+                    "ONNX and LiteRT exports cannot sample. Draw from what predict gives, or "
+                    "export a stochastic policy with format='savedmodel'."
+                )
             raise UsageError("This policy is deterministic, so it cannot sample.")
         inputs = self._inputs(observation, action_mask, batched=False)
         return self._member(
@@ -86,9 +96,11 @@ class ExportedPolicy(Player):
 class _FolderPolicy(ExportedPolicy):
     card: dict[str, Any]
 
-    def __init__(self, version: Path) -> None:
+    def __init__(self, model: Path) -> None:
+        version = model.parent
         self.card, self._task = read_card(version)
-        self._run = Runtime(version)
+        converted = _CONVERTED.get(model.name)
+        self._run = converted(model) if converted else Runtime(version)
         if not self._run.fits(self._task):
             self.close()
             raise FormatError(f"The spaces in the card of {version} do not fit its model.")
@@ -179,15 +191,29 @@ class _ServedPolicy(ExportedPolicy):
         raise SpaceError(f"The served policy takes {wanted}, which {maker.name} does not give.")
 
 
-def _find_version(path: Path) -> Path:
+def _model_in(folder: Path) -> Path | None:
+    return next((folder / x for x in MODEL_FILES.values() if (folder / x).is_file()), None)
+
+
+def _find_model(path: Path) -> Path:
+    if path.name in MODEL_FILES.values() and path.is_file():
+        return path
     for folder in (path, path / "savedmodel"):
-        if (folder / "saved_model.pb").is_file():
-            return folder
+        if model := _model_in(folder):
+            return model
         # The highest number, as a server would choose.
         if folder.is_dir() and (found := versions_in(folder)):
-            if not (found[-1][1] / "saved_model.pb").is_file():
-                raise NotFoundError(f"The newest version, {found[-1][1]}, is not a SavedModel.")
-            return found[-1][1]
+            if model := _model_in(found[-1][1]):
+                return model
+            raise NotFoundError(
+                f"The newest version, {found[-1][1]}, is not a SavedModel, and has no "
+                "model.onnx or model.tflite."
+            )
+    if path.suffix in (".onnx", ".tflite") and path.is_file():
+        raise NotFoundError(
+            f"{path} is not as it was exported. Name it model{path.suffix}, with assets.extra "
+            "beside it."
+        )
     hint = (
         " For a checkpoint, use tfl.load." if path.is_file() or any(path.glob("**/*.tfl")) else ""
     )
@@ -200,8 +226,9 @@ def load_policy(
     """Open an exported or served policy.
 
     Args:
-        path_or_url: A version folder; a base or run folder, whose newest version is taken; or
-            a TF Serving address such as `http://localhost:8501/v1/models/cartpole`.
+        path_or_url: What `export` returned, in any format; a version folder; a base or run
+            folder, whose newest version is taken; or a TF Serving address
+            such as `http://localhost:8501/v1/models/cartpole`.
         timeout: How many seconds to wait for a server to connect, and then to answer.
         retries: How often to ask a server again after a time-out or a passing failure.
     """
@@ -211,4 +238,4 @@ def load_policy(
         return _ServedPolicy(
             Server(path_or_url, timeout, whole_number("retries", retries, least=0))
         )
-    return _FolderPolicy(_find_version(Path(path_or_url)))
+    return _FolderPolicy(_find_model(Path(path_or_url)))

@@ -10,21 +10,24 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.errors import ExportError, SettingsError, SpaceError, import_extra
+from tfagents_lite.compute.placement import HOST
+from tfagents_lite.errors import ExportError, FormatError, SettingsError, SpaceError
 from tfagents_lite.files import storage_errors
 from tfagents_lite.networks.models import full_precision
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.serving import extras, versions
 from tfagents_lite.serving.agreement import require_agreement
+from tfagents_lite.serving.litert_runtime import LiteRtRuntime, import_litert
+from tfagents_lite.serving.onnx_conversion import write_onnx
 from tfagents_lite.serving.paths import os_errors, plain_path
 from tfagents_lite.serving.portability import require_portable
 from tfagents_lite.serving.runtime import Runtime, UnknownOpsError
 from tfagents_lite.serving.signatures import endpoints, input_specs, to_wire
+from tfagents_lite.serving.versions import MODEL_FILES
 from tfagents_lite.spaces.examples import examples
 from tfagents_lite.spaces.task import Arrays
 from tfagents_lite.values import whole_number
 
-_MODEL_FILES = {"savedmodel": "saved_model.pb", "litert": "model.tflite"}
 _ROWS = 8
 
 
@@ -32,30 +35,27 @@ def export(
     policy: Policy, base: Path, card: Mapping[str, Any], kind: str, keep: int | None
 ) -> Path:
     kind = str(kind).strip().lower()
-    if kind not in _MODEL_FILES:
-        raise SettingsError(f"format is 'savedmodel' or 'litert', not {kind!r}.")
+    if kind not in MODEL_FILES:
+        raise SettingsError(f"format is 'savedmodel', 'onnx' or 'litert', not {kind!r}.")
     keep = None if keep is None else whole_number("keep", keep)
     with storage_errors(base):
         _require_suitable(base, kind)
     if not all(np.isfinite(np.asarray(weight)).all() for weight in policy.weights):
         raise ExportError("The policy has weights that are not finite.")
-    with versions.draft_in(base) as draft, os_errors(), full_precision(policy):
-        fields = examples(policy.task, _ROWS)
-        write = _write_savedmodel if kind == "savedmodel" else _write_litert
+    # Exports are checked on the CPU, so the live policy runs there too: a GPU rounds otherwise.
+    with versions.draft_in(base) as draft, os_errors(), full_precision(policy), tf.device(HOST):
         with plain_path(draft) as folder:
-            signatures = write(policy, folder, fields)
-            extras.write_card(folder, policy.task, signatures, card)
-            if kind == "savedmodel":
-                extras.write_requests(folder, signatures, to_wire(policy.task, fields))
+            write = _write_savedmodel if kind == "savedmodel" else _write_converted
+            write(policy, folder / MODEL_FILES[kind], examples(policy.task, _ROWS), card)
         version = versions.publish(draft)
         versions.tidy(base, keep)
-    return version if kind == "savedmodel" else version / _MODEL_FILES[kind]
+    return version if kind == "savedmodel" else version / MODEL_FILES[kind]
 
 
 def _require_suitable(base: Path, kind: str) -> None:
-    if any((base / name).exists() for name in _MODEL_FILES.values()):
+    if any((base / name).exists() for name in MODEL_FILES.values()):
         raise ExportError(f"{base} is itself a version. Export to its parent, {base.parent}.")
-    for other, name in _MODEL_FILES.items():
+    for other, name in MODEL_FILES.items():
         if other != kind and any(base.glob(f"[0-9]*/{name}")):
             raise ExportError(
                 f"{base} holds {other} versions. Give each format a folder of its own."
@@ -74,7 +74,8 @@ def _save(policy: Policy, folder: Path, checked: bool) -> list[str]:
     return list(served)
 
 
-def _write_savedmodel(policy: Policy, draft: Path, fields: Arrays) -> list[str]:
+def _write_savedmodel(policy: Policy, file: Path, fields: Arrays, card: Mapping[str, Any]) -> None:
+    draft = file.parent
     signatures = _save(policy, draft, checked=True)
     try:
         runtime = Runtime(draft)
@@ -93,12 +94,24 @@ def _write_savedmodel(policy: Policy, draft: Path, fields: Arrays) -> list[str]:
         ) from error
     finally:
         runtime.close()
-    return signatures
+    extras.write_card(draft, policy.task, signatures, {name: name for name in fields}, card)
+    extras.write_requests(draft, signatures, to_wire(policy.task, fields))
 
 
-def _write_litert(policy: Policy, draft: Path, fields: Arrays) -> list[str]:
-    litert = import_extra("ai_edge_litert.interpreter", "format='litert'", "litert")
-    with tempfile.TemporaryDirectory(dir=draft) as source:
+def _write_converted(policy: Policy, file: Path, fields: Arrays, card: Mapping[str, Any]) -> None:
+    write = write_onnx if file.name == MODEL_FILES["onnx"] else _write_litert
+    runtime = write(policy, file)
+    try:
+        require_agreement(policy, runtime.run, fields)
+    except SpaceError as error:
+        raise ExportError(f"The converted model fails when it is run. {error}") from error
+    names = runtime.input_names(list(fields))
+    extras.write_card(file.parent, policy.task, runtime.stored_signatures, names, card)
+
+
+def _write_litert(policy: Policy, file: Path) -> LiteRtRuntime:
+    import_litert("interpreter")
+    with tempfile.TemporaryDirectory(dir=file.parent) as source:
         signatures = _save(policy, Path(source), checked=False)
         converter = tf.lite.TFLiteConverter.from_saved_model(source, signatures)
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
@@ -108,7 +121,8 @@ def _write_litert(policy: Policy, draft: Path, fields: Arrays) -> list[str]:
             ops = sorted(set(re.findall(r"'tf\.(\w+)' op is neither", str(error))))
             cause = f"LiteRT has no built-in op for {', '.join(ops)}" if ops else str(error)[-300:]
             raise ExportError(f"Cannot convert the policy: {cause}.") from error
-    interpreter = litert.Interpreter(model_content=model)
-    require_agreement(policy, lambda name, x: interpreter.get_signature_runner(name)(**x), fields)
-    (draft / _MODEL_FILES["litert"]).write_bytes(model)
-    return signatures
+    file.write_bytes(model)
+    try:
+        return LiteRtRuntime(file)
+    except FormatError as error:
+        raise ExportError(f"LiteRT cannot open the converted policy: {error}") from error

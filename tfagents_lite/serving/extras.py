@@ -63,10 +63,15 @@ def write_requests(
 
 
 def write_card(
-    version: Path, task: Task, signatures: Sequence[str], origin: Mapping[str, Any]
+    version: Path,
+    task: Task,
+    signatures: Sequence[str],
+    names: Mapping[str, str],
+    origin: Mapping[str, Any],
 ) -> None:
+    """`names` has what the model calls each of the task's inputs."""
     inputs = {
-        f.name: {"path": list(f.path), "dtype": f.wire_dtype.name, "shape": [None, *f.shape]}
+        names[f.name]: {"path": list(f.path), "dtype": f.wire_dtype.name, "shape": [None, *f.shape]}
         for f in task.fields
     }
     card = {

@@ -33,8 +33,8 @@ def require_portable(policy: Policy, function: Any) -> None:
             "_XlaMustCompile" in x.attr and x.attr["_XlaMustCompile"].b for x in [node, *called]
         ):
             return (
-                "needs XLA, which a stock server has switched off. Drop jit_compile, and avoid "
-                "grouped or channels-first convolutions"
+                "needs XLA, which a stock server has switched off and other runtimes lack. Drop "
+                "jit_compile, and avoid grouped or channels-first convolutions"
             )
         return next(filter(None, (need(inner) for f in called for inner in f.node_def)), None)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tfagents_lite.files import PARTIAL, partial_path, storage_errors, sync
 
+MODEL_FILES = {"savedmodel": "saved_model.pb", "onnx": "model.onnx", "litert": "model.tflite"}
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
