@@ -31,6 +31,25 @@ class Traced:
         return self.prepare(*arguments)(*arguments)
 
 
+class Inline(Traced):
+    """A traced function of one device and one result, which runs on the thread that calls it."""
+
+    _EXECUTOR = "SINGLE_THREADED_EXECUTOR"
+
+    def prepare(self, *arguments: Any) -> Any:
+        with tf.experimental.function_executor_type(self._EXECUTOR):
+            return super().prepare(*arguments)
+
+    def __call__(self, *arguments: Any) -> Any:
+        concrete = self.concrete or self.prepare(*arguments)
+        return tf.raw_ops.StatefulPartitionedCall(
+            args=[*arguments, *concrete.captured_inputs],
+            Tout=[concrete.outputs[0].dtype],
+            f=concrete,
+            executor_type=self._EXECUTOR,
+        )[0]
+
+
 class ArrayFunction:
     """A traced function from a dict of arrays to a dict of arrays.
 

@@ -1,6 +1,7 @@
 """Running a traced program that needs Python at each step, on the right thread and safely."""
 
 import queue
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 from tfagents_lite.compute import bridge
 from tfagents_lite.compute.calls import holding
+from tfagents_lite.compute.handoff import Handoff
 from tfagents_lite.compute.placement import HOST
 from tfagents_lite.errors import UsageError
 
@@ -24,7 +26,7 @@ class Relay:
 
     TensorFlow calls back on threads of its own. So the program is started from a helper thread,
     and the caller's does the steps, unless they may run on `any_thread`. Either way, errors and
-    Ctrl-C arise in `run`.
+    Ctrl-C arise in `run`. An `inline` program runs where it is called, and needs no helper.
 
     A program works in rounds of `period` steps, and must keep nothing of a round in which `call`
     has said to stop. It may then be run again, and is told that round's steps from memory.
@@ -38,20 +40,22 @@ class Relay:
         period: int | None,
         in_xla: bool,
         any_thread: bool,
+        inline: bool = False,
     ) -> None:
         self._work, self._size, self._period, self._any_thread = work, size, period, any_thread
         self._dtype, self._shape = np.dtype(given.dtype.as_numpy_dtype), tuple(given.shape)
         self._op = bridge.HostCall(self._answer, given, size + 1) if in_xla else None
         self._stop, self._go = bytes(4 * size + 4), np.float32(1).tobytes()
-        self._wary_until = 0.0
-        self._reset(direct=True)
+        self._wary_until, self._handoff = 0.0, Handoff()
+        self._inline = inline
+        self._reset()
 
-    def _reset(self, direct: bool) -> None:
+    def _reset(self) -> None:
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._failure: BaseException | None = None
         self._journal: list[tuple[bytes, bytes]] = []
-        self._direct, self._stopped, self._place = direct, False, 0
+        self._caller, self._stopped, self._place = threading.get_ident(), False, 0
         self.rounds = 0
         """How many rounds the program has had all the steps of."""
         self.touched = False
@@ -83,18 +87,22 @@ class Relay:
         """Called on TensorFlow's thread, where no exception may escape."""
         if self._stopped or self._failure is not None:
             return self._stop
+        here = self._any_thread or threading.get_ident() == self._caller
+        if self._inline and not here:  # It is not inline after all, so start again with a helper.
+            self._inline, self._stopped = False, True
+            return self._stop
         try:
             if self._place < len(self._journal):
                 result = self._recall(given)
-            elif self._direct:
+            elif here:
                 holding.variables = self._op is not None
                 result = self._do(given)
             else:
                 self._requests.put(given)
                 wary = self._wary_until and time.monotonic() < self._wary_until
-                result = self._replies.get(timeout=0 if wary else _PATIENCE_SECONDS)
+                result = self._handoff.wait(self._replies, 0 if wary else _PATIENCE_SECONDS)
         except BaseException as error:
-            if self._direct or not isinstance(error, queue.Empty):
+            if here or not isinstance(error, queue.Empty):
                 self._failure = error
             elif not wary:
                 self._wary_until = time.monotonic() + _WARY_SECONDS
@@ -114,17 +122,28 @@ class Relay:
             raise UsageError("An env changed the agent in the middle of a step. Use a callback.")
         return result
 
-    def run(self, program: Callable[[int], Any], eager: bool = False) -> Any:
+    def run(self, program: Callable[[int], Any]) -> Any:
         """Returns the result of `program`, which is given the number of rounds already done."""
-        self._reset(direct=eager or self._any_thread)
+        self._reset()
         while True:
             self._replies, self._stopped, self._place = queue.SimpleQueue(), False, 0
-            result = program(0) if eager else self._serve(program)
+            result = self._call(program) if self._inline else self._serve(program)
             if self._failure is not None:
                 failure, self._failure = self._failure, None
                 raise failure
             if not self._stopped:
                 return result
+
+    def _call(self, program: Callable[[int], Any]) -> Any:
+        try:
+            return program(self.rounds)
+        except tf.errors.OpError as error:
+            # A signal's handler can run in TensorFlow's own frame, just outside `_answer`.
+            if "KeyboardInterrupt" in error.message:
+                raise KeyboardInterrupt from None
+            if match := re.search(r"SystemExit: (\d*)", error.message):
+                raise SystemExit(int(match[1]) if match[1] else None) from None
+            raise
 
     def _serve(self, program: Callable[[int], Any]) -> Any:
         results: list[Any] = [None]
@@ -142,7 +161,7 @@ class Relay:
         helper = threading.Thread(target=drive, name="tfagents_lite loop")
         try:
             helper.start()
-            while (given := self._requests.get()) is not None:
+            while (given := self._handoff.lead(self._requests)) is not None:
                 self._replies.put(self._do(given))
         except BaseException as error:
             self._failure = error

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite.compute import bridge
-from tfagents_lite.compute.compiling import Traced
+from tfagents_lite.compute.compiling import Inline, Traced
 from tfagents_lite.compute.placement import Jit, Placement
 from tfagents_lite.networks.models import has_convolution
 
@@ -44,9 +44,16 @@ class Runner:
         return self.programs[name]
 
     def prepared(
-        self, name: str, function: Callable[..., Any], level: Jit | None, *examples: Any
+        self,
+        name: str,
+        function: Callable[..., Any],
+        level: Jit | None,
+        *examples: Any,
+        inline: bool = False,
     ) -> Callable[..., Any]:
         """A `program` that is traced now, and runs on the agent's devices from any thread."""
+        if inline and name not in self.programs:
+            self.programs[name] = Inline(function, jit=False)
         program = self.program(name, function, level)
         if not self.eager:
             program.prepare(*examples)

@@ -71,7 +71,9 @@ class Loop:
 
     def run(self, rollouts: int, info_keys: Sequence[str]) -> Totals:
         """Collect and learn from up to `rollouts` rollouts. Returns the episodes' totals."""
-        program = self._runner.prepared("loop", self._rollouts, self._level, tf.constant(0))
+        program = self._runner.prepared(
+            "loop", self._rollouts, self._level, tf.constant(0), inline=self._source.inline
+        )
         if not self._source.in_step:
             self._carry.write(self._start())
         if not self._source.run(

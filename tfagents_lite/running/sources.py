@@ -43,7 +43,7 @@ def first_fault(task: Task, rollout: Rollout, done: int) -> EnvError:
 class TensorSource:
     """A TensorFlow env, with its episodes counted and its values checked in the graph."""
 
-    in_step = True
+    in_step, inline = True, False
 
     def __init__(self, env: FlatEnvironment, seed: int) -> None:
         self._env, self._seed, self._size = env, seed, env.env.num_envs
@@ -96,13 +96,13 @@ class GymnasiumSource:
     """Gymnasium envs, whose values are checked in Python as they arrive."""
 
     def __init__(
-        self, stream: EpisodeStream, length: int, in_xla: bool, any_thread: bool, eager: bool
+        self, stream: EpisodeStream, length: int, in_xla: bool, any_thread: bool, inline: bool
     ) -> None:
-        self._stream, self._envs, self._eager = stream, stream.envs, eager
+        self._stream, self._envs, self.inline = stream, stream.envs, inline
         actions = self._envs.task.actions
         sent = tf.TensorSpec((self._envs.size, *actions.shape), actions.wire_dtype)
         size = stream.result_size
-        self._relay = Relay(stream.step_packed, sent, size, length, in_xla, any_thread)
+        self._relay = Relay(stream.step_packed, sent, size, length, in_xla, any_thread, inline)
         self.in_step = False
         """Whether the envs are where the loop's carry says. If not, they must `start` again."""
         self._resumed = False
@@ -146,7 +146,7 @@ class GymnasiumSource:
     def run(self, program: Callable[[int], bool], info_keys: Sequence[str]) -> bool:
         self._envs.pool.info_keys = info_keys
         try:
-            self._relay.run(program, self._eager)
+            self._relay.run(program)
         except BaseException:
             self.in_step = not self._relay.touched  # Or the envs are ahead of the learner.
             raise
