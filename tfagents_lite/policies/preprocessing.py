@@ -79,11 +79,25 @@ class Preprocessor(keras.Layer):
         """What `adapt` takes, from observations with any leading axes."""
         if not self.width:
             return tf.zeros((3, 0), tf.float64)
+        return moments(self._joined(fields), weight)
+
+    def _joined(self, fields: Tensors) -> tf.Tensor:
         columns = [
             tf.reshape(tf.cast(fields[f.name], tf.float32), [-1, f.size])
             for f in self._normalized()
         ]
-        return moments(tf.concat(columns, axis=1), weight)
+        return tf.concat(columns, axis=1)
+
+    def _standardized(self, fields: Tensors) -> Tensors:
+        """All at once, since many small fields would each cost time to compile."""
+        mean, scale = tf.unstack(tf.convert_to_tensor(self.statistics))
+        values = tf.clip_by_value((self._joined(fields) - mean) * scale, -CLIP, CLIP)
+        boxes = self._normalized()
+        parts = tf.split(values, [f.size for f in boxes], axis=1) if boxes[1:] else [values]
+        return {
+            f.name: x if len(f.shape) < 2 else tf.reshape(x, [-1, *f.shape])
+            for f, x in zip(boxes, parts, strict=True)
+        }
 
     def adapt(self, seen: tf.Tensor) -> None:
         if self.width:
@@ -93,11 +107,11 @@ class Preprocessor(keras.Layer):
 
     def apply(self, fields: Tensors) -> Any:
         """float32 tensors, nested as the observation space is."""
-        offsets, offset = {}, 0
-        for field in self._normalized():
-            offsets[field.name], offset = offset, offset + field.size
+        standardized = self._standardized(fields) if self.width else {}
 
         def prepare(field: Field) -> tf.Tensor:
+            if field.name in standardized:
+                return standardized[field.name]
             values = fields[field.name]
             if field.categories and not field.binary:
                 return _one_hot(field, values)
@@ -106,12 +120,6 @@ class Preprocessor(keras.Layer):
             values = tf.cast(values, tf.float32)
             if field.pixels:
                 values /= 255.0
-            if field.name in offsets:
-                statistics = tf.convert_to_tensor(self.statistics)
-                if field.size != self.width:
-                    statistics = statistics[:, offsets[field.name] :][:, : field.size]
-                mean, scale = tf.unstack(tf.reshape(statistics, [2, *field.shape]))
-                values = tf.clip_by_value((values - mean) * scale, -CLIP, CLIP)
             return values if field.shape else values[:, None]
 
         return self.task.nest(prepare)
