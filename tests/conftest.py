@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -18,6 +19,9 @@ import tensorflow as tf
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
+# Tracing makes millions of objects, and Python would search them for cycles all the time.
+gc.freeze()
+gc.set_threshold(200_000, 10, 30)
 # A shell starts background jobs with Ctrl-C ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

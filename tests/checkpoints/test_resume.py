@@ -43,20 +43,17 @@ def assert_resumes(agents):
         train(agent, steps)
     python("-c", CONTINUE)
     for steps, agent in agents.items():
-        np.testing.assert_equal(dict(np.load(f"{steps}.npz")), whole_state(agent))
+        np.testing.assert_equal(dict(np.load(f"{steps}.npz")), whole_state(agent), repr(agent))
 
 
-@pytest.mark.parametrize("name", ALL)
-def test_a_new_process_continues_bit_for_bit(name):
-    make = functools.partial(small, name, **EVERYTHING, **EXTRAS.get(name, {}))
-    twin = make("tf/" + task_for(name), jit_compile=name in ("DQN", "PGPE"))
-    assert_resumes(
-        {101: make(task_for(name), jit_compile=name in ("DQN", "A2C", "DDPG")), 103: twin}
-    )
-
-
-def test_it_holds_on_mujoco_and_at_an_episodes_boundary():
-    assert_resumes({90: small("SAC", "Hopper-v5"), 400: small("A2C", "Pendulum-v1")})
+def test_a_new_process_continues_every_agent_bit_for_bit():
+    # The last ends at an episode's boundary.
+    agents = {90: small("SAC", "Hopper-v5"), 400: small("A2C", "Pendulum-v1")}
+    for index, name in enumerate(ALL):
+        make = functools.partial(small, name, **EVERYTHING, **EXTRAS.get(name, {}))
+        agents[101 + 4 * index] = make(task_for(name), jit_compile=name in ("A2C", "DDPG"))
+        agents[103 + 4 * index] = make("tf/" + task_for(name), jit_compile=name == "DQN")
+    assert_resumes(agents)
 
 
 def test_a_seed_gives_the_same_weights_in_another_process():

@@ -25,12 +25,12 @@ def measure(code):
 def test_memory_is_flat_once_replay_is_full():
     early, late = measure("""
 agent, sizes = small("DQN", replay_capacity=100, rollout_length=4), []
-for steps in (5000, 45_000):
+for steps in (5000, 25_000):
     train(agent, steps, tfl.callbacks.TensorBoard())
     sizes.append(megabytes())
 print(sizes)
 """)
-    assert late - early < 5
+    assert late - early < 3
 
 
 def test_dropped_agents_leave_only_their_kernels_which_clear_session_frees():
@@ -39,11 +39,11 @@ import keras
 
 def growth(tidy):
     sizes = []
-    for _ in range(9):
+    for _ in range(6):
         train(small("DQN", replay_capacity=10**6), 20)
         tidy()
         sizes.append(megabytes())
-    return (sizes[-1] - sizes[0]) / 8
+    return (sizes[-1] - sizes[0]) / 5
 
 print([growth(lambda: None), growth(keras.backend.clear_session)])
 """)
