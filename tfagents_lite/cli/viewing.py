@@ -22,7 +22,8 @@ def _open(source: str) -> Any:
     """An export, a server or a checkpoint."""
     path = Path(source)
     unfinished = (path / "checkpoints").is_dir() and not (path / "savedmodel").is_dir()
-    saved = path.is_file() or unfinished or any(path.glob("step-*.tfl"))
+    model = path.suffix in (".onnx", ".tflite")
+    saved = (path.is_file() and not model) or unfinished or any(path.glob("step-*.tfl"))
     return tfl.load(path) if saved and "://" not in source else tfl.load_policy(source)
 
 
