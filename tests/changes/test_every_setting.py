@@ -40,6 +40,7 @@ OTHER = {
     "encoder": lambda: keras.layers.Dense(3),
     "entropy_weight": 1.0,
     "env_kwargs": {"scale": 3.0},
+    "env_thread": "any",
     "epsilon": 1.0,
     "exact_resume": False,
     "fitness": "ranks",
@@ -100,6 +101,7 @@ OTHER = {
 }
 # These show only beside another setting, which both sides of the comparison get.
 BESIDE = {
+    "env_thread": {"run_eagerly": False, "jit_compile": True},
     "jit_compile": {"run_eagerly": False},
     "max_staleness": {"workers": 1},
     "worker_timeout": {"workers": 1},
@@ -125,6 +127,9 @@ def shortcuts(monkeypatch):
             raise Reached("compiled")
         return trace(*arguments, **options)
 
+    def relay(self, work, given, size, period, in_xla, any_thread, *_):
+        raise Reached("on any thread" if any_thread else "on the caller's")
+
     def process(*_, **__):
         raise Reached("a child process")
 
@@ -134,6 +139,8 @@ def shortcuts(monkeypatch):
         raise Reached("workers", [x for x in numbers if isinstance(x, int | float)], counts)
 
     def apply(setting):
+        if setting == "env_thread":
+            monkeypatch.setattr("tfagents_lite.compute.relay.Relay.__init__", relay)
         if setting == "subprocess":
             monkeypatch.setattr("subprocess.Popen", process)
         monkeypatch.setattr("tfagents_lite.distributed.collecting.RemoteLoop", workers)
