@@ -1,3 +1,4 @@
+import gymnasium
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -95,3 +96,30 @@ def test_importance_weights_undo_the_priorities():
     reward, weight = batches[1].reward.numpy(), batches[1].weight.numpy()
     assert (reward == 4).mean() == pytest.approx(0.8, abs=0.02)
     assert weight == pytest.approx(1 / reward, rel=1e-4)
+
+
+def test_many_keys_keep_their_places_in_the_table_and_across_a_resume():
+    class Many(gymnasium.Env):
+        observation_space = spaces.Dict({f"k{i}": spaces.Box(0, 999, (2,)) for i in range(8)})
+        action_space = spaces.Discrete(2)
+
+        def reset(self, seed=None, options=None):
+            self.time = -1
+            return self.step(0)[0], {}
+
+        def step(self, action):
+            self.time += 1
+            seen = {f"k{i}": np.float32([100 * i, self.time]) for i in range(8)}
+            return seen, 0.0, False, False, {}
+
+    agent = small("DQN", Many, warmup_steps=99, rollout_length=9)
+    train(agent, 18)
+    agent = tfl.load(agent.save("agent.tfl"), Many)
+    train(agent, 18)
+    drawn = replayed(agent)
+    times = drawn.observation["k0"][:, 1]
+    assert set(times) == set(range(18))
+    for i in range(8):
+        assert drawn.next_observation[f"k{i}"].tolist() == [[100 * i, t + 1] for t in times]
+    first_row = agent.experience.buffer.variables["table/float32"][0].numpy()
+    assert first_row[4:12].tolist() == [0, 0, 0, 1, 100, 0, 100, 1]

@@ -4,9 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.spaces.fields import Field
+
+_MOST_INTERLEAVED = 16
 
 
 def blank(shape: tuple[int, ...], dtype: Any) -> tf.Variable:
@@ -17,8 +20,14 @@ class Table:
     """Named values of one dtype, packed into rows so that a lookup is a single gather."""
 
     def __init__(self, rows: int, shapes: Mapping[str, tuple[int, ...]], dtype: Any) -> None:
-        self._shapes = dict(shapes)
-        self._sizes = [math.prod(shape) for shape in shapes.values()]
+        self._shapes, self._order = dict(shapes), None
+        if len(shapes) > _MOST_INTERLEAVED:
+            # The format alternates each field before and after. Rows are reordered in one op, so
+            # that XLA sees whole observations, not hundreds of slices to compile.
+            owners = np.repeat(list(shapes), [math.prod(shape) for shape in shapes.values()])
+            self._order = np.argsort(np.char.startswith(owners, "after/"), kind="stable")
+            self._shapes = {str(name): shapes[name] for name in owners[self._order]}
+        self._sizes = [math.prod(shape) for shape in self._shapes.values()]
         self.variable = blank((rows, sum(self._sizes)), dtype)
 
     def write(self, index: tf.Tensor, values: Mapping[str, tf.Tensor]) -> None:
@@ -26,10 +35,16 @@ class Table:
             tf.reshape(tf.cast(values[name], self.variable.dtype), [-1, size])
             for name, size in zip(self._shapes, self._sizes, strict=True)
         ]
-        self.variable.scatter_nd_update(tf.reshape(index, [-1, 1]), tf.concat(columns, axis=1))
+        rows = tf.concat(columns, axis=1)
+        if self._order is not None:
+            rows = tf.gather(rows, np.argsort(self._order), axis=1)
+        self.variable.scatter_nd_update(tf.reshape(index, [-1, 1]), rows)
 
     def read(self, index: tf.Tensor) -> dict[str, tf.Tensor]:
-        columns = tf.split(tf.gather(self.variable, index), self._sizes, axis=-1)
+        rows = tf.gather(self.variable, index)
+        if self._order is not None:
+            rows = tf.gather(rows, self._order, axis=-1)
+        columns = tf.split(rows, self._sizes, axis=-1)
         return {
             name: tf.reshape(column, [*index.shape, *shape])
             for (name, shape), column in zip(self._shapes.items(), columns, strict=True)

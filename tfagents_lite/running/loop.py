@@ -51,7 +51,7 @@ class Loop:
     ) -> None:
         self._job, self._source, self._runner = job, source, runner
         self._unroll = _UNROLL_UP_TO if isinstance(source, GymnasiumSource) and not whole else 1
-        self._carry = KeptCarry(self._start())
+        self._carry = KeptCarry(job.actor.policy.task, self._start())
         source.resume(
             saved, self._carry.variables if self._carry.load(saved) else None, self._steps
         )
@@ -75,7 +75,8 @@ class Loop:
             "loop", self._rollouts, self._level, tf.constant(0), inline=self._source.inline
         )
         if not self._source.in_step:
-            self._carry.write(self._start())
+            start = self._start()
+            self._carry.write(start._replace(observation=self._carry.join(start.observation)))
         if not self._source.run(
             lambda done: bool(program(tf.constant(rollouts - done))), info_keys
         ):
@@ -109,18 +110,24 @@ class Loop:
 
     def _collect(self) -> tuple[Rollout, Carry, tf.Tensor]:
         """The next rollout. No variable changes until it is known to be sound."""
-        job, length = self._job, self._job.rollout_length
+        rollout, carry, going = self._collect_joined()
+        before, after = map(self._carry.split, (rollout.observation, rollout.next_observation))
+        return rollout._replace(observation=before, next_observation=after), carry, going
+
+    def _collect_joined(self) -> tuple[Rollout, Carry, tf.Tensor]:
+        job, length, kept = self._job, self._job.rollout_length, self._carry
         draws, key = job.draws_at(job.steps)
 
         def advance(time: Any, carry: Carry, going: Any) -> tuple[Rollout, Carry, tf.Tensor]:
-            seen, drawn = (
-                carry.observation,
-                tf.nest.map_structure(lambda x: tf.gather(x, time), draws),
-            )
+            seen = kept.split(carry.observation)
+            drawn = tf.nest.map_structure(lambda x: tf.gather(x, time), draws)
             action, sent, state = job.actor.explore(seen, carry.actor, carry.first, drawn)
             env, step, going = self._source.step(carry.env, seen, sent, key, time, going)
-            row = Rollout(seen, action, step.reward, step.terminated, step.final, carry.first)
-            return row, Carry(env, step.observation, step.ended, state), going
+            final, following = kept.join(step.final), kept.join(step.observation)
+            row = Rollout(
+                carry.observation, action, step.reward, step.terminated, final, carry.first
+            )
+            return row, Carry(env, following, step.ended, state), going
 
         carry, going = self._carry.read(), tf.constant(1.0)
         if length <= self._unroll or tf.executing_eagerly():

@@ -120,7 +120,7 @@ class GymnasiumSource:
             return
         cause: str | None = "they were played in another kind of env, or on workers"
         if loaded is not None and stream:
-            seen = {name: x.numpy() for name, x in loaded.observation.items()}
+            seen = {name: saved[f"observation/{name}"] for name in self._envs.observation}
             cause = self._stream.restore(stream, seen, self._envs.task.actions.wire_dtype)
             if "dropped" in stream:
                 cause = "an error or an interruption had cut them short"
