@@ -1,34 +1,34 @@
-"""Waiting for another thread's turn to end, without waking a second core."""
+"""Two threads taking turns, without waking a second core."""
 
 import ctypes
 import os
-import queue
+from queue import SimpleQueue
 from typing import Any
 
-_current_core = ctypes.PyDLL(None).sched_getcpu if hasattr(os, "sched_setaffinity") else None
+_CAN_PIN = hasattr(os, "sched_setaffinity")
+_current_core = ctypes.PyDLL(None).sched_getcpu if _CAN_PIN else None
 
 
 class Handoff:
-    """Two threads take turns, so only one of them is ever busy.
+    """Linux would wake each thread on an idle core, which costs several times a small env's step.
 
-    Linux would wake each on an idle core, which costs several times a small env's step. So
-    both sleep tied to one core. While awake, a thread has its usual cores.
+    So both sleep tied to the core that this was made on. Awake, each has its usual cores.
     """
 
     def __init__(self) -> None:
-        self._core: tuple[int] | None = None
+        self._core = (_current_core(),) if _current_core else None
 
-    def lead(self, waiting: queue.SimpleQueue[Any]) -> Any:
-        """Wait on the present core, and have the other thread wait there too."""
-        self._core = _current_core and (_current_core(),)
-        return self.wait(waiting, None)
-
-    def wait(self, waiting: queue.SimpleQueue[Any], timeout: float | None) -> Any:
-        usual = self._core and os.sched_getaffinity(0)
-        if not (self._core and usual and len(usual) > 1 and self._core[0] in usual):
-            return waiting.get(timeout=timeout)
+    def exchange(
+        self, outbox: SimpleQueue[Any], item: Any, inbox: SimpleQueue[Any], timeout: float | None
+    ) -> Any:
+        """Send `item`, and wait for the answer."""
+        usual = os.sched_getaffinity(0) if self._core else ()
+        pinned = self._core is not None and len(usual) > 1 and self._core[0] in usual
         try:
-            os.sched_setaffinity(0, self._core)
-            return waiting.get(timeout=timeout)
+            if pinned and self._core:
+                os.sched_setaffinity(0, self._core)
+            outbox.put(item)
+            return inbox.get(timeout=timeout)
         finally:
-            os.sched_setaffinity(0, usual)
+            if pinned:
+                os.sched_setaffinity(0, usual)

@@ -46,13 +46,13 @@ class Relay:
         self._dtype, self._shape = np.dtype(given.dtype.as_numpy_dtype), tuple(given.shape)
         self._op = bridge.HostCall(self._answer, given, size + 1) if in_xla else None
         self._stop, self._go = bytes(4 * size + 4), np.float32(1).tobytes()
-        self._wary_until, self._handoff = 0.0, Handoff()
-        self._inline = inline
+        self._wary_until, self._inline = 0.0, inline
         self._reset()
 
     def _reset(self) -> None:
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._handoff = Handoff()
         self._failure: BaseException | None = None
         self._journal: list[tuple[bytes, bytes]] = []
         self._caller, self._stopped, self._place = threading.get_ident(), False, 0
@@ -98,9 +98,9 @@ class Relay:
                 holding.variables = self._op is not None
                 result = self._do(given)
             else:
-                self._requests.put(given)
                 wary = self._wary_until and time.monotonic() < self._wary_until
-                result = self._handoff.wait(self._replies, 0 if wary else _PATIENCE_SECONDS)
+                patience = 0 if wary else _PATIENCE_SECONDS
+                result = self._handoff.exchange(self._requests, given, self._replies, patience)
         except BaseException as error:
             if here or not isinstance(error, queue.Empty):
                 self._failure = error
@@ -161,8 +161,9 @@ class Relay:
         helper = threading.Thread(target=drive, name="tfagents_lite loop")
         try:
             helper.start()
-            while (given := self._handoff.lead(self._requests)) is not None:
-                self._replies.put(self._do(given))
+            given = self._requests.get()
+            while given is not None:
+                given = self._handoff.exchange(self._replies, self._do(given), self._requests, None)
         except BaseException as error:
             self._failure = error
             self._replies.put(self._stop)
