@@ -33,12 +33,19 @@ class PolicyBundle:
         module.shipped = list(self._variables)
         for name, (function, specs) in functions.items():
             setattr(module, name, _fixed(function, specs))
+        module.assign = _fixed(
+            self._assign, [tf.TensorSpec(v.shape, v.dtype) for v in self._variables]
+        )
         with tempfile.TemporaryDirectory() as name:
             with plain_path(Path(name)) as plain:
                 tf.saved_model.save(module, str(plain), signatures={})
             files = (path for path in Path(name).rglob("*") if path.is_file())
             self.files = {path.relative_to(name).as_posix(): path.read_bytes() for path in files}
         self._read = tf.function(self._read_all, autograph=False).get_concrete_function()
+
+    def _assign(self, *values: tf.Tensor) -> None:
+        for variable, value in zip(self._variables, values, strict=True):
+            variable.assign(value)
 
     def _read_all(self) -> list[tf.Tensor]:
         return [tf.convert_to_tensor(variable) for variable in self._variables]
@@ -59,9 +66,10 @@ class LoadedBundle:
                 self._module = tf.saved_model.load(str(plain))
 
     def assign(self, values: Sequence[np.ndarray]) -> None:
-        for variable, value in zip(self._module.shipped, values, strict=True):
-            variable.assign(value)
+        self("assign", *values)
 
     def __call__(self, name: str, *arguments: Any) -> Any:
-        results = getattr(self._module, name)(*arguments)
-        return tf.nest.map_structure(lambda tensor: tensor.numpy(), results)
+        # The concrete function skips the search for a matching trace.
+        (function,) = getattr(self._module, name).concrete_functions
+        results = function(*tf.nest.map_structure(tf.constant, arguments))
+        return tf.nest.map_structure(np.asarray, results)
