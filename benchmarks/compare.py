@@ -17,13 +17,14 @@ from workloads import WORKLOADS
 HERE = Path(__file__).parent
 RESULTS = HERE / "results" / "speed.json"
 TURNS = 3
+PEERS = ("sb3", "sbx", "rejax")
 
 
 class Contender:
     """A process that has one library ready on one workload, and sleeps between its turns."""
 
     def __init__(self, library: str, name: str, threads: int, peers: str) -> None:
-        python = sys.executable if library.startswith("tfl") else peers
+        python = sys.executable if library not in PEERS else peers
         command = [python, str(HERE / "measure.py"), library, name, str(threads)]
         self.threads = threads
         self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
@@ -51,12 +52,14 @@ def take_turns(contenders: dict[Any, Contender], seconds: float) -> dict[Any, di
     return {key: turns[-1][key] | {"steps_per_second": speed} for key, speed in speeds.items()}
 
 
-def fastest(library: str, name: str, peers: str) -> Contender:
-    """Start a library while nothing else runs. A peer tries one thread and all of them."""
+def fastest(library: str, name: str, peers: str, known: list[int]) -> Contender:
+    """Start a library while nothing else runs. A peer tries one thread and all, if not `known`."""
     tried = {}
-    for threads in [0] if library.startswith("tfl") else {1, os.cpu_count()}:
+    for threads in [0] if library not in PEERS else known or {1, os.cpu_count()}:
         tried[threads] = Contender(library, name, threads, peers)
         tried[threads].turn(0)
+    if len(tried) == 1:
+        return tried.popitem()[1]
     trial = take_turns(tried, 1)
     best = tried.pop(max(trial, key=lambda threads: trial[threads]["steps_per_second"]))
     for other in tried.values():
@@ -64,9 +67,14 @@ def fastest(library: str, name: str, peers: str) -> Contender:
     return best
 
 
-def throughput(name: str, peers: str, rounds: int, seconds: float) -> dict[str, list[dict]]:
+def throughput(
+    name: str, peers: str, rounds: int, seconds: float, last: dict
+) -> dict[str, list[dict]]:
     """Each round has new processes: two of one program can differ by a third, for life."""
-    contenders = {library: fastest(library, name, peers) for library in WORKLOADS[name].libraries}
+    contenders = {
+        library: fastest(library, name, peers, [x["threads"] for x in last.get(library, [])[:1]])
+        for library in WORKLOADS[name].libraries
+    }
     results = []
     for done in range(rounds):
         if done:
@@ -103,12 +111,14 @@ if __name__ == "__main__":
     parser.add_argument("--peers", required=True, help="a Python with benchmarks/requirements.txt")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=2)
+    parser.add_argument("--keep-threads", action="store_true", help="as the peers had last time")
     given = parser.parse_args()
     for name in given.workloads:
+        kept = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
         if name == "race":
             measured = race(given.peers)
         else:
-            measured = throughput(name, given.peers, given.rounds, given.seconds)
-        kept = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+            last = kept.get(name, {}) if given.keep_threads else {}
+            measured = throughput(name, given.peers, given.rounds, given.seconds, last)
         rounded = json.loads(json.dumps(measured), parse_float=lambda x: round(float(x), 2))
         RESULTS.write_text(json.dumps(kept | {name: rounded}, indent=1) + "\n")

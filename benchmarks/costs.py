@@ -179,10 +179,10 @@ def _steps_per_second(agent: Any, steps: int) -> float:
 def workers() -> Figures:
     prepare_process(1)
     figures = {}
-    settings = {"seed": 0, "rollout_length": 16, "updates_per_rollout": 4, "warmup_steps": 0}
+    settings = {"seed": 0, "warmup_steps": 0}
     for count in (1, 8):
         with tfl.DQN(slow_cartpole, workers=count, **settings) as agent:
-            figures[str(count)] = _steps_per_second(agent, 384 * count)
+            figures[str(count)] = _steps_per_second(agent, 192 * count)
             family = psutil.Process().children(recursive=True)
             busy = [p for p in family if "ray::Worker" in p.cmdline()[0]]
             figures["megabytes"] = median(map(megabytes, busy))

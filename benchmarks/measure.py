@@ -5,6 +5,7 @@
 A line gives the seconds to aim at. Our own library sets its threads as its command line does.
 """
 
+import itertools
 import json
 import os
 import resource
@@ -51,16 +52,60 @@ def our_settings(w: Workload) -> dict[str, Any]:
     return settings | extra.get(w.algorithm, {})
 
 
-def ours(w: Workload, twin: bool) -> Trainer:
+def _one_env(w: Workload) -> Any:
+    from tfagents_lite.envs.maker import EnvMaker
+
+    return EnvMaker(w.env).factory()
+
+
+def env_alone(w: Workload) -> Trainer:
+    env, steps = _one_env(w), 0
+    env.reset(seed=0)
+    actions = [env.action_space.sample() for _ in range(99)]
+    cycle = itertools.cycle([action if action.shape else int(action) for action in actions])
+
+    def play(count: int) -> None:
+        nonlocal steps
+        steps += count
+        for action in itertools.islice(cycle, count):
+            if any(env.step(action)[2:4]):
+                env.reset()
+
+    return play, lambda: steps // w.rollout_steps * w.updates_per_rollout
+
+
+def _idle_env(w: Workload) -> Any:
+    import tensorflow as tf
+
+    import tfagents_lite as tfl
+
+    real = _one_env(w)
+
+    class Idle(tfl.envs.Environment):
+        observation_space, action_space = real.observation_space, real.action_space
+        max_episode_steps = 200
+
+        def initial_state(self, key: Any) -> Any:
+            return tf.constant([real.reset(seed=0)[0]] * self.num_envs)
+
+        def advance(self, state: Any, action: Any, key: Any) -> Any:
+            return state, tf.ones(self.num_envs), tf.zeros(self.num_envs, tf.bool)
+
+    return Idle()
+
+
+def ours(w: Workload, way: str) -> Trainer:
     from tfagents_lite.cli.process import prepare_process, threads_for
 
     settings = our_settings(w)
-    prepare_process(
-        threads_for(w.hidden, settings.get("batch_size", w.rollout_steps), not w.hidden)
-    )
+    if way != "tfl-unset":
+        prepare_process(threads_for(w.hidden, w.batch, images=not w.hidden))
     import tfagents_lite as tfl
 
-    agent = getattr(tfl, w.algorithm)(("tf/" if twin else "") + w.env, seed=0, **settings)
+    env = _idle_env(w) if way == "tfl-learner" else ("tf/" if way == "tfl-tf" else "") + w.env
+    settings |= {"env_thread": "caller"} if way == "tfl-own" else {}
+    settings |= {} if w.hidden else {"frame_stack": 4}
+    agent = getattr(tfl, w.algorithm)(env, seed=0, **settings)
     optimizer = getattr(agent, "critic_optimizer", agent.optimizer)
     # One long epoch, since the peers log nothing either.
     return lambda steps: agent.fit(steps, (), 0, steps_per_epoch=10**9), lambda: int(
@@ -164,7 +209,9 @@ def rejax_trainer(w: Workload) -> Trainer:
 
 def measure(library: str, w: Workload, threads: int) -> Iterator[dict[str, float]]:
     if library.startswith("tfl"):
-        train, updates = ours(w, twin=library == "tfl-tf")
+        train, updates = ours(w, library)
+    elif library == "env":
+        train, updates = env_alone(w)
     elif library == "rejax":
         train, updates = rejax_trainer(w)
     else:

@@ -14,28 +14,23 @@ SPEED, COSTS = (json.loads((RESULTS / f"{x}.json").read_text()) for x in ("speed
 RACE = SPEED.pop("race")
 NAMES = {
     "tfl": "tfagents_lite",
+    "tfl-own": "tfagents_lite, on the caller's thread",
     "tfl-tf": "tfagents_lite, TensorFlow env",
     "sb3": "Stable-Baselines3",
     "sbx": "SBX",
     "rejax": "rejax, JAX env",
 }
 SHORT = {"sb3": "SB3", "sbx": "SBX", "rejax": "rejax"}
-# The workload, our way of running it, and the peers of which the faster counts.
-COMPARISONS = [
-    ("dqn-small", "tfl", ("sb3", "sbx")),
-    ("dqn-small", "tfl-tf", ("sb3",)),
-    ("dqn-small", "tfl-tf", ("rejax",)),
-    ("a2c", "tfl", ("sb3",)),
-    ("a2c", "tfl-tf", ("sb3",)),
-    ("a2c", "tfl-tf", ("rejax",)),
-    ("ddpg-small", "tfl", ("sbx",)),
-    ("ddpg-small", "tfl-tf", ("sbx",)),
-    ("ddpg-cheetah", "tfl", ("sbx",)),
-    ("ppo", "tfl", ("sbx",)),
-    ("ppo", "tfl-tf", ("rejax",)),
-    ("sac-cheetah", "tfl", ("sbx",)),
-    ("dqn-pong", "tfl", ("sb3", "sbx")),
-]
+# For each workload: the peers of which the faster counts on a Gymnasium env, and the twin's peer.
+AGAINST = {
+    "dqn-small": (("sb3", "sbx"), "rejax"),
+    "a2c": (("sb3",), "rejax"),
+    "ppo": (("sbx",), "rejax"),
+    "ddpg-small": (("sbx",), "sbx"),
+    "ddpg-cheetah": (("sbx",), None),
+    "sac-cheetah": (("sbx",), None),
+    "dqn-pong": (("sb3", "sbx"), None),
+}
 CHEETAH_GFLOP_PER_UPDATE = 0.66
 
 
@@ -55,22 +50,41 @@ def ratios(name: str, library: str, peers: tuple[str, ...]) -> list[float]:
     return [own / max(others) for own, *others in speeds]
 
 
+def multiple(name: str, library: str, peers: tuple[str, ...]) -> str:
+    each = ratios(name, library, peers)
+    return f"**{median(each):.2f}\N{MULTIPLICATION SIGN}** ({min(each):.2f} to {max(each):.2f})"
+
+
 def ratio_lines() -> list[list[str]]:
-    lines = []
-    for name, ours, peers in COMPARISONS:
-        each = ratios(name, ours, peers)
-        ratio = median(each)
-        against = " and ".join(SHORT[peer] for peer in peers)
-        lines.append(
-            [
-                f"`{name}`",
-                "Gymnasium" if ours == "tfl" else "TensorFlow",
-                "the faster of " * (len(peers) > 1) + against,
-                f"**{ratio:.2f}\N{MULTIPLICATION SIGN}**",
-                f"{min(each):.2f} to {max(each):.2f}",
-            ]
-        )
-    return lines
+    return [
+        [
+            f"`{name}`",
+            "the faster of " * (len(peers) > 1) + " and ".join(SHORT[peer] for peer in peers),
+            multiple(name, "tfl", peers),
+            multiple(name, "tfl-own", peers),
+            f"{multiple(name, 'tfl-tf', (rival,))} of {SHORT[rival]}" if rival else "",
+        ]
+        for name, (peers, rival) in AGAINST.items()
+    ]
+
+
+def limit_lines() -> list[list[str]]:
+    def share(name: str, library: str) -> str:
+        parts = (ratios(name, library, (part,)) for part in ("env", "tfl-learner"))
+        return f"{median(map(sum, zip(*parts, strict=True))):.0%}"
+
+    return [
+        [
+            f"`{name}`",
+            *(f"{1e6 / middle(SPEED[name][part]):,.0f}" for part in ("env", "tfl-learner")),
+            share(name, "tfl"),
+            share(name, "tfl-own"),
+            f"{median(ratios(name, 'tfl-unset', ('tfl',))):.0%}"
+            if "tfl-unset" in SPEED[name]
+            else "",
+        ]
+        for name in AGAINST
+    ]
 
 
 def speed_lines() -> list[list[str]]:
@@ -85,6 +99,7 @@ def speed_lines() -> list[list[str]]:
         ]
         for name, libraries in SPEED.items()
         for library, runs in libraries.items()
+        if library in NAMES
     ]
 
 
@@ -163,12 +178,13 @@ def worker_lines() -> list[list[str]]:
 
 
 def draw_chart() -> None:
-    figure = Figure(figsize=(8, 6.5), layout="constrained")
+    figure = Figure(figsize=(8, 7.5), layout="constrained")
     axes, place, ticks = figure.subplots(), 0, []
-    for name, libraries in SPEED.items():
+    for name, measured in SPEED.items():
+        libraries = [library for library in NAMES if library in measured]
         ticks.append(place + (len(libraries) - 1) / 2)
         for library in libraries:
-            color = ["#e8710a", "#f6b26b", "#5f6368", "#4285f4", "#a8c7fa"][
+            color = ["#e8710a", "#a34d00", "#f6b26b", "#5f6368", "#4285f4", "#a8c7fa"][
                 list(NAMES).index(library)
             ]
             ratio = median(ratios(name, library, ("sb3",)))
@@ -187,9 +203,13 @@ def draw_chart() -> None:
 
 def main() -> None:
     columns = ["Steps/s", "Range", "Start-up, s", "Peak MB"]
+    ways = ["A registered env", "Your own env"]
     fill(
         "performance.md",
-        ratios=table(["Workload", "Our env", "Against", "Median", "Range"], ratio_lines()),
+        ratios=table(["Workload", "Against", *ways, "The TensorFlow twin"], ratio_lines()),
+        limits=table(
+            ["Workload", "Env, µs", "Learner, µs", *ways, "No threads set"], limit_lines()
+        ),
         speeds=table(["Workload", "Library", *columns], speed_lines()),
         costs=table(["What", "Measured"], cost_lines()),
     )

@@ -14,7 +14,6 @@ class Workload:
     rollout: int
     updates_per_rollout: int
     warmup: int
-    # "tfl-tf" is this package on the env's TensorFlow twin.
     libraries: tuple[str, ...]
 
     @property
@@ -22,16 +21,19 @@ class Workload:
         return self.num_envs * self.rollout
 
 
-_ALL = ("tfl", "tfl-tf", "sb3", "sbx", "rejax")
-_GYMNASIUM_ONLY = ("tfl", "sb3", "sbx")
+# This package on a registered env, on a user's own, with no threads set, and on the twin.
+# "env" is the env alone, and "tfl-learner" has a TensorFlow env that does nothing.
+_OURS = ("tfl", "tfl-own", "env", "tfl-learner")
+_GYMNASIUM_ONLY = (*_OURS, "sb3", "sbx")
+_ALL = (*_OURS, "tfl-unset", "tfl-tf", "sb3", "sbx", "rejax")
 REPLAY_CAPACITY = 20_000
 TARGET_UPDATE_STEPS = 1000
 WORKLOADS = {
     workload.name: workload
     for workload in [
         Workload("dqn-small", "DQN", "CartPole-v1", (64, 64), 64, 1, 4, 1, 200, _ALL),
-        Workload("a2c", "A2C", "CartPole-v1", (64, 64), 40, 8, 5, 1, 0, (*_ALL[:3], "rejax")),
-        Workload("ddpg-small", "DDPG", "Pendulum-v1", (128, 128), 64, 1, 1, 1, 200, _ALL[:4]),
+        Workload("a2c", "A2C", "CartPole-v1", (64, 64), 40, 8, 5, 1, 0, (*_ALL[:-2], "rejax")),
+        Workload("ddpg-small", "DDPG", "Pendulum-v1", (128, 128), 64, 1, 1, 1, 200, _ALL[:-1]),
         Workload(
             "ddpg-cheetah", "DDPG", "HalfCheetah-v5", (400, 300), 256, 1, 1, 1, 200, _GYMNASIUM_ONLY
         ),
