@@ -98,7 +98,9 @@ def plot(groups: Mapping[str, Sequence[History]], path: str | os.PathLike[str] |
         panel.set_ylabel(label, parse_math=False)
         tidy(panel)
     if panels[0].lines:
-        panels[0].legend(frameon=False, fontsize="small")
+        several = any(len(runs) > 1 for runs in groups.values())
+        title = "lines: median of the seeds; bands: lowest to highest" if several else None
+        panels[0].legend(frameon=False, fontsize="small", title=title, title_fontsize="small")
     panels[-1].set_xlabel("steps")
     if path is not None:
         save_figure(figure, Path(path))
