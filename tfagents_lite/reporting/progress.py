@@ -13,6 +13,11 @@ _QUIET_SECONDS = 3.0
 _BAR_WIDTH = 24
 
 
+def score_text(score: float) -> str:
+    """At least three significant digits, and every digit before the point."""
+    return f"{score:.0f}" if abs(score) >= 99.95 else f"{score:#.3g}"
+
+
 def to_stderr(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
@@ -57,7 +62,7 @@ class Display:
     def _describe(self, steps: int, score: float | None, now: float) -> str:
         parts = [
             f"{steps:,}/{self._last:,} steps",
-            f"return {'-' if score is None else f'{score:.1f}'}",
+            f"return {'-' if score is None else score_text(score)}",
         ]
         # Timed from the first report, which comes after compiling.
         began, before = self._started = self._started or (now, steps)
