@@ -31,7 +31,12 @@ _BUILT_IN = {
     for kind in (a2c.A2C, ddpg.DDPG, dqn.DQN, pgpe.PGPE, ppo.PPO, sac.SAC, td3.TD3)
 }
 # For a file that lacks a setting, the value that behaves as its release did.
-_ADDED_SETTINGS = {"env_thread": "caller"}
+ADDED_SETTINGS: dict[str, Any] = {
+    "env_thread": "caller",
+    "wrappers": [],
+    "reset_options": None,
+    "observation_keys": None,
+}
 # Room for the slots of a new optimizer, and for models that are built twice.
 _ALLOWED_PER_BYTE, _LEAST_ALLOWED = 16, 32 * 2**20
 _GIVE_MODELS = (
@@ -66,9 +71,7 @@ def load(
         return _load(path, env, custom_objects or {}, request)
     found = checkpoints_in(path) or checkpoints_in(path / "checkpoints")
     if not found:
-        hint = (
-            " It is an export: use tfl.load_policy." if any(path.glob("**/saved_model.pb")) else ""
-        )
+        hint = " It is an export: use tfl.load_policy." if any(path.glob("**/card.json")) else ""
         raise NotFoundError(f"There is no checkpoint in {path}.{hint}")
     for (_, newest), (_, older) in zip(found, found[1:], strict=False):  # noqa: RUF007
         try:
@@ -123,17 +126,19 @@ def _load(path: Path, env: Any, custom_objects: Mapping[str, Any], request: Requ
     with contextlib.closing(Archive(path)) as archive, contextlib.ExitStack() as undo:
         archive.verify()
         manifest, state = archive.checked_manifest(), archive.state()
-        manifest.settings = _ADDED_SETTINGS | manifest.settings
+        manifest.settings = ADDED_SETTINGS | manifest.settings
         kind = _agent_class(manifest.agent, custom_objects)
         changed: set[str] = set()
         try:
             with _within_size_of(archive):
                 settings, changed = _settings(kind, manifest, env, custom_objects, request, path)
                 task = Task.rebuild(manifest.task)
-                parts = Parts(StoredEnv(task, _registered(manifest.env_id), manifest.env_name))
+                env_id = _registered(manifest.env_id)
+                parts = Parts(StoredEnv(task, env_id, manifest.env_name, manifest.env_title))
                 seed = manifest.seed if request.seed is None else request.seed
                 agent = kind(env, seed=seed, _parts=parts, **settings)
             undo.callback(agent.close)
+            parts.envs.lost_changes = manifest.env_changes
             restoring.restore(parts, manifest, state, request, changed, env is not None)
         except MisfitError as error:
             raise restoring.refusal(kind.Settings, changed, error) or FormatError(

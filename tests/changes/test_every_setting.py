@@ -70,6 +70,7 @@ OTHER = {
     "normalize_observations": lambda old: not old,
     "normalize_rewards": True,
     "num_envs": 3,
+    "observation_keys": ["a"],
     "optimizer": "sgd",
     "passes": 3,
     "policy_delay": 3,
@@ -78,6 +79,7 @@ OTHER = {
     "priority_exponent": 0.0,
     "q_network": lambda: keras.layers.Dense(2),
     "replay_capacity": 4,
+    "reset_options": {"age": 0.25},
     "rollout_length": 6,
     "run_eagerly": False,
     "seed": 5,
@@ -98,6 +100,7 @@ OTHER = {
     "warmup_steps": 1000,
     "worker_timeout": 7.0,
     "workers": 2,
+    "wrappers": ["TimeLimit(max_episode_steps=1)"],
 }
 # These show only beside another setting, which both sides of the comparison get.
 BESIDE = {
@@ -223,4 +226,4 @@ def test_a_change_alters_what_the_agent_does_or_is_refused(name, trained, shortc
 
 
 def keeping(setting):
-    return {"replay": True} if setting == "env_kwargs" else {}
+    return {"replay": True} if setting in ("env_kwargs", "reset_options", "wrappers") else {}

@@ -20,6 +20,7 @@ import tfagents_lite as tfl
 from tests.helpers.agents import child_environment, python, small, train
 from tests.helpers.commands import run
 from tests.helpers.envs import Counter, die, hang, once
+from tests.helpers.goals import AGE, Errand, Scaled
 from tests.helpers.server import free_port
 from tfagents_lite.distributed import cluster
 
@@ -108,6 +109,15 @@ def test_a_worker_that_fails_is_replaced_and_no_transition_is_doubled(act, cause
             train(agent, 400)
     assert agent.updates == (agent.steps - 12) // 4
     assert_replay_is_whole(agent)
+
+
+def test_workers_get_the_shaped_env_and_a_curriculum_and_report_success():
+    shape = {"wrappers": [Scaled], "reset_options": {"length": 4}, **AGE}
+    with small("A2C", Errand, workers=2, **shape) as agent:
+        agent.envs.set_attr("level", [1, 3])
+        assert agent.envs.call("raise_level", 1) == (2, 4)
+        logs = train(agent, 8)
+    assert (logs["train/return"], logs["train/success"]) == ([24], [1])
 
 
 def test_a_worker_that_keeps_failing_ends_the_run_after_a_checkpoint():

@@ -63,7 +63,7 @@ class Ledger(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.seen = np.float32([self.np_random.random(), 0])
+        self.seen = np.float32([self.np_random.random(), (options or {}).get("age", 0)])
         return self.seen, {}
 
     def step(self, action):

@@ -4,7 +4,7 @@ import secrets
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, cast
 
 import keras
 import tensorflow as tf
@@ -13,6 +13,7 @@ from gymnasium import Space
 from tfagents_lite import presets
 from tfagents_lite.agent.base import BaseAgent
 from tfagents_lite.agent.envs import AgentEnvs
+from tfagents_lite.agent.live_envs import LiveEnvs
 from tfagents_lite.agent.parts import Parts
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.experience import Experience
@@ -27,15 +28,17 @@ from tfagents_lite.running.fitting import Fit
 from tfagents_lite.settings import AgentSettings
 from tfagents_lite.values import whole_number
 
+_T = TypeVar("_T")
 
-class _Replaceable:
+
+class _Replaceable(Generic[_T]):
     """A read-only property whose name a subclass may take for an attribute of its own."""
 
-    def __init__(self, read: Callable[[Any], Any]) -> None:
+    def __init__(self, read: Callable[[Any], _T]) -> None:
         self._read, self.__doc__ = read, read.__doc__
 
-    def __get__(self, agent: Any, kind: Any = None) -> Any:
-        return self if agent is None else self._read(agent)
+    def __get__(self, agent: Any, kind: Any = None) -> _T:
+        return cast(_T, self) if agent is None else self._read(agent)
 
 
 class Agent(BaseAgent):
@@ -146,6 +149,11 @@ class Agent(BaseAgent):
         """Put the averages of optimizers with `use_ema` into the weights. Returns if any has."""
         with self._parts.learner.placement.scope():
             return self._parts.learner.optimizers.use_averages()
+
+    @_Replaceable
+    def envs(self) -> LiveEnvs:
+        """The training envs, with `call`, `get_attr` and `set_attr`, as for a curriculum."""
+        return LiveEnvs(self._parts.access_envs, self.settings.num_envs)
 
     @_Replaceable
     def step_count(self) -> tf.Variable:

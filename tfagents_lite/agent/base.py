@@ -1,10 +1,11 @@
 """Using an agent between calls of `fit`: acting, scoring, changing and storing it."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self, TypeVar, cast
 
 import keras
 import numpy as np
@@ -17,11 +18,22 @@ from tfagents_lite.agent.parts import Parts
 from tfagents_lite.compute import metrics
 from tfagents_lite.compute.calls import holding
 from tfagents_lite.envs.maker import EnvMaker
-from tfagents_lite.errors import SettingsError
+from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator
 from tfagents_lite.running.player import Player
 from tfagents_lite.spaces.task import Arrays, Task
+
+_Settings = TypeVar("_Settings", covariant=True)
+
+
+class _HasSettings(Protocol[_Settings]):
+    """Lets a type checker see that `settings` is of the agent's own `Settings` class."""
+
+    _parts: Parts
+
+    @property
+    def Settings(self) -> type[_Settings]: ...
 
 
 class BaseAgent(Player):
@@ -36,9 +48,9 @@ class BaseAgent(Player):
     _parts: Parts
 
     @property
-    def settings(self) -> Any:
+    def settings(self: _HasSettings[_Settings]) -> _Settings:
         """The frozen settings, with the defaults filled in."""
-        return self._parts.settings
+        return cast(_Settings, self._parts.settings)
 
     @property
     def seed(self) -> int:
@@ -77,7 +89,7 @@ class BaseAgent(Player):
 
     def describe(self) -> dict[str, Any]:
         """The names of the `agent` and its `env`, and the `seed`."""
-        return {"agent": type(self).__name__, "env": self._parts.envs.name, "seed": self.seed}
+        return {"agent": type(self).__name__, "env": self._parts.envs.title, "seed": self.seed}
 
     def configure(
         self,
@@ -104,7 +116,7 @@ class BaseAgent(Player):
         """One action for one raw observation. `deterministic=False` explores as training does."""
         parts = self._parts.require_whole()
         fields = parts.envs.task.read(observation, action_mask, batched=False)
-        actions = parts.best_actions(fields) if deterministic else parts.own_loop.explore(fields)
+        actions = parts.actions(fields) if deterministic else parts.own_loop.explore(fields)
         return parts.envs.task.actions.member(actions[0])
 
     def observe(
@@ -158,35 +170,44 @@ class BaseAgent(Player):
         episodes: int = 10,
         seed: int | None = None,
         max_steps: int | None = None,
+        deterministic: bool = True,
+        options: Mapping[str, Any] | None = None,
     ) -> Evaluation:
-        """Score the deterministic policy on raw rewards, without touching its training.
+        """Score the policy on raw rewards, without touching its training.
 
         Args:
             env: Where to play. By default, new copies of the agent's env.
             episodes: How many to play.
             seed: Determines the episodes. By default they are new each time.
             max_steps: Cuts each episode. The default is the env's time limit, or 30,000.
+            deterministic: False samples the actions, if the policy is stochastic.
+            options: Passed to `reset`, in place of the setting `reset_options`.
         """
-        with self.evaluator(env) as evaluator:
-            return evaluator.run(episodes, seed, max_steps)
+        with self.evaluator(env, options=options) as evaluator:
+            return evaluator.run(episodes, seed, max_steps, deterministic)
 
-    def _env_for(self, env: Any, extra: Mapping[str, Any]) -> tuple[EnvMaker, Task]:
-        return self._parts.envs.separate(env, extra), self._parts.envs.task
+    def _env_for(self, env: Any, extra: Mapping[str, Any], **shaping: Any) -> tuple[EnvMaker, Task]:
+        return self._parts.envs.separate(env, extra, **shaping), self._parts.envs.task
 
-    def _best_actions(self, task: Task, fields: Arrays) -> np.ndarray:
-        return self._parts.best_actions(fields)
+    def _actions(self, task: Task, fields: Arrays, draw: int | None) -> np.ndarray:
+        if draw is not None and not self.policy.head.stochastic:
+            raise UsageError(
+                f"{type(self).__name__}'s policy is deterministic, so it cannot sample."
+            )
+        return self._parts.actions(fields, draw)
 
     def _evaluator(self, maker: EnvMaker, task: Task) -> Evaluator:
         def note(result: Evaluation) -> None:
             self._parts.score = {
-                "env": maker.name,
+                "env": maker.title,
                 "mean_return": result.mean_return,
                 "std_return": result.std_return,
                 "episodes": len(result.returns),
                 "updates": self.updates,
             }
 
-        return Evaluator(maker, task, self._parts.best_actions, self.settings.subprocess, note)
+        act = functools.partial(self._actions, task)
+        return Evaluator(maker, task, act, self._parts.settings.subprocess, note)
 
     def named_weights(self) -> dict[str, keras.Variable]:
         """The variables behind `get_weights`, by names such as `"q_network/0"`."""
@@ -259,5 +280,5 @@ class BaseAgent(Player):
         self.close()
 
     def __repr__(self) -> str:
-        env = self._parts.envs.name or "no env"
+        env = self._parts.envs.title or "no env"
         return f"<{type(self).__name__} on {env}, {self.steps:,} steps>"

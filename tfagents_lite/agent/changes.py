@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from tfagents_lite.checkpoints.settings import encode_settings, readable
+from tfagents_lite.envs.recipe import read_wrappers
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.settings import AgentSettings, Kind
 from tfagents_lite.settings.types import KerasSchedule
@@ -99,7 +100,9 @@ def changed(
 def replaced(before: AgentSettings, given: Mapping[str, Any]) -> set[str]:
     """The models, functions and optimizers that are other objects than a live agent's."""
     objects = {k: x for k, x in given.items() if callable(x) or isinstance(x, keras.Optimizer)}
-    return {k for k, x in objects.items() if x != getattr(before, k)}
+    names = {k for k, x in objects.items() if x != getattr(before, k)} - {"wrappers"}
+    old, new = (read_wrappers(x) for x in (before.wrappers, given.get("wrappers", before.wrappers)))
+    return names | {"wrappers"} if [x.make for x in old] != [x.make for x in new] else names
 
 
 def refuse_fixed(settings: AgentSettings, stored: Mapping[str, Any], names: set[str]) -> None:

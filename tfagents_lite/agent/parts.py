@@ -11,7 +11,7 @@ from tfagents_lite.agent.models import ModelMaker
 from tfagents_lite.agent.own_loop import OwnLoop
 from tfagents_lite.agent.searching import SearchTrainer
 from tfagents_lite.agent.stepping import StepTrainer
-from tfagents_lite.compute.calls import Calls
+from tfagents_lite.compute.calls import Calls, holding
 from tfagents_lite.compute.placement import Jit
 from tfagents_lite.envs.batch import Totals
 from tfagents_lite.errors import SpaceError, UsageError
@@ -19,6 +19,7 @@ from tfagents_lite.experience import Experience, Generations
 from tfagents_lite.exploration import Exploration
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.networks.models import seeded
+from tfagents_lite.ops.keys import stream_key
 from tfagents_lite.policies.actor import Actor
 from tfagents_lite.policies.preprocessing import Tensors
 from tfagents_lite.seeds import derive_seed
@@ -107,9 +108,30 @@ class Parts:
         self.own_loop.previous = {}
         return self.trainer.advance(steps, info_keys)
 
-    def best_actions(self, fields: Arrays) -> np.ndarray:
+    def actions(self, fields: Arrays, draw: int | None = None) -> np.ndarray:
+        """The best action for each row, or with the number of a `draw` a sample."""
         actor = self.require_whole().actor
-        return self.call("act", lambda x: {"action": actor.best(x)}, fields)["action"]
+        if draw is None:
+            return self.call("act", lambda x: {"action": actor.best(x)}, fields)["action"]
+        inputs = {**fields, "_draw": np.array(draw, np.int64)}
+        return self.call(
+            "sample",
+            lambda x: {"action": actor.sample(x, stream_key(0, "sample", x["_draw"]))},
+            inputs,
+        )["action"]
+
+    def access_envs(self, kind: str, name: str, values: Sequence[Any]) -> list[Any]:
+        holding.refuse()
+        self.learner.notice_freezing()
+        with self.learner.placement.scope():
+            pool = self.trainer.worker_pool() if self.settings.workers else self.envs.batch.pool
+        results: list[Any] = pool.access(kind, name, values)
+        changes = self.envs.maker.changes
+        if kind == "set" and changes and changes[-1][:2] == (kind, name):
+            changes.pop()
+        if kind != "get":
+            changes.append((kind, name, values))
+        return results
 
     def value(self, fields: Tensors) -> tf.Tensor:
         """The algorithm's estimate, in the units of scaled rewards."""

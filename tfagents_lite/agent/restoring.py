@@ -9,6 +9,7 @@ import numpy as np
 
 from tfagents_lite.agent import changes, saving
 from tfagents_lite.agent.changes import Request
+from tfagents_lite.agent.envs import OF_TASK
 from tfagents_lite.agent.parts import Parts
 from tfagents_lite.checkpoints.manifest import Manifest
 from tfagents_lite.errors import SettingsError
@@ -45,7 +46,7 @@ def restore(
     env_given: bool,
 ) -> None:
     agent, envs = parts.agent, parts.envs
-    if "env_kwargs" in changed and envs.id is not None:
+    if changed & OF_TASK and envs.id is not None:
         envs.maker  # noqa: B018 - fails now if they give other spaces
     renamed = manifest.env_name is not None and _plain(envs.name) != _plain(manifest.env_name)
     chosen = env_given and request.replay is not None
@@ -54,12 +55,12 @@ def restore(
         changed.add("seed")
     # A function under another name may well make the same env, so its episodes are tried.
     other_env = chosen or (renamed and None not in (envs.id, manifest.env_id))
-    dropped = _EPISODES if other_env or changed & {"env_kwargs", "num_envs", "seed"} else ()
+    dropped = _EPISODES if other_env or changed & {*OF_TASK, "num_envs", "seed"} else ()
     dropped += _STEPS if request.replay is False else ()
     state = {name: x for name, x in state.items() if not name.startswith(dropped)}
     state = parts.learner.attributes().migrate(state)
     stored = Stored(state, manifest.settings, frozenset(changed))
-    other_task = bool(changed & {"env", "env_kwargs"})
+    other_task = bool(changed & {"env", *OF_TASK})
 
     _restore_attributes(parts, manifest, stored, request)
     parts.learner.requested, parts.learner.draws = manifest.requested, manifest.draws

@@ -19,6 +19,8 @@ from tfagents_lite.spaces.examples import examples
 from tfagents_lite.state import State
 from tfagents_lite.version import VERSION
 
+_RECIPE = ("wrappers", "reset_options", "observation_keys")
+
 
 def versions() -> dict[str, str]:
     return {
@@ -75,6 +77,8 @@ def snapshot(parts: Parts, replay: bool) -> tuple[Manifest, State]:
         diverged=parts.learner.diverged,
         replay=replay,
         best=None if best is None else BestScore(mean_return=best.mean_return, steps=best.steps),
+        env_title=parts.envs.title,
+        env_changes=parts.envs.changed_names,
         unscored_step=agent.unscored_step,
         setting_changes=agent.setting_changes,
         trainable={name: x.trainable for name, x in attributes.switches().items()},
@@ -110,11 +114,13 @@ def card(parts: Parts) -> dict[str, Any]:
         score = {name: value for name, value in parts.score.items() if name != "updates"}
     return {
         "agent": type(agent).__name__,
-        "env": parts.envs.name,
+        "env": parts.envs.title,
+        "env_maker": parts.envs.name,
         "seed": agent.seed,
         "steps": steps,
         "settings": readable(config(parts)),
         "env_kwargs": config(parts)["env_kwargs"],
+        "env_recipe": {name: config(parts)[name] for name in _RECIPE},
         "score": score,
         "versions": versions(),
     }

@@ -115,6 +115,9 @@ class SearchTrainer:
             )
         return self._remote
 
+    def worker_pool(self) -> Any:
+        return self._workers().pool
+
     def _drop(self) -> None:
         self._local = None
         if self._remote is not None:

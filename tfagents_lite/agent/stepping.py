@@ -72,6 +72,10 @@ class StepTrainer:
         metrics.merge(totals, episodes)
         return totals
 
+    def worker_pool(self) -> Any:
+        self.loop = self.loop or self._make_loop()
+        return self.loop.pool
+
     def gauges(self, steps: int) -> dict[str, float]:
         """Values that are logged as they stand, not averaged over an epoch."""
         found = self._actor.exploration.gauges(steps)

@@ -27,6 +27,8 @@ class Manifest(pydantic.BaseModel):
     diverged: bool
     replay: bool
     best: BestScore | None
+    env_title: str | None = None
+    env_changes: list[str] = []
     unscored_step: int | None = None
     setting_changes: list[dict[str, Any]] = []
     trainable: dict[str, bool] = {}

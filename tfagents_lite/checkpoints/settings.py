@@ -52,8 +52,10 @@ def encode_settings(
     encoded = {}
     for name, value in settings.items():
         try:
-            if name == "env_kwargs":
+            if name in ("env_kwargs", "reset_options") and value is not None:
                 encoded[name] = to_json({key: _storable(item) for key, item in value.items()})
+            elif name == "wrappers":
+                encoded[name] = to_json([{k: _storable(x) for k, x in w.items()} for w in value])
             else:
                 encoded[name] = _encode(value, built.get(name))
         except _UNSTORABLE as error:

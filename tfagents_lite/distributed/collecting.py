@@ -75,7 +75,7 @@ class RemoteLoop:
             # Any piece must fit any lane, also after a resume with another number of workers.
             size = next(n for n in itertools.count(self._sizes[0]) if job.num_envs % n == 0)
             self._sizes, self._width = [size] * settings.workers, job.num_envs // size
-        self._pool = WorkerPool(
+        self.pool = WorkerPool(
             self._bundle,
             maker,
             job.actor.policy.task,
@@ -104,7 +104,7 @@ class RemoteLoop:
 
     def _send(self, worker: int, info_keys: Sequence[str]) -> None:
         if self._weights is None:
-            self._weights = self._pool.share(self._bundle.values())
+            self._weights = self.pool.share(self._bundle.values())
         # Ahead of the learner, each piece still needs a step count of its own for its draws.
         lane = worker % self._width
         turn = max(self._version, self._turns[lane] + 1)
@@ -112,7 +112,7 @@ class RemoteLoop:
         step = self._started + turn * self._rollout_steps
         length = self._job.rollout_length
         size = self._sizes[worker] * length
-        self._pool.assign(worker, size, "collect", self._weights, step, length, info_keys)
+        self.pool.assign(worker, size, "collect", self._weights, step, length, info_keys)
 
     def _receive(self, results: dict[int, Any], totals: Totals) -> None:
         for worker, (fields, episodes) in results.items():
@@ -124,7 +124,7 @@ class RemoteLoop:
 
     def _fill(self, totals: Totals, info_keys: Sequence[str]) -> None:
         """Wait until the queue holds a whole rollout."""
-        pool = self._pool
+        pool = self.pool
         if self._staleness is None:
             for worker in range(pool.size):
                 self._send(worker, info_keys)
@@ -182,7 +182,7 @@ class RemoteLoop:
         return totals
 
     def gauges(self) -> dict[str, float]:
-        return {"workers/replaced": self._pool.replaced, "workers/dropped": self._dropped}
+        return {"workers/replaced": self.pool.replaced, "workers/dropped": self._dropped}
 
     def close(self) -> None:
-        self._pool.close()
+        self.pool.close()

@@ -6,6 +6,7 @@ import sys
 import time
 import warnings
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,7 @@ class WorkerPool:
             paths, factory, maker.ask_for_mask, task, bundle.files, sizes, seed, noise_size
         )
         maker.close()
+        self._changes = maker.changes
         self.replaced, self._watches = 0, task.watches
         self._workers = [_WorkerState(index) for index in range(self.size)]
         self._ray = cluster.connect()
@@ -100,12 +102,25 @@ class WorkerPool:
         )
         # Number its episodes past any that were played before, so that no seed repeats.
         episodes = self._steps + (self.replaced << 40)
-        worker.starting = worker.actor.start.remote(self._setup, worker.index, episodes)
+        worker.starting = worker.actor.start.remote(
+            self._setup, worker.index, episodes, self._changes
+        )
         worker.since, worker.good_steps = time.monotonic(), 0
 
     def idle(self) -> list[int]:
         """The workers that could start on a job at once."""
         return [worker.index for worker in self._workers if not (worker.request or worker.starting)]
+
+    def access(self, kind: str, name: str, values: Sequence[Any]) -> list[Any]:
+        """As `EnvPool.access`. Each worker first finishes the job that it has."""
+        calls = [worker.actor.access.remote(kind, name, values) for worker in self._workers]
+        try:
+            parts = self._ray.get(calls, timeout=_START_SECONDS + self._timeout)
+        except self._ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+        except self._ray.exceptions.RayError as error:
+            raise WorkerError(f"A worker did not answer about {name}: {error}") from None
+        return [result for part in parts for result in part]
 
     def share(self, value: Any) -> Any:
         return self._ray.put(value)

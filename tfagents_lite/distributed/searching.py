@@ -30,25 +30,25 @@ class RemotePopulation:
         specs |= {"member_": tf.TensorSpec((None,), tf.int32), "weight_": tf.TensorSpec((None,))}
         self._bundle = PolicyBundle({"act": (act, [specs])}, variables)
         sizes = shares(settings.num_envs, settings.workers)
-        self._pool = WorkerPool(self._bundle, maker, task, sizes, settings.worker_timeout)
+        self.pool = WorkerPool(self._bundle, maker, task, sizes, settings.worker_timeout)
         self._steps = 0
 
     def play(
         self, counted: int, seeds: Sequence[int], max_steps: int, info_keys: Sequence[str]
     ) -> tuple[Played, Totals]:
-        weights = self._pool.share(self._bundle.values())
-        dealt = [rows.tolist() for rows in np.array_split(np.arange(len(seeds)), self._pool.size)]
+        weights = self.pool.share(self._bundle.values())
+        dealt = [rows.tolist() for rows in np.array_split(np.arange(len(seeds)), self.pool.size)]
         for worker, rows in enumerate(filter(None, dealt)):
-            self._pool.assign(
+            self.pool.assign(
                 worker, self._steps, "play", weights, info_keys, rows, counted, seeds, max_steps
             )
-        parts, logs = zip(*self._pool.gather(), strict=True)
+        parts, logs = zip(*self.pool.gather(), strict=True)
         returns, lengths, moments = zip(*parts, strict=True)
-        totals: Totals = {"workers/replaced": (self._pool.replaced, 1)}
+        totals: Totals = {"workers/replaced": (self.pool.replaced, 1)}
         for more in logs:
             metrics.merge(totals, more)
         self._steps = min(int(part.sum()) for part in lengths)
         return Played(np.concatenate(returns), np.concatenate(lengths), sum(moments)), totals
 
     def close(self) -> None:
-        self._pool.close()
+        self.pool.close()

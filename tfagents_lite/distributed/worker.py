@@ -30,7 +30,7 @@ class WorkerSetup(NamedTuple):
 
 
 class Worker:
-    def start(self, setup: WorkerSetup, index: int, episodes: int) -> None:
+    def start(self, setup: WorkerSetup, index: int, episodes: int, changes: Sequence[Any]) -> None:
         """Make the envs of worker `index`, whose episodes are numbered on from `episodes`."""
         restore_home()
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -50,6 +50,12 @@ class Worker:
         self._stream.episodes = [episodes] * size
         self._first: np.ndarray | None = None
         self._noise = np.zeros((size, setup.noise_size), np.float32)
+        for change in changes:
+            self.access(*change)
+
+    def access(self, kind: str, name: str, values: Sequence[Any]) -> list[Any]:
+        rows = range(self._envs.first_env, self._envs.first_env + self._envs.size)
+        return self._envs.pool.access(kind, name, [values[row % len(values)] for row in rows])
 
     def run(self, method: str, *arguments: Any) -> tuple[Any, dict[str, str]]:
         """Do one job. Nobody sees a worker's warnings, so its findings go back with the result."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfagents_lite.envs.pools import EnvPool, Reply
-from tfagents_lite.envs.wrappers import LIFE_LOST
+from tfagents_lite.envs.wrappers import LIFE_LOST, success_rate
 from tfagents_lite.errors import EnvError, SpaceError
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import Arrays, Task
@@ -71,6 +71,8 @@ class EnvBatch:
         self.first_env = first_env
         self.steps = [0] * self.size
         self.lost_life: list[int] = []
+        self.infos: list[Any] = [{}] * self.size
+        """The `info` of each env's last step."""
         self._info: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
         self._stacked = task.inputs if task.frame_stack > 1 else []
         self._inputs = [(field, self.observation[field.name]) for field in task.inputs]
@@ -134,6 +136,7 @@ class EnvBatch:
         for row, reply in zip(rows, self.pool.step(rows, members), strict=True):
             observation, reward, terminated, truncated, info = reply
             self.steps[row] += 1
+            self.infos[row] = info
             try:
                 outcome = read_outcome(reward, terminated, truncated)
                 self._write(row, observation, info, outcome[1])
@@ -152,6 +155,11 @@ class EnvBatch:
         totals = {tag: (total, count) for tag, (total, count) in self._info.items()}
         self._info.clear()
         return totals
+
+    def note_successes(self, infos: Sequence[Any]) -> None:
+        """Log the share of whole episodes that succeeded, given their last `infos`."""
+        if (rate := success_rate(infos)) is not None:
+            self._info["train/success"] = [rate * len(infos), len(infos)]
 
     def _note(self, key: str, info: dict[str, Any]) -> None:
         if key in info:

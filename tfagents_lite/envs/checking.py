@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.maker import EnvMaker
+from tfagents_lite.envs.recipe import Recipe, checked_wrappers
 from tfagents_lite.envs.stream import EpisodeStream
 from tfagents_lite.envs.tensors import FlatEnvironment
 from tfagents_lite.errors import EnvError, SpaceError
@@ -129,13 +130,22 @@ def warn_of_hazards(task: Task, maker: EnvMaker | None) -> None:
                 seen, _, _ = stream.step(_random_actions(task, seen, _TENSOR_ENVS, rng))
 
 
-def check_env(env: Any, steps: int = 1000, env_kwargs: Mapping[str, Any] | None = None) -> Report:
+def check_env(
+    env: Any,
+    steps: int = 1000,
+    env_kwargs: Mapping[str, Any] | None = None,
+    *,
+    wrappers: Any = (),
+    reset_options: Mapping[str, Any] | None = None,
+    observation_keys: Sequence[str] | None = None,
+) -> Report:
     """Play `steps` random legal steps, and raise an error that names any field at fault.
 
-    `env` is whatever an agent takes. Faults that training survives become the report's warnings.
+    `env` and the keywords are as for an agent. Faults that training survives become warnings.
     """
     steps = whole_number("steps", steps)
-    with contextlib.closing(EnvMaker(env, env_kwargs)) as maker:
+    recipe = Recipe(checked_wrappers(wrappers), reset_options, observation_keys)
+    with contextlib.closing(EnvMaker(env, env_kwargs, recipe)) as maker:
         task = maker.task(1)
         task.watch_precision(quiet=True)
         notes = _tensor_warnings(maker, task) if maker.tensor_env else []
@@ -163,4 +173,4 @@ def check_env(env: Any, steps: int = 1000, env_kwargs: Mapping[str, Any] | None 
     elif cause and not maker.tensor_env:
         notes.append(f"Checkpoints will not resume mid-episode: {cause}. Draw from self.np_random.")
     inputs = {field.name: str(field.space) for field in task.fields}
-    return Report(maker.name, inputs, _agents_for(task), episodes, notes)
+    return Report(maker.title, inputs, _agents_for(task), episodes, notes)

@@ -10,8 +10,8 @@ from tfagents_lite.spaces.task import Arrays
 
 # Every env's observation, the episode that each is in, and which are playing.
 Turn = tuple[Arrays, np.ndarray, np.ndarray]
-# Each episode's return and length, and whether it was cut.
-Scores = tuple[np.ndarray, np.ndarray, np.ndarray]
+# Each episode's return and length, whether it was cut, and its last `info`.
+Scores = tuple[np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]]]
 
 
 class StoppedError(Exception):
@@ -44,6 +44,7 @@ def turns(
     """
     count, size, lockstep = len(seeds), envs.size, envs.pool.lockstep
     returns, lengths, capped = [0.0] * count, [0] * count, [False] * count
+    infos: list[dict[str, Any]] = [{}] * count
     everyone, finished, steps = list(range(size)), 0, 0
     for wave in range(0, count, size):
         episode = np.minimum(np.arange(wave, wave + size), count - 1)
@@ -64,7 +65,10 @@ def turns(
                     capped[wave + row] = lengths[wave + row] >= max_steps and not any(flags)
                     playing[row] = not (any(flags) or capped[wave + row])
                     finished, steps = finished + (not playing[row]), steps + 1
+                    if not playing[row]:
+                        infos[wave + row] = dict(envs.infos[row] or {})
             if lockstep and ended:
                 envs.reset(ended, [0] * len(ended))
             progress(finished, steps)
-    return np.array(returns), np.array(lengths), np.array(capped)
+    envs.note_successes(infos)
+    return np.array(returns), np.array(lengths), np.array(capped), infos

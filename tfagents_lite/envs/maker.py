@@ -1,7 +1,7 @@
 """Whatever a user passes as `env`, and how to get envs from it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -9,9 +9,11 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from tfagents_lite.envs import making
 from tfagents_lite.envs.classic import TWINS
+from tfagents_lite.envs.copying import copier
 from tfagents_lite.envs.environment import Environment
 from tfagents_lite.envs.pools import EnvPool, SerialPool, VectorPool
 from tfagents_lite.envs.processes import ProcessPool
+from tfagents_lite.envs.recipe import Recipe, select_keys
 from tfagents_lite.envs.tensors import TensorPool
 from tfagents_lite.envs.unsaved import require_saved
 from tfagents_lite.envs.wrappers import normalizer_warning
@@ -33,8 +35,8 @@ def canonical_id(name: str) -> str:
     return _find_twin(name) if name.lower().startswith("tf/") else making.find_spec(name).id
 
 
-def same_task_kwargs(env: Any, trained_on: str | None, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Training's `env_kwargs` if `env` names the same task or its twin; otherwise none."""
+def is_same_task(env: Any, trained_on: str | None) -> bool:
+    """Whether `env` names the task trained on, or its twin."""
     if isinstance(env, str):
         name = canonical_id(env)
     else:
@@ -43,15 +45,20 @@ def same_task_kwargs(env: Any, trained_on: str | None, kwargs: dict[str, Any]) -
             if hasattr(env, "step") and not isinstance(env, type)
             else getattr(env, "__name__", "")
         )
-    same = trained_on is not None and name.removeprefix("tf/") == trained_on.removeprefix("tf/")
-    return kwargs if same else {}
+    return trained_on is not None and name.removeprefix("tf/") == trained_on.removeprefix("tf/")
 
 
 class EnvMaker:
     """Holds exactly one of a TensorFlow env, a factory, single env objects, or a `VectorEnv`."""
 
-    def __init__(self, env: Any, kwargs: Mapping[str, Any] | None = None) -> None:
-        self.given, self.kwargs = env, dict(kwargs or {})
+    def __init__(
+        self, env: Any, kwargs: Mapping[str, Any] | None = None, recipe: Recipe | None = None
+    ) -> None:
+        self.given, self.kwargs, self.recipe = env, dict(kwargs or {}), recipe or Recipe()
+        self.recipe.require_code()
+        self.changes: list[tuple[str, str, Sequence[Any]]] = []
+        """What `agent.envs` has done, which an env that is made again must be told too."""
+        self.copy = copier(env)
         self.id: str | None = None
         self.tensor_env: Environment | None = None
         self.factory: making.Factory | None = None
@@ -71,8 +78,25 @@ class EnvMaker:
         maker = getattr(self.given, "__name__", "") if self._owned else ""
         kind = type(getattr(env, "unwrapped", env)).__name__
         self.name: str = self.id or (maker if maker.isidentifier() else kind)
-        self._inspect(env)
-        self.thread_free &= self.render_mode is None
+        self.title: str = self.id or getattr(getattr(env, "spec", None), "id", kind)
+        """What people call it. `name` tells two functions that make one kind of env apart."""
+        self._inspect(self._shaped(env))
+        own = any(wrapper.is_own for wrapper in self.recipe.wrappers)
+        self.thread_free &= self.render_mode is None and not own
+
+    def _shaped(self, env: Any) -> Any:
+        recipe = self.recipe
+        if isinstance(env, VectorEnv | Environment):
+            if recipe.wrappers or (recipe.reset_options and isinstance(env, Environment)):
+                raise EnvError(
+                    f"{'wrappers' if recipe.wrappers else 'reset_options'} cannot apply to "
+                    f"{self.name}. Give a Gymnasium id, one env, or a function that makes one."
+                )
+            return env
+        making.require_env(env)
+        if self.factory is not None:
+            self.factory = functools.partial(recipe.make, self.factory)
+        return recipe.wrap(env)
 
     def _by_id(self, name: str) -> Any:
         self.id = name
@@ -92,7 +116,8 @@ class EnvMaker:
             self.factory = None
             self.spaces = (env.single_observation_space, env.single_action_space)
             if type(env) is SyncVectorEnv:
-                self._objects = list(env.envs)  # Stepped directly, they can resume exactly.
+                # Stepped directly, they can resume exactly.
+                self._objects = list(map(self.recipe.wrap, env.envs))
             else:
                 self._vector = env
         else:
@@ -135,19 +160,20 @@ class EnvMaker:
         return self._owned or self.tensor_env is not None
 
     def task(self, frame_stack: int) -> Task:
-        return Task(*self.spaces, self.masked, frame_stack)
+        observations = select_keys(self.spaces[0], self.recipe.observation_keys, MASK)
+        return Task(observations, self.spaces[1], self.masked, frame_stack)
 
     def pool(self, size: int, subprocess: bool = False) -> EnvPool:
         """`size` envs, or the user's own if their number is fixed."""
         if self.tensor_env is not None:
             return TensorPool(self.tensor_env.batched(size))
         if self._vector is not None:
-            return VectorPool(self._vector, self.ask_for_mask)
+            return VectorPool(self._vector, self.ask_for_mask, self.recipe.reset_options)
         if self.factory is None:
             return SerialPool(self._objects, self.ask_for_mask, owned=False)
         if subprocess:
             self.close()
-            return ProcessPool(self.factory, size, self.ask_for_mask)
+            return ProcessPool(self.factory, size, self.ask_for_mask, self.changes)
         envs, self._objects = self._objects, []
         envs += [self.factory() for _ in range(size - len(envs))]
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < size:

@@ -10,7 +10,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from tfagents_lite.envs.atari import QuickLoad
-from tfagents_lite.envs.wrappers import LIFE_LOST, life_counter
+from tfagents_lite.envs.wrappers import LIFE_LOST, layers, life_counter
 from tfagents_lite.errors import EnvError, import_extra, missing_extra
 from tfagents_lite.spaces.fields import MASK
 
@@ -47,6 +47,7 @@ def find_spec(name: str) -> EnvSpec:
         return gymnasium.registry.get(wanted) or gymnasium.registry[known[wanted.lower()]]
     close = difflib.get_close_matches(wanted.lower(), known, 3)
     hint = f" Did you mean {' or '.join(known[key] for key in close)}?" if close else ""
+    hint += "" if module else f" If a package registers it, write package:{wanted}."
     raise EnvError(f"No Gymnasium env is registered as {wanted!r}.{hint}")
 
 
@@ -89,6 +90,11 @@ def _make_atari(spec: EnvSpec, kwargs: dict[str, Any]) -> gymnasium.Env:
 
 def require_env(env: Any) -> None:
     """Refuse anything that is not a single Gymnasium env, and say how to convert it."""
+    if hasattr(type(env), "agent_iter") or hasattr(env, "possible_agents"):
+        raise EnvError(
+            "This is a PettingZoo env, and multi-agent envs are not supported. To train one "
+            "player, write a Gymnasium env that plays the others inside its step."
+        )
     if any(base.__module__.split(".")[0] == "gym" for base in type(env).__mro__):
         raise old_gym_error("it derives from gym.Env")
     if not (callable(getattr(env, "reset", None)) and callable(getattr(env, "step", None))):
@@ -131,6 +137,19 @@ class Stepper:
         if not (isinstance(reply, tuple) and len(reply) == 2 and isinstance(reply[1], dict)):
             raise old_gym_error("reset did not return (observation, info)")
         return reply if self._mask is None else (reply[0], {**reply[1], MASK: self._mask()})
+
+    def access(self, request: tuple[str, str, Any]) -> Any:
+        """Get, set or call an attribute, on whichever wrapper has it."""
+        (kind, name, value), env = request, self.env
+        owner = next((layer for layer in layers(env) if hasattr(layer, name)), None)
+        if owner is None:
+            raise EnvError(
+                f"{type(getattr(env, 'unwrapped', env)).__name__} has no attribute {name!r}."
+            )
+        if kind == "set":
+            return setattr(owner, name, value)
+        found = getattr(owner, name)
+        return found(*value[0], **value[1]) if kind == "call" and callable(found) else found
 
     def _step_game(self, atari: Any, action: Any) -> tuple[Any, ...]:
         lives = atari.ale.lives()

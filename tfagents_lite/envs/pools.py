@@ -1,6 +1,7 @@
 """Several envs behind one interface, wherever they run."""
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from gymnasium.vector.utils import iterate
 
 from tfagents_lite.envs.making import Stepper
 from tfagents_lite.envs.wrappers import LIFE_LOST, life_counters, normalizers
-from tfagents_lite.errors import EnvError
+from tfagents_lite.errors import EnvError, UsageError
 from tfagents_lite.spaces.fields import MASK
 
 Reply = tuple[Any, ...]
@@ -29,6 +30,8 @@ class EnvPool:
     # A lockstep pool can only step all its envs, and seeds only their first episodes.
     lockstep = False
     info_keys: Sequence[str] = ()
+    # Whether all of each step's `info` is wanted, and not only the keys that are logged.
+    whole_info = False
 
     def start(self, seeds: Sequence[int]) -> Iterable[Reply]:
         """Reset every env, whatever it was doing."""
@@ -40,6 +43,12 @@ class EnvPool:
 
     def step(self, rows: Sequence[int], actions: Sequence[Any]) -> Iterable[Reply]:
         raise NotImplementedError
+
+    def access(self, kind: str, name: str, values: Sequence[Any]) -> list[Any]:
+        """`Stepper.access` on each env, with `values` repeated as far as needed."""
+        raise UsageError(
+            "A TensorFlow env is part of the compiled program. Use agent.configure(env_kwargs=...)."
+        )
 
     def close(self) -> None:
         """Close the envs, unless they are the user's."""
@@ -55,6 +64,10 @@ class SerialPool(EnvPool):
 
     def step(self, rows: Sequence[int], actions: Sequence[Any]) -> Iterator[Reply]:
         return (self.steppers[row].step(action) for row, action in zip(rows, actions, strict=True))
+
+    def access(self, kind: str, name: str, values: Sequence[Any]) -> list[Any]:
+        pairs = zip(self.steppers, itertools.cycle(values))
+        return [stepper.access((kind, name, value)) for stepper, value in pairs]
 
     def close(self) -> None:
         if self._owned:
@@ -75,7 +88,8 @@ class VectorPool(EnvPool):
 
     lockstep = True
 
-    def __init__(self, env: VectorEnv, ask_for_mask: bool) -> None:
+    def __init__(self, env: VectorEnv, ask_for_mask: bool, options: Any = None) -> None:
+        self._options = dict(options or {})
         self._env, self.size, self._ask_for_mask = env, env.num_envs, ask_for_mask
         base = env.unwrapped
         # Some vector envs share one metadata dict, so the attribute is the one to trust.
@@ -91,6 +105,8 @@ class VectorPool(EnvPool):
             raise _refusal(env, None, "its metadata does not name its autoreset_mode")
         if getattr(base, "batch_size", self.size) != self.size:
             raise _refusal(env, self._mode, "its batch_size steps only some envs at a time")
+        if self._same_step and options:
+            raise _refusal(env, self._mode, "its own resets would not get reset_options")
         if self._same_step and ask_for_mask:
             raise _refusal(env, self._mode, "action_masks() cannot be read before the reset")
         if self._mode == AutoresetMode.NEXT_STEP:
@@ -108,8 +124,22 @@ class VectorPool(EnvPool):
             layer = layer.env
 
     def _row_info(self, info: dict[str, Any], row: int) -> dict[str, Any]:
-        wanted = (key for key in (MASK, *self.info_keys) if key in info)
-        return {k: info[k][row] for k in wanted if f"_{k}" not in info or info[f"_{k}"][row]}
+        return {
+            key: self._row_info(x, row) if isinstance(x, dict) else x[row]
+            for key, x in info.items()
+            if isinstance(x, dict | tuple | list) or np.ndim(x)
+            if key[:1] != "_" and (f"_{key}" not in info or info[f"_{key}"][row])
+        }
+
+    def access(self, kind: str, name: str, values: Sequence[Any]) -> list[Any]:
+        base: Any = self._env.unwrapped
+        if not self._standard:
+            raise UsageError(f"{type(base).__name__} gives no access to its single envs.")
+        if kind == "set":
+            base.get_attr(name)  # Raises for a misspelt name, which set_attr would accept.
+            return [base.set_attr(name, list(values) if values[1:] else [values[0]] * self.size)]
+        arguments, options = values[0] if kind == "call" else ((), {})
+        return list(base.call(name, *arguments, **options))
 
     def _split(self, observation: Any, info: dict[str, Any]) -> list[Reply]:
         if any(self._counts_lives) and "lives" in info:
@@ -121,12 +151,14 @@ class VectorPool(EnvPool):
 
     def start(self, seeds: Sequence[int]) -> list[Reply]:
         seed: Any = list(seeds) if self._standard else seeds[0]
-        return self._split(*self._env.reset(seed=seed))
+        return self._split(*self._env.reset(seed=seed, options=dict(self._options) or None))
 
     def reset(self, rows: Sequence[int], seeds: Sequence[int]) -> list[Reply]:
         if not self._same_step:
             ended = np.isin(np.arange(self.size), rows)
-            self._restarted = self._split(*self._env.reset(options={"reset_mask": ended}))
+            self._restarted = self._split(
+                *self._env.reset(options={**self._options, "reset_mask": ended})
+            )
         return [self._restarted[row] for row in rows]
 
     def _step_games(self, batch: np.ndarray) -> tuple[Any, ...]:

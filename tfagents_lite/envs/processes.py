@@ -104,10 +104,12 @@ def _stop_all(children: list[_Child], patience: float = _CLOSE_SECONDS) -> None:
 
 
 class ProcessPool(EnvPool):
-    def __init__(self, factory: Factory, size: int, ask_for_mask: bool) -> None:
+    def __init__(
+        self, factory: Factory, size: int, ask_for_mask: bool, changes: Sequence[Any] = ()
+    ) -> None:
         if os.name != "posix":
             raise EnvError("subprocess=True needs Linux, macOS or WSL. Use workers=N instead.")
-        self.size = size
+        self.size, self._changes = size, changes
         self._greeting = (list(sys.path), pickle_factory(factory), ask_for_mask)
         self._children: list[_Child] = []
         weakref.finalize(self, _stop_all, self._children)
@@ -119,8 +121,12 @@ class ProcessPool(EnvPool):
                     self._children.extend(_Child(index) for index in range(self.size))
                 for child in self._children:
                     child.send(self._greeting)
+                for change in self._changes:
+                    self.access(*change)
             for row, argument in zip(rows, arguments, strict=True):
-                self._children[row].send((method, argument, tuple(self.info_keys)))
+                self._children[row].send(
+                    (method, argument, None if self.whole_info else tuple(self.info_keys))
+                )
             return [self._children[row].receive() for row in rows]
         except BaseException:
             # Replies may still be on their way, so the next reset starts new processes.
@@ -132,6 +138,14 @@ class ProcessPool(EnvPool):
 
     def step(self, rows: Sequence[int], actions: Sequence[Any]) -> list[Reply]:
         return self._ask("step", rows, actions)
+
+    def access(self, kind: str, name: str, values: Sequence[Any]) -> list[Any]:
+        requests = [(kind, name, values[row % len(values)]) for row in range(self.size)]
+        replies = self._ask("access", range(self.size), requests)
+        for _, error in replies:
+            if error is not None:
+                raise error
+        return [result for result, _ in replies]
 
     def close(self) -> None:
         _stop_all(self._children)

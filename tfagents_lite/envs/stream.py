@@ -5,6 +5,7 @@ import struct
 import numpy as np
 
 from tfagents_lite.envs.batch import EnvBatch, Totals, views
+from tfagents_lite.envs.wrappers import success_in
 from tfagents_lite.seeds import derive_seed
 from tfagents_lite.spaces.task import Arrays
 
@@ -29,7 +30,8 @@ class EpisodeStream:
         # Each env's actions in its present episode, at `_action_bytes` bytes each.
         self._actions = [bytearray() for _ in self._rows]
         self._action_bytes = 0
-        self._finished: list[tuple[float, int]] = []
+        self._finished: list[tuple[float, int, bool | None]] = []
+        self._has_success = False
         self._signals = struct.Struct(f"{3 * envs.size}f")
         self.result_size = 2 * envs.packed.size + 3 * envs.size
 
@@ -66,7 +68,8 @@ class EpisodeStream:
             ends.append(terminated or truncated)
             if terminated or truncated:
                 ended.append(row)
-                self._finished.append((self._returns[row], self._lengths[row]))
+                success = success_in(envs.infos[row])
+                self._finished.append((self._returns[row], self._lengths[row], success))
             elif self._record and self._lengths[row] <= LONGEST_RECORD:
                 self._actions[row] += taken[row * width : (row + 1) * width]
         if ended or envs.lost_life:
@@ -89,9 +92,13 @@ class EpisodeStream:
         """The sum and count of everything to log since the last call."""
         totals = self.envs.drain_info()
         if self._finished:
-            returns, lengths = zip(*self._finished, strict=True)
+            returns, lengths, successes = zip(*self._finished, strict=True)
             totals["train/return"] = (sum(returns), len(returns))
             totals["train/length"] = (sum(lengths), len(lengths))
+            # Some envs set the key only when they succeed.
+            self._has_success |= any(success is not None for success in successes)
+            if self._has_success:
+                totals["train/success"] = (sum(map(bool, successes)), len(successes))
         self._finished = []
         return totals
 

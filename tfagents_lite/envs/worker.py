@@ -11,7 +11,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from tfagents_lite.envs.making import Stepper
-from tfagents_lite.envs.wrappers import LIFE_LOST
+from tfagents_lite.envs.wrappers import LIFE_LOST, SUCCESS
+from tfagents_lite.errors import EnvError
 from tfagents_lite.spaces.fields import MASK
 
 # Schedulers send these to every process of a job. The parent still needs its envs to finish
@@ -47,6 +48,24 @@ def _report(error: BaseException) -> tuple[str, Any]:
     return "error", (portable, "".join(traceback.format_exception(error)))
 
 
+def _can_send(value: Any) -> bool:
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return False
+    return True
+
+
+def _access(stepper: Stepper, request: Any) -> tuple[Any, BaseException | None]:
+    """The result, or else the error. A mistake here must not cost the episode in progress."""
+    try:
+        result = stepper.access(request)
+        pickle.dumps(result)
+    except Exception as error:
+        return None, error if _can_send(error) else EnvError(str(error))
+    return result, None
+
+
 def serve(connection: Connection) -> None:
     sys.path[:], recipe, ask_for_mask = connection.recv()
     stepper = Stepper(pickle.loads(recipe)(), ask_for_mask)
@@ -54,9 +73,13 @@ def serve(connection: Connection) -> None:
     try:
         while (request := connection.recv()) is not None:
             method, argument, keys = request
+            if method == "access":
+                connection.send(("ok", _access(stepper, argument)))
+                continue
             *values, info = getattr(stepper, method)(argument)
             # The rest of `info` may be large, or impossible to send.
-            wanted = {key: info[key] for key in (MASK, LIFE_LOST, *keys) if key in info}
+            keys = filter(lambda key: _can_send(info[key]), info) if keys is None else keys
+            wanted = {key: info[key] for key in (MASK, LIFE_LOST, *SUCCESS, *keys) if key in info}
             connection.send(("ok", (*values, wanted)))
     finally:
         getattr(stepper.env, "close", lambda: None)()

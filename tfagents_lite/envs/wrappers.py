@@ -1,19 +1,31 @@
 """The Gymnasium wrappers that the library must know about. Subprocesses import this."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 # Set in `info` by a step that costs a life, where the user wants that to end an episode.
 LIFE_LOST = "tfagents_lite/life_lost"
+# The keys of `info` by which an env says that an episode succeeded.
+SUCCESS = ("is_success", "success")
 # Wrappers with running statistics: the attribute that holds them, and the setting to use instead.
 _NORMALIZERS = {
     "NormalizeObservation": ("obs_rms", "normalize_observations"),
     "NormalizeReward": ("return_rms", "normalize_rewards"),
 }
+
+
+def success_in(info: Any) -> bool | None:
+    return next((bool(np.all(info[key])) for key in SUCCESS if info and key in info), None)
+
+
+def success_rate(infos: Sequence[Any]) -> float | None:
+    found = list(map(success_in, infos))
+    return None if set(found) <= {None} else sum(map(bool, found)) / len(found)
 
 
 def layers(env: Any) -> Iterator[Any]:

@@ -62,6 +62,12 @@ class Actor:
         output = policy.output_of(fields)[0] if weights is None else self._rowwise(fields, weights)
         return self._head.to_env(self._head.best(output, policy.mask_of(fields)))
 
+    def sample(self, fields: Tensors, key: tf.Tensor) -> tf.Tensor:
+        """A draw from a stochastic policy, for the env, with no other exploration."""
+        output, mask = self.policy.output_of(fields)[0], self.policy.mask_of(fields)
+        noise = self._head.noise([tf.shape(output)[0]], key)
+        return self._head.to_env(self._head.sample(output, mask, noise))
+
     def _rowwise(self, fields: Tensors, weights: Sequence[tf.Tensor]) -> tf.Tensor:
         policy = self.policy
 

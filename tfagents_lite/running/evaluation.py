@@ -1,18 +1,20 @@
 """Scoring a policy on fresh episodes."""
 
 import dataclasses
+import itertools
 import secrets
 import warnings
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import numpy as np
 
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.episodes import play
 from tfagents_lite.envs.maker import EnvMaker
+from tfagents_lite.envs.wrappers import success_rate
 from tfagents_lite.errors import SpaceError
-from tfagents_lite.reporting.progress import EpisodeProgress, to_stderr
+from tfagents_lite.reporting.progress import EpisodeProgress, score_text, to_stderr
 from tfagents_lite.seeds import derive_seed
 from tfagents_lite.spaces.task import Arrays, Task
 from tfagents_lite.values import whole_number
@@ -21,15 +23,22 @@ from tfagents_lite.values import whole_number
 ENDLESS_AFTER = 30_000
 _SIDE_BY_SIDE = 20
 
-Act = Callable[[Arrays], np.ndarray]
+# From observations to the best actions, or with the number of a draw to sampled ones.
+Act = Callable[[Arrays, int | None], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Evaluation:
-    """The raw return and the length of each episode."""
+    """The raw return and the length of each episode, and its last `info`."""
 
     returns: np.ndarray
     lengths: np.ndarray
+    infos: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    @property
+    def success_rate(self) -> float | None:
+        """The share of episodes whose `is_success` or `success` was true; None if none had it."""
+        return success_rate(self.infos)
 
     @property
     def mean_return(self) -> float:
@@ -40,9 +49,14 @@ class Evaluation:
         return float(self.returns.std())
 
     def __repr__(self) -> str:
+        mean, std, rate = (
+            score_text(self.mean_return),
+            score_text(self.std_return),
+            self.success_rate,
+        )
+        more = "" if rate is None else f", success_rate={score_text(rate)}"
         return (
-            f"Evaluation(mean_return={self.mean_return:.2f}, std_return={self.std_return:.2f}, "
-            f"episodes={len(self.returns)})"
+            f"Evaluation(mean_return={mean}, std_return={std}{more}, episodes={len(self.returns)})"
         )
 
 
@@ -53,6 +67,14 @@ class Best:
     mean_return: float
     steps: int
     weights: list[np.ndarray] = dataclasses.field(repr=False)
+
+
+def draws_for(seed: int, deterministic: bool) -> Iterator[int | None]:
+    return (
+        itertools.repeat(None)
+        if deterministic
+        else itertools.count(derive_seed(seed, "draws") << 31)
+    )
 
 
 def require_same_task(task: Task, maker: EnvMaker) -> Task:
@@ -87,6 +109,7 @@ class Evaluator:
         episodes: int = 10,
         seed: int | None = None,
         max_steps: int | None = None,
+        deterministic: bool = True,
         stop: Callable[[], bool] = lambda: False,
         report: Callable[[str], None] = to_stderr,
     ) -> Evaluation:
@@ -101,10 +124,12 @@ class Evaluator:
         if self._envs is None or self._envs.size != size:
             self._release()
             self._envs = EnvBatch(self._maker.pool(size, self._subprocess), self._task)
+            self._envs.pool.whole_info = True
         seeds = [derive_seed(seed, "evaluate", episode) for episode in range(episodes)]
         progress = EpisodeProgress("evaluating", episodes, report)
-        returns, lengths, capped = play(
-            self._envs, lambda seen, *_: self._act(seen), seeds, limit, stop, progress
+        draws = draws_for(seed, deterministic)
+        returns, lengths, capped, infos = play(
+            self._envs, lambda seen, *_: self._act(seen, next(draws)), seeds, limit, stop, progress
         )
         if capped.any() and max_steps is None:
             warnings.warn(
@@ -112,7 +137,9 @@ class Evaluator:
                 "were cut there. Pass max_steps to choose the cap.",
                 stacklevel=3,
             )
-        self._note(result := Evaluation(returns, lengths))
+        result = Evaluation(returns, lengths, infos)
+        if deterministic:
+            self._note(result)
         return result
 
     def _release(self) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from tfagents_lite.compute import metrics
@@ -22,11 +23,18 @@ _SECONDS_PER_CALL = 0.25
 _MOST_GROWTH = 16
 
 
-def default_epoch(steps: int) -> int:
-    """About a hundredth of `steps`, as a round number."""
+def default_epoch(steps: int, periods: Sequence[int | None] = ()) -> int:
+    """About a hundredth of `steps`: a round number, or a divisor of the callbacks' `periods`."""
     wanted = max(steps / 100, 1000)
     unit = 10 ** math.floor(math.log10(wanted))
-    return int(max(m * unit for m in (1, 2, 5) if m * unit <= wanted))
+    usual = int(max(m * unit for m in (1, 2, 5) if m * unit <= wanted))
+    given = [period for period in periods if period]
+    if not given:
+        return usual
+    # If they have next to nothing in common, the first decides.
+    period = math.gcd(*given) if 10 * math.gcd(*given) >= min(given) else given[0]
+    least = -(-period // usual)
+    return period // next((n for n in range(least, 4 * least) if period % n == 0), 1)
 
 
 class Fit:
@@ -45,7 +53,8 @@ class Fit:
         if in_graph and self._hooks.info_keys:
             raise SettingsError("info_keys needs a Gymnasium env: a TensorFlow env has no info.")
         self._last = last_step
-        self._period = default_epoch(last_step - agent.steps)
+        parts.envs.warn_of_lost_changes()
+        self._period = default_epoch(last_step - agent.steps, [x.every for x in self._hooks.ours])
         if steps_per_epoch is not None:
             self._period = whole_number("steps_per_epoch", steps_per_epoch)
         self._steps, self._stride, self._calls = agent.steps, 1, 0
@@ -92,7 +101,7 @@ class Fit:
         agent, hooks = self._agent, self._hooks
         logs: dict[str, float] = {}
         if self._verbose:
-            task = f"{type(agent).__name__} on {self._parts.envs.name}"
+            task = f"{type(agent).__name__} on {self._parts.envs.title}"
             title = f"{task}, seed {agent.seed}, on {agent.device}"
             title += f", stepping envs {self._parts.describe_loop()}"
             self._display = Display(title, agent.steps, self._last, plain=self._verbose == 2)

@@ -14,6 +14,8 @@ class Callback(keras.callbacks.Callback):
 
     # Those that add logs run before Keras's and the user's, and those that store them after.
     turn = 0
+    # The steps between its actions, if the user chose them. Epochs are made to fit.
+    every: int | None = None
     tags: Sequence[str] = ()
     info_keys: Sequence[str] = ()
     # Whether it has work left from the epoch at which an earlier `fit` was stopped.
@@ -64,7 +66,9 @@ class Hooks:
     ) -> None:
         """`tags` are those that the agent can log, whether or not it did in this epoch."""
         added = [tag for callback in self.ours for tag in callback.tags]
-        blank = dict.fromkeys(["train/return", "train/length", *tags, *added], math.nan)
+        blank = dict.fromkeys(
+            ["train/return", "train/length", "train/success", *tags, *added], math.nan
+        )
         for callback in self.ours if only_ours else self.all:
             # Keras's CSVLogger drops every key that its first row lacked.
             needs_columns = isinstance(callback, keras.callbacks.CSVLogger) or (

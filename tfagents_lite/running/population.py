@@ -107,7 +107,7 @@ def play_in_envs(
         seen[:] = [sum(seen, result["moments"])]
         return np.asarray(result["action"])
 
-    returns, lengths, _ = play(envs, choose, [seeds[row] for row in rows], max_steps, stop)
+    returns, lengths, *_ = play(envs, choose, [seeds[row] for row in rows], max_steps, stop)
     return Played(returns, lengths, seen[0])
 
 
@@ -161,5 +161,5 @@ class BridgedPopulation:
             carry[:] = self._program(*carry)
 
         self._relay.run(program)
-        returns, lengths, _ = self._scores
+        returns, lengths, *_ = self._scores
         return Played(returns, lengths, carry[1].numpy())

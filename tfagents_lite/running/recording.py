@@ -14,7 +14,7 @@ from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.pools import SerialPool
 from tfagents_lite.errors import EnvError, SettingsError
 from tfagents_lite.files import atomic_write
-from tfagents_lite.running.evaluation import ENDLESS_AFTER, Act, require_same_task
+from tfagents_lite.running.evaluation import ENDLESS_AFTER, Act, draws_for, require_same_task
 from tfagents_lite.seeds import derive_seed
 from tfagents_lite.spaces.task import Task
 
@@ -58,15 +58,19 @@ class Recorder:
         self.fps = float(self._env.metadata.get("render_fps") or 30) / (4 if maker.atari else 1)
         self.returns: list[float] = []
 
-    def frames(self, episodes: int, seed: int, max_steps: int | None = None) -> Iterator[Any]:
+    def frames(
+        self, episodes: int, seed: int, max_steps: int | None = None, deterministic: bool = True
+    ) -> Iterator[Any]:
         """Play, and yield a picture before each step. `returns` has each episode's so far."""
-        self.returns = []
+        self.returns, draws = [], draws_for(seed, deterministic)
         for episode in range(episodes):
             self._envs.start([derive_seed(seed, "evaluate", episode)])
             self.returns.append(0.0)
             for _ in range(max_steps or self._maker.time_limit or ENDLESS_AFTER):
                 yield self._env.render() if self._mode == "rgb_array" else None
-                ((reward, *flags),) = self._envs.step([0], self._act(self._envs.observation))
+                ((reward, *flags),) = self._envs.step(
+                    [0], self._act(self._envs.observation, next(draws))
+                )
                 self.returns[-1] += reward
                 if any(flags):
                     break

@@ -1,19 +1,22 @@
 """Acting with an exported policy, from a folder or through a server."""
 
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import gymnasium
 import numpy as np
 
-from tfagents_lite.envs.maker import EnvMaker, same_task_kwargs
+from tfagents_lite.envs.maker import EnvMaker, is_same_task
+from tfagents_lite.envs.recipe import Recipe
 from tfagents_lite.envs.unsaved import Unsaved, fill_in
 from tfagents_lite.errors import FormatError, NotFoundError, SettingsError, SpaceError, UsageError
 from tfagents_lite.running.evaluation import Evaluation
 from tfagents_lite.running.player import Player
 from tfagents_lite.serving.converted import Converted
-from tfagents_lite.serving.extras import env_kwargs_in, read_card
+from tfagents_lite.serving.extras import env_kwargs_in, read_card, recipe_in
 from tfagents_lite.serving.litert_runtime import LiteRtRuntime
 from tfagents_lite.serving.onnx_runtime import OnnxRuntime
 from tfagents_lite.serving.rest import Server
@@ -38,13 +41,21 @@ class ExportedPolicy(Player):
         raise NotImplementedError
 
     def _env_for(
-        self, env: Any, extra: Mapping[str, Any], kwargs: Mapping[str, Any] | None = None
+        self,
+        env: Any,
+        extra: Mapping[str, Any],
+        kwargs: Mapping[str, Any] | None = None,
+        **shaping: Any,
     ) -> tuple[EnvMaker, Task]:
         """Any `kwargs` take the place of training's."""
         raise NotImplementedError
 
     def act(self, observation: Any, action_mask: Any = None, deterministic: bool = True) -> Any:
         """One action for one raw observation. `deterministic=False` uses the `sample` signature."""
+        inputs = self._inputs(observation, action_mask, batched=False)
+        return self._member(self._choose(inputs, deterministic)[0])
+
+    def _choose(self, inputs: Arrays, deterministic: bool) -> np.ndarray:
         if not deterministic and "sample" not in self._run.signatures:
             if isinstance(self._run, Converted):
                 raise UsageError(
@@ -52,10 +63,7 @@ class ExportedPolicy(Player):
                     "export a stochastic policy with format='savedmodel'."
                 )
             raise UsageError("This policy is deterministic, so it cannot sample.")
-        inputs = self._inputs(observation, action_mask, batched=False)
-        return self._member(
-            self._run("serving_default" if deterministic else "sample", inputs)["action"][0]
-        )
+        return self._run("serving_default" if deterministic else "sample", inputs)["action"]
 
     def _member(self, action: np.ndarray) -> Any:
         return int(action) if action.ndim == 0 and action.dtype.kind == "i" else np.asarray(action)
@@ -64,8 +72,8 @@ class ExportedPolicy(Player):
         """The outputs of the `details` signature, for a batch of raw observations."""
         return self._run("details", self._inputs(observations, action_mask, batched=True))
 
-    def _best_actions(self, task: Task, fields: Arrays) -> np.ndarray:
-        return self._run("serving_default", to_wire(task, fields))["action"]
+    def _actions(self, task: Task, fields: Arrays, draw: int | None) -> np.ndarray:
+        return self._choose(to_wire(task, fields), draw is None)
 
     def evaluate(
         self,
@@ -74,14 +82,19 @@ class ExportedPolicy(Player):
         seed: int | None = None,
         max_steps: int | None = None,
         env_kwargs: Mapping[str, Any] | None = None,
+        deterministic: bool = True,
+        options: Mapping[str, Any] | None = None,
+        wrappers: Any = None,
     ) -> Evaluation:
         """Score the policy as `Agent.evaluate` does; one seed gives both the same episodes.
 
         For the env that a folder's policy was trained on, `env_kwargs` defaults to training's.
-        If some of those could not be stored, pass just them; the others are kept.
+        If some of those could not be stored, pass just them; the others are kept. Training's
+        `wrappers` apply too, and must be given again if any is your own. Samples ignore `seed`.
         """
-        with self._evaluator(*self._env_for(env, {}, env_kwargs)) as evaluator:
-            return evaluator.run(episodes, seed, max_steps)
+        where = self._env_for(env, {}, env_kwargs, options=options, wrappers=wrappers)
+        with self._evaluator(*where) as evaluator:
+            return evaluator.run(episodes, seed, max_steps, deterministic)
 
     def close(self) -> None:
         self._run.close()
@@ -116,9 +129,15 @@ class _FolderPolicy(ExportedPolicy):
         return self._task.actions.member(action)
 
     def _env_for(
-        self, env: Any, extra: Mapping[str, Any], kwargs: Mapping[str, Any] | None = None
+        self,
+        env: Any,
+        extra: Mapping[str, Any],
+        kwargs: Mapping[str, Any] | None = None,
+        **shaping: Any,
     ) -> tuple[EnvMaker, Task]:
-        trained = same_task_kwargs(env, self.card["env"], env_kwargs_in(self.card))
+        same = is_same_task(env, self.card.get("env_maker", self.card["env"]))
+        trained, recipe = env_kwargs_in(self.card) if same else {}, recipe_in(self.card)
+        recipe = recipe.but(None if same else {}).but(**shaping)
         if kwargs is None:
             # The command line passes the user's kwargs as `extra`, beside any render_mode.
             kwargs = fill_in(trained, extra) if extra.keys() - {"render_mode"} else trained
@@ -126,7 +145,7 @@ class _FolderPolicy(ExportedPolicy):
             raise SettingsError(f"env_kwargs must be a dict, not {kwargs!r:.60}.")
         elif any(isinstance(value, Unsaved) for value in trained.values()):
             kwargs = fill_in(trained, kwargs)
-        return EnvMaker(env, {**kwargs, **extra}), self._task
+        return EnvMaker(env, {**kwargs, **extra}, recipe), self._task
 
 
 def _leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -172,17 +191,30 @@ class _ServedPolicy(ExportedPolicy):
                 raise SpaceError(f"{name} holds values that are not {dtype}.")
         return inputs
 
-    def _best_actions(self, task: Task, fields: Arrays) -> np.ndarray:
-        actions = super()._best_actions(task, fields)
+    def _actions(self, task: Task, fields: Arrays, draw: int | None) -> np.ndarray:
+        actions = super()._actions(task, fields, draw)
         for action in actions:
             task.actions.encode(action)  # Raises if the model was made for another action space.
         return actions
 
     def _env_for(
-        self, env: Any, extra: Mapping[str, Any], kwargs: Mapping[str, Any] | None = None
+        self,
+        env: Any,
+        extra: Mapping[str, Any],
+        kwargs: Mapping[str, Any] | None = None,
+        **shaping: Any,
     ) -> tuple[EnvMaker, Task]:
-        maker = EnvMaker(env, {**(kwargs or {}), **extra})
+        maker = EnvMaker(env, {**(kwargs or {}), **extra}, Recipe().but(**shaping))
         wanted = {name: shape for name, (_, shape) in self._run.inputs.items()}
+        if isinstance(space := maker.spaces[0], gymnasium.spaces.Dict):
+            # Training may have left some keys out.
+            names = {key: tensor_names([(key,)])[0] for key in space}
+            keys = [
+                k
+                for k, name in names.items()
+                if any(f"{x}_".startswith(f"{name}_") for x in wanted)
+            ]
+            maker.recipe = dataclasses.replace(maker.recipe, observation_keys=keys or None)
         stacks = {shape[0] for shape in wanted.values() if shape}
         for task in map(maker.task, sorted({1, *stacks})):
             if {field.name: field.shape for field in task.fields} == wanted:

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.checkpoints.plain import from_json
 from tfagents_lite.checkpoints.settings import decode_settings
+from tfagents_lite.envs.recipe import Recipe, read_wrappers
 from tfagents_lite.envs.unsaved import ALL, Unsaved
 from tfagents_lite.errors import FormatError
 from tfagents_lite.spaces.task import Task
@@ -94,7 +96,7 @@ def read_card(version: Path) -> tuple[dict[str, Any], Task]:
             for key, kind in _CARD_TYPES.items():
                 if not isinstance(card[key], kind):
                     raise TypeError(f"{key} is {card[key]!r:.40}")
-            env_kwargs_in(card)
+            env_kwargs_in(card), recipe_in(card)
             return card, Task.rebuild(card["spaces"])
     except FileNotFoundError:
         raise FormatError(
@@ -107,6 +109,13 @@ def read_card(version: Path) -> tuple[dict[str, Any], Task]:
     raise FormatError(
         f"{path} has the newer format {card['format_version']}. Upgrade tfagents_lite."
     )
+
+
+def recipe_in(card: Mapping[str, Any]) -> Recipe:
+    """How training shaped its env. Older cards have none."""
+    stored = from_json(dict(card.get("env_recipe", {})))
+    options, keys = stored.get("reset_options"), stored.get("observation_keys")
+    return Recipe(read_wrappers(stored.get("wrappers")), None, keys).but(options)
 
 
 def env_kwargs_in(card: Mapping[str, Any]) -> dict[str, Any]:

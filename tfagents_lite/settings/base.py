@@ -14,9 +14,11 @@ from tfagents_lite.settings.types import (
     Fixed,
     Free,
     JitChoice,
+    Keys,
     Kind,
     OptimizerChoice,
     Rate,
+    Wrappers,
 )
 from tfagents_lite.values import Count, Flag, Positive, Sizes, Whole, Word
 
@@ -52,6 +54,9 @@ class AgentSettings(pydantic.BaseModel):
 
     num_envs: Converted[Count] = 1
     env_kwargs: Converted[dict[str, Any]] = pydantic.Field(default_factory=dict)
+    wrappers: Converted[Wrappers] = pydantic.Field(default_factory=list)
+    reset_options: Converted[dict[str, Any] | None] = None
+    observation_keys: Fixed[Keys] = None
     frame_stack: Fixed[Count] = 1
     subprocess: Converted[Flag] = False
     env_thread: Free[Annotated[Literal["auto", "caller", "any"], Word]] = "auto"

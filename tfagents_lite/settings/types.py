@@ -8,6 +8,7 @@ import keras
 from pydantic import BeforeValidator, PlainValidator
 
 from tfagents_lite import schedules
+from tfagents_lite.envs.recipe import read_wrappers
 from tfagents_lite.networks.optimizers import OPTIMIZERS
 from tfagents_lite.schedules import Schedule
 from tfagents_lite.values import Word
@@ -79,6 +80,16 @@ def _jit(value: Any) -> Any:
     return words[str(value).strip().lower()]
 
 
+def _keys(value: Any) -> tuple[str, ...] | None:
+    if isinstance(value, str):
+        value = [key for part in value.strip(" []()").split(",") if (key := part.strip(" \"'"))]
+    if value is not None and not (isinstance(value, list | tuple) and value):
+        raise ValueError("expected a list of keys")
+    return value and tuple(value)
+
+
+Keys = Annotated[Any, PlainValidator(_keys)]
+Wrappers = Annotated[Any, PlainValidator(read_wrappers)]
 ScheduledFraction = Annotated[float | Schedule, PlainValidator(_scheduled(1))]
 Scheduled = Annotated[float | Schedule, PlainValidator(_scheduled(float("inf")))]
 Rate = Annotated[Any, PlainValidator(_rate)]

@@ -1,7 +1,9 @@
 """A task's observation and action spaces, as named arrays."""
 
+import contextlib
 import keyword
 import re
+import shlex
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -39,6 +41,19 @@ def _leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces
         yield path, space
     else:
         raise unsupported(space, "observation" + "".join(f"[{key!r}]" for key in path))
+
+
+def _advice_on_keys(space: spaces.Space) -> str:
+    usable = []
+    for key, part in space.items() if isinstance(space, spaces.Dict) else ():
+        with contextlib.suppress(SpaceError):
+            usable += [key] if list(_leaves(part)) and key != MASK else []
+    if not usable:
+        return ""
+    return (
+        f" To leave it out, give observation_keys={usable}, or on the command line "
+        f"--set {shlex.quote('observation_keys=' + ','.join(map(str, usable)))}"
+    )
 
 
 def tensor_names(paths: list[Path]) -> list[str]:
@@ -94,7 +109,10 @@ class Task:
         self.env_space, self.frame_stack = observation_space, frame_stack
         self.actions = Actions(action_space)
         keyed = isinstance(observation_space, spaces.Dict) and MASK in observation_space.spaces
-        leaves = [leaf for leaf in _leaves(observation_space) if leaf[0][:1] != (MASK,)]
+        try:
+            leaves = [leaf for leaf in _leaves(observation_space) if leaf[0][:1] != (MASK,)]
+        except SpaceError as error:
+            raise SpaceError(f"{error}{_advice_on_keys(observation_space)}") from None
         if not leaves:
             raise SpaceError(f"The observation space {observation_space} has nothing to observe.")
         names = tensor_names([path for path, _ in leaves])
