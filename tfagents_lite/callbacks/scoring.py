@@ -2,23 +2,38 @@
 
 import contextlib
 import dataclasses
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.envs.episodes import StoppedError
 from tfagents_lite.errors import SettingsError
+from tfagents_lite.reporting.progress import score_text
 from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator
 from tfagents_lite.running.hooks import Callback
 from tfagents_lite.seeds import derive_seed
 from tfagents_lite.values import whole_number
 
+# By this share of the larger of the two, a greedy score is far below training's.
+_FAR_BELOW = 0.5
+
+
+def _scores(result: Evaluation) -> dict[str, float]:
+    scores = {
+        "eval/return": result.mean_return,
+        "eval/return_std": result.std_return,
+        "eval/length": float(result.lengths.mean()),
+    }
+    return scores if result.success_rate is None else scores | {"eval/success": result.success_rate}
+
 
 class Evaluate(Periodic):
-    """Score the deterministic policy in envs of its own, and keep the best as `agent.best`.
+    """Score the policy in envs of its own, and keep the best as `agent.best`.
 
-    It logs `eval/return`, `eval/return_std` and `eval/length`. Every evaluation plays the
-    same episodes, and of equal scores the latest counts as best. A best that comes from
-    elsewhere, such as an earlier `fit` or another `Evaluate`, is scored again first.
+    It logs `eval/return`, `eval/return_std`, `eval/length` and, if the env tells, `eval/success`.
+    Every evaluation plays the same episodes. Ties go to the higher return, and then to the
+    latest. A best from elsewhere, such as an earlier `fit`, is scored again first.
 
     Args:
         env: Where to play. By default, new copies of the agent's env.
@@ -26,10 +41,15 @@ class Evaluate(Periodic):
         episodes: How many to play each time.
         max_steps: Cuts each episode, as in `Agent.evaluate`.
         restore_best_weights: When `fit` ends, put the best weights back into the agent.
+        deterministic: False samples the actions, if the policy is stochastic.
+        options: Passed to `reset`, in place of the setting `reset_options`.
+        monitor: The tag by which the best is chosen.
+        mode: Whether its `"max"` or its `"min"` is best. By default the highest return or
+            success, and the lowest length or deviation.
     """
 
     turn = -2
-    tags = ("eval/return", "eval/return_std", "eval/length")
+    tags = ("eval/return", "eval/return_std", "eval/length", "eval/success")
 
     def __init__(
         self,
@@ -38,8 +58,23 @@ class Evaluate(Periodic):
         episodes: int = 10,
         max_steps: int | None = None,
         restore_best_weights: bool = False,
+        deterministic: bool = True,
+        options: Mapping[str, Any] | None = None,
+        monitor: str = "eval/return",
+        mode: str | None = None,
     ) -> None:
         super().__init__(every)
+        self.deterministic, self.options = deterministic, options
+        self.monitor = "eval/" + str(monitor).strip().lower().removeprefix("eval/")
+        if self.monitor not in self.tags or mode not in (None, "max", "min"):
+            raise SettingsError(
+                f"Evaluate keeps the best by one of {', '.join(self.tags)}, at its 'max' or "
+                f"'min'; not by {monitor!r} at {mode!r}."
+            )
+        usual = "max" if self.monitor in ("eval/return", "eval/success") else "min"
+        self._sign = 1 if (mode or usual) == "max" else -1
+        self._ranks: dict[str, tuple[float, float]] = {}
+        self._greedy_and_training: tuple[float, float] | None = None
         self.env, self.episodes = env, whole_number("episodes", episodes)
         self.max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
         self.restore_best_weights = restore_best_weights
@@ -51,12 +86,16 @@ class Evaluate(Periodic):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin()
+        if not (self.deterministic or self.model.policy.head.stochastic):
+            name = type(self.model).__name__
+            raise SettingsError(f"{name}'s policy is deterministic, so Evaluate cannot sample it.")
+        self._greedy_and_training, self._played, self._seen_monitor = None, False, False
         self._open()
         self.overdue = self.model.unscored_step == self.model.steps
 
     def _open(self) -> None:
         self.release()
-        self._evaluator = self.model.evaluator(self.env)
+        self._evaluator = self.model.evaluator(self.env, options=self.options)
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if not (self._due(self.params["steps_per_epoch"]) or self.overdue):
@@ -65,9 +104,9 @@ class Evaluate(Periodic):
         # Stays set if the evaluation is cut short, so that the next fit makes up for it.
         agent.unscored_step, self.overdue = agent.steps, False
         with contextlib.suppress(StoppedError):
-            result = self._compete()
-            scores = (result.mean_return, result.std_return, float(result.lengths.mean()))
-            logs.update(zip(self.tags, scores, strict=True))
+            logs.update(_scores(self._compete()))
+            if "train/return" in logs and self.env is None and self.options is None:
+                self._greedy_and_training = logs["eval/return"], logs["train/return"]
             agent.unscored_step = None
 
     def _compete(self) -> Evaluation:
@@ -75,9 +114,13 @@ class Evaluate(Periodic):
         agent = self.model
         self.rescore_best()
         result = self._play()
-        if agent.best is None or result.mean_return >= agent.best.mean_return:
-            self._set_best(Best(result.mean_return, agent.steps, agent.get_weights()))
+        if agent.best is None or self._rank(result) >= self._ranks["scored"]:
+            self._set_best(Best(result.mean_return, agent.steps, agent.get_weights()), result)
         return result
+
+    def _rank(self, result: Evaluation) -> tuple[float, float]:
+        # An env may set the key only when it succeeds, so its absence is no error here.
+        return self._sign * _scores(result).get(self.monitor, 0.0), result.mean_return
 
     def has_scored_best(self) -> bool:
         """Whether `agent.best` has its score from this callback, under the present settings."""
@@ -90,23 +133,47 @@ class Evaluate(Periodic):
         agent = self.model
         if not self.has_scored_best() and agent.best is not None:
             with agent.using_best():
-                score = self._play().mean_return
-            self._set_best(dataclasses.replace(agent.best, mean_return=score))
+                result = self._play()
+            self._set_best(dataclasses.replace(agent.best, mean_return=result.mean_return), result)
 
-    def _set_best(self, best: Best) -> None:
+    def _set_best(self, best: Best, result: Evaluation) -> None:
         self.model.best = self._scored = best
-        if self._highest is None or best.mean_return >= self._highest.mean_return:
-            self._highest = best
+        self._ranks["scored"] = self._rank(result)
+        if self._highest is None or self._ranks["scored"] >= self._ranks["highest"]:
+            self._highest, self._ranks["highest"] = best, self._ranks["scored"]
 
     def _play(self) -> Evaluation:
         agent = self.model
         seed = derive_seed(agent.seed, "periodic evaluation")
         hooks = (lambda: agent.stop_training, self.params["report"])
         assert self._evaluator is not None
-        return self._evaluator.run(self.episodes, seed, self.max_steps, *hooks)
+        result = self._evaluator.run(
+            self.episodes, seed, self.max_steps, self.deterministic, *hooks
+        )
+        self._seen_monitor |= self.monitor in _scores(result)
+        self._played = True
+        return result
+
+    def _advise(self) -> None:
+        if self._played and not self._seen_monitor:
+            warnings.warn(
+                "No evaluated episode ended with is_success or success in its info, so the best "
+                "policy was chosen by its return.",
+                stacklevel=2,
+            )
+        if self._greedy_and_training and self.deterministic and self.model.policy.head.stochastic:
+            greedy, training = self._greedy_and_training
+            if training - greedy > _FAR_BELOW * max(abs(training), abs(greedy)):
+                warnings.warn(
+                    f"The policy scores {score_text(greedy)} with its likeliest actions, but "
+                    f"{score_text(training)} in training, where it samples. It may need to sample: "
+                    "evaluate with deterministic=False, or --sample on the command line.",
+                    stacklevel=2,
+                )
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         agent = self.model
+        self._advise()
         if not self.restore_best_weights or agent.best is None:
             return
         if not self.has_scored_best() and self._highest is None:
@@ -114,6 +181,7 @@ class Evaluate(Periodic):
                 self._compete()
         if self._highest is not None:
             agent.best = self._scored = self._highest
+            self._ranks["scored"] = self._ranks["highest"]
             agent.set_weights(agent.best.weights)
 
     def release(self) -> None:

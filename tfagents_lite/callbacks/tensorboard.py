@@ -3,6 +3,7 @@
 import json
 import os
 import time
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from tfagents_lite.callbacks.periodic import Logs, Periodic
+from tfagents_lite.callbacks.scoring import Evaluate
 from tfagents_lite.checkpoints.settings import readable
 from tfagents_lite.files import storage_errors
 
@@ -45,6 +47,7 @@ class TensorBoard(Periodic):
         histograms_every: int | None = None,
     ) -> None:
         super().__init__(histograms_every or None)
+        self._unseen: set[str] = set()
         self.log_dir = Path(log_dir)
         self._histograms = histograms_every != 0
         self.info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
@@ -60,7 +63,9 @@ class TensorBoard(Periodic):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin()
-        agent = self.model
+        agent, self._unseen, self._epochs = self.model, set(self.tags), 0
+        evaluated = any(isinstance(x, Evaluate) for x in self.params["callbacks"])
+        self._score = "eval/return" if evaluated else "train/return"
         with storage_errors(self.log_dir):
             self.log_dir.mkdir(parents=True, exist_ok=True)
             # TensorBoard reads a run's files in the order of their names.
@@ -85,7 +90,10 @@ class TensorBoard(Periodic):
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         self.on_train_stop()
+        self._unseen, self._epochs = self._unseen - logs.keys(), self._epochs + 1
         summary = Summary()
+        if self._score in logs:  # The HParams page sorts its columns by name.
+            summary.value.add(tag="episode/return", simple_value=logs[self._score])
         for tag, value in logs.items():
             if tag != "train/steps" and np.ndim(value) == 0:
                 summary.value.add(tag=tag, simple_value=float(value))
@@ -95,6 +103,11 @@ class TensorBoard(Periodic):
                     histogram = histogram_pb(f"weights/{name}_{weight.name}", np.asarray(weight))
                     summary.MergeFromString(histogram.SerializeToString())
         self._write(self.model.steps, summary=summary)
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        if self._unseen and self._epochs:
+            keys = ", ".join(sorted(repr(tag.removeprefix("info/")) for tag in self._unseen))
+            warnings.warn(f"No step's info had {keys}, so nothing was logged for it.", stacklevel=2)
 
     def on_train_stop(self) -> None:
         self._write_changes(self._new_changes())
