@@ -11,6 +11,8 @@ from tfagents_lite.errors import SettingsError
 from tfagents_lite.values import DottedNumber, parse_number, read_float
 
 MAX_DEPTH = 16
+# The settings that hold the env's own values, of which `--set` can change one.
+TABLES = ("env_kwargs", "reset_options")
 # A quote that is never closed takes the rest of its line, which keeps the search linear.
 QUOTED = re.compile(r""""(?:[^"\\\n]|\\.)*+"?|'[^'\n]*'|#.*""")
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
@@ -120,6 +122,6 @@ def parse_assignments(assignments: Sequence[str], flag: str = "--set") -> dict[s
         if not isinstance(table, dict) or key in table:
             raise SettingsError(f"{flag} {name.strip()} is given twice.")
         table[key] = parse_value(text)
-        if head == "env_kwargs":
+        if head in TABLES:
             table[key] = env_value(table[key], f"{flag} {name.strip()}", text if dot else "")
     return values

@@ -15,6 +15,7 @@ from tfagents_lite.cli import runs
 from tfagents_lite.cli.plan import RUN_KEYS, Plan
 from tfagents_lite.envs.maker import canonical_id
 from tfagents_lite.errors import Error, SettingsError
+from tfagents_lite.loading import ADDED_SETTINGS
 
 
 def _newest_manifest(run: Path) -> Manifest | None:
@@ -42,7 +43,7 @@ def _env_kwargs(recorded: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[
 
 def _edits(plan: Plan, given: Mapping[str, Any], manifest: Manifest) -> dict[str, Any]:
     """The arguments for `tfl.load`: what `--set` names, and what differs from the checkpoint."""
-    settings, stored = runs.check_settings(plan), readable(manifest.settings)
+    settings, stored = runs.check_settings(plan), readable(ADDED_SETTINGS | manifest.settings)
     values = {name: getattr(settings, name) for name in plan.settings}
     edits = {
         name: value
@@ -63,10 +64,13 @@ def _build(
 ) -> tuple[Any, int | None]:
     manifest = _newest_manifest(run)
     if manifest is None:
-        return getattr(tfl, plan.agent)(runs.prepare(plan), seed=plan.seed, **plan.settings), None
+        env = runs.prepare(plan)
+        return getattr(tfl, plan.agent)(env, seed=plan.seed, **plan.settings), None
     _require_same_agent(plan, manifest.agent.rpartition(">")[2])
     edits = _edits(plan, given, manifest)
     env = runs.prepare(plan)
+    if "wrappers" in edits:  # Now with their code.
+        edits["wrappers"] = plan.settings["wrappers"]
     if replay is not None and isinstance(env, str) and canonical_id(env) == manifest.env_id:
         env = None  # Beside `replay`, any env would count as a new one.
     agent = tfl.load(run, env, replay=replay, **edits)

@@ -42,6 +42,30 @@ def _import_module(name: str) -> ModuleType:
         raise EnvError(f"Cannot import {name!r}: {error}.") from None
 
 
+def resolve_wrappers(given: Any, trusted: bool) -> list[Any]:
+    """The wrappers, with each `module:Name` imported if the command line itself named it."""
+    from tfagents_lite.envs.recipe import checked_wrappers
+
+    wrappers = checked_wrappers(given)
+    for wrapper in wrappers:
+        if wrapper.is_own and trusted:
+            wrapper.make = resolve_env(wrapper["wrapper"])
+    return wrappers
+
+
+def wrapper_flags(wrappers: Any) -> list[str]:
+    """The arguments that give these wrappers again, if any of them is the user's own code."""
+    import tomli_w
+
+    def spelled(wrapper: dict[str, Any]) -> str:
+        arguments = {key: value for key, value in wrapper.items() if key != "wrapper"}
+        pairs = (tomli_w.dumps({key: value}).replace("\n", "") for key, value in arguments.items())
+        return str(wrapper["wrapper"]) + (f"({', '.join(pairs)})" if arguments else "")
+
+    wrappers = resolve_wrappers(wrappers, trusted=False)
+    return [f"--wrapper={spelled(x)}" for x in wrappers] if any(x.is_own for x in wrappers) else []
+
+
 def resolve_env(name: str) -> Any:
     """An id as it is, or the class or function of `package.module:Name` or `file.py:Name`."""
     import gymnasium

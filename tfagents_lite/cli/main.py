@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 import tfagents_lite
-from tfagents_lite.cli.assignments import parse_assignments
+from tfagents_lite.cli.assignments import TABLES, parse_assignments
 from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.process import prepare_process
 from tfagents_lite.errors import Error, SettingsError
@@ -46,10 +46,21 @@ Episodes = Annotated[str, _count("How many episodes to play.")]
 Sets = Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="Change a setting.")]
 EnvSets = Annotated[
     list[str] | None,
-    Option("--set", metavar="env_kwargs.NAME=VALUE", help="An argument for the env."),
+    Option(
+        "--set",
+        metavar="env_kwargs.NAME=VALUE",
+        help="An argument for the env, or one of reset_options.",
+    ),
 ]
 ConfigFile = Annotated[Path | None, Option(metavar="FILE.toml", help="Read settings from a file.")]
 UsePreset = Annotated[bool, Option(help="Start from the env's tuned settings, if it has some.")]
+Wrappers = Annotated[
+    list[str] | None,
+    Option(
+        "--wrapper", metavar="NAME(ARG=VALUE)", help="One of Gymnasium's wrappers, or module:Name."
+    ),
+]
+Sample = Annotated[bool, Option("--sample", help="Sample the actions of a stochastic policy.")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="By default, a new folder in runs/.")]
 
 
@@ -82,12 +93,13 @@ def _plan(config: Path | None, sets: list[str] | None, preset: bool, **flags: An
     return Plan.gather(Config(config) if config else None, _given(sets, **flags), preset)
 
 
-def _env_kwargs(sets: list[str] | None) -> dict[str, Any]:
+def _env_settings(sets: list[str] | None, *more: str) -> dict[str, Any]:
     given = parse_assignments(sets or [])
-    kwargs = given.pop("env_kwargs", {})
-    if given or not isinstance(kwargs, dict):
-        raise SettingsError("Here --set takes only env_kwargs.NAME=VALUE.")
-    return kwargs
+    malformed = any(not isinstance(given.get(name, {}), dict) for name in TABLES)
+    if malformed or given.keys() - {*TABLES, *more}:
+        names = ["env_kwargs.NAME=VALUE", "reset_options.NAME=VALUE", *more]
+        raise SettingsError(f"Here --set takes only {' and '.join(names)}.")
+    return given
 
 
 @app.command()
@@ -106,6 +118,9 @@ def train(
     stop_at: Annotated[str | None, Option(metavar="RETURN", help="Stop at this score.")] = None,
     video: Annotated[bool | None, Option(help="Record episodes as GIFs.")] = None,
     info_key: Annotated[list[str] | None, Option(metavar="KEY", help="Log a key of info.")] = None,
+    wrappers: Wrappers = None,
+    sample: Annotated[bool | None, Option(help="Sample actions in evaluations.")] = None,
+    best_by: Annotated[str | None, Option(help="return, success, length or return_std.")] = None,
 ) -> None:
     """Train an agent, and export its best policy."""
     for key in (key for key in info_key or () if "," in key):
@@ -124,6 +139,9 @@ def train(
         stop_at=stop_at,
         video=video,
         info_keys=info_key or None,
+        wrappers=wrappers or None,
+        sample=sample,
+        best_by=best_by,
     )
     prepare_process()
     from tfagents_lite.cli import runs
@@ -140,9 +158,10 @@ def resume(
     steps: Steps = None,
     sets: Sets = None,
     replay: Annotated[bool | None, Option(help="Whether the stored replay comes along.")] = None,
+    wrappers: Wrappers = None,
 ) -> None:
     """Continue a run from its newest checkpoint, with any changes."""
-    given = _given(sets, env=env, steps=steps)
+    given = _given(sets, env=env, steps=steps, wrappers=wrappers or None)
     prepare_process()
     from tfagents_lite.cli import resuming
 
@@ -157,17 +176,16 @@ def evaluate(
     seed: Seed = None,
     max_steps: MaxSteps = None,
     sets: EnvSets = None,
+    wrappers: Wrappers = None,
+    sample: Sample = False,
 ) -> None:
     """Score a policy on fresh episodes."""
-    kwargs = _env_kwargs(sets)
+    given = _env_settings(sets)
     prepare_process()
     from tfagents_lite.cli import viewing
 
-    score = viewing.evaluate(source, env, kwargs, episodes, seed, max_steps)
-    print(
-        f"Mean return {score.mean_return:.2f} over {len(score.returns)} episodes "
-        f"(standard deviation {score.std_return:.2f}, lowest {score.returns.min():.2f}, "
-        f"highest {score.returns.max():.2f})."
+    viewing.evaluate(
+        source, viewing.where(env, given, wrappers), episodes, seed, max_steps, not sample
     )
 
 
@@ -180,13 +198,17 @@ def play(
     seed: Seed = None,
     max_steps: MaxSteps = None,
     sets: EnvSets = None,
+    wrappers: Wrappers = None,
+    sample: Sample = False,
 ) -> None:
     """Watch a policy in a window, or record it."""
-    kwargs = _env_kwargs(sets)
+    given = _env_settings(sets)
     prepare_process()
     from tfagents_lite.cli import viewing
 
-    viewing.play(source, env, kwargs, out, episodes, seed, max_steps)
+    viewing.play(
+        source, viewing.where(env, given, wrappers), out, episodes, seed, max_steps, not sample
+    )
 
 
 @app.command()
@@ -218,15 +240,21 @@ def plot(
 
 @app.command()
 def check_env(
-    env: Env, steps: Annotated[str, _count("How many steps to try.")] = "1000", sets: EnvSets = None
+    env: Env,
+    steps: Annotated[str, _count("How many steps to try.")] = "1000",
+    sets: EnvSets = None,
+    wrappers: Wrappers = None,
 ) -> None:
     """Try an env with random actions, and name any field at fault."""
-    kwargs = _env_kwargs(sets)
+    given = _env_settings(sets, "observation_keys")
     prepare_process()
-    from tfagents_lite.cli.envs import resolve_env
+    from tfagents_lite.cli.envs import resolve_env, resolve_wrappers
     from tfagents_lite.values import whole_number
 
-    print(tfagents_lite.check_env(resolve_env(env), whole_number("steps", steps), kwargs))
+    settings = tfagents_lite.Agent.Settings.read("check-env", given)
+    given = {name: getattr(settings, name) for name in given}
+    given["wrappers"] = resolve_wrappers(wrappers, trusted=True)
+    print(tfagents_lite.check_env(resolve_env(env), whole_number("steps", steps), **given))
 
 
 @app.command()
@@ -260,9 +288,10 @@ def sweep(
     config: ConfigFile = None,
     sets: Sets = None,
     preset: UsePreset = True,
+    wrappers: Wrappers = None,
 ) -> None:
     """Train several seeds and a grid of settings on Ray, and compare them."""
-    plan = _plan(config, sets, preset, agent=agent, env=env, steps=steps)
+    plan = _plan(config, sets, preset, agent=agent, env=env, steps=steps, wrappers=wrappers or None)
     if plan.seed is not None and "seed" not in plan.sources:
         raise SettingsError("A sweep takes its seeds from --seeds, not from --set seed.")
     prepare_process()

@@ -11,6 +11,7 @@ from typing import Any
 import tomli_w
 
 from tfagents_lite import presets
+from tfagents_lite.cli.assignments import TABLES
 from tfagents_lite.cli.config import FORMAT_VERSION, NONE, Config
 from tfagents_lite.cli.envs import names_code
 from tfagents_lite.errors import SettingsError
@@ -19,6 +20,7 @@ from tfagents_lite.values import parse_number, whole_number
 
 _DEFAULT_STEPS = 100_000
 _COUNTS = {"steps": 1, "seed": 0, "eval_every": 1, "eval_episodes": 1, "checkpoint_every": 1}
+_BEST_BY = ("return", "success", "length", "return_std")
 _OPTIONAL = ("seed", "eval_every", "checkpoint_every", "stop_at")
 
 
@@ -72,9 +74,14 @@ def _run_value(name: str, value: Any) -> Any:
         return _return(value)
     if name == "info_keys":
         return _keys(value)
-    if name == "video":
+    if name == "best_by":
+        tag = str(value).strip().lower().removeprefix("eval/")
+        if tag not in _BEST_BY:
+            raise SettingsError(f"best_by is one of {', '.join(_BEST_BY)}, not {value!r}.")
+        return tag
+    if name in ("video", "sample"):
         if str(value).strip().lower() not in ("true", "false"):
-            raise SettingsError(f"video must be true or false, not {value!r}.")
+            raise SettingsError(f"{name} must be true or false, not {value!r}.")
         return str(value).strip().lower() == "true"
     return str(value).strip()
 
@@ -90,6 +97,8 @@ class Plan:
     checkpoint_every: int | None = None
     stop_at: float | None = None
     video: bool = False
+    sample: bool = False
+    best_by: str = "return"
     info_keys: list[str] = dataclasses.field(default_factory=list)
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Not recorded: whether a preset was used, and the file and line that each value came from.
@@ -105,8 +114,9 @@ class Plan:
             del stored["stop_at"]  # An earlier release recorded this for "never".
         sources = {name: config.where(name) for name in stored if config and name not in given}
         settings = {**stored, **given}
-        if all(isinstance(x.get("env_kwargs"), dict) for x in (stored, given)):
-            settings["env_kwargs"] = stored["env_kwargs"] | given["env_kwargs"]
+        for name in TABLES:
+            if all(isinstance(x.get(name), dict) for x in (stored, given)):
+                settings[name] = stored[name] | given[name]
         run = {}
         for name in RUN_KEYS:
             try:

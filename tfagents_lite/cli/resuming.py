@@ -45,7 +45,7 @@ def _read(run: Path, given: Mapping[str, Any]) -> tuple[Plan, Plan]:
     if "env" in plan.sources and names_code(plan.env):
         raise SettingsError(
             f"{plan.sources['env']}: a stored file never imports code, so name the env again: "
-            f"{runs.resume_command(run, plan.env)}"
+            f"{runs.resume_command(run, plan)}"
         )
     last = run / (runs.APPLIED if (run / runs.APPLIED).is_file() else runs.SETTINGS)
     return Plan.gather(Config(last), {}, use_preset=False), plan

@@ -13,19 +13,21 @@ from typing import Any
 import tfagents_lite as tfl
 from tfagents_lite.agent.saving import versions
 from tfagents_lite.checkpoints.settings import readable
-from tfagents_lite.cli.assignments import Patch
+from tfagents_lite.cli.assignments import TABLES, Patch
 from tfagents_lite.cli.changes_file import read_changes
 from tfagents_lite.cli.config import Config
-from tfagents_lite.cli.envs import names_code, resolve_env
+from tfagents_lite.cli.envs import names_code, resolve_env, resolve_wrappers, wrapper_flags
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.process import explain_missing_gpu, set_threads, threads_for
 from tfagents_lite.cli.progress_file import NAME as PROGRESS
 from tfagents_lite.cli.progress_file import ProgressFile, read_history
 from tfagents_lite.cli.signals import Signals
 from tfagents_lite.envs.maker import EnvMaker
+from tfagents_lite.envs.recipe import Recipe
 from tfagents_lite.errors import Error, NotFoundError, SettingsError, StorageError
 from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
 from tfagents_lite.reporting.plotting import plot
+from tfagents_lite.reporting.progress import score_text
 from tfagents_lite.running.fitting import Callback, default_epoch
 from tfagents_lite.seeds import derive_seed
 
@@ -40,8 +42,9 @@ def read_plan(run: Path, /, **given: Any) -> Plan:
     if not (run / SETTINGS).is_file():
         raise NotFoundError(f"{run} is not a run: it has no {SETTINGS}.")
     config = Config(run / SETTINGS)
-    if "env_kwargs" in given and not isinstance(given["env_kwargs"], Patch):
-        config.values.pop("env_kwargs", None)
+    for name in TABLES:
+        if name in given and not isinstance(given[name], Patch):
+            config.values.pop(name, None)
     return Plan.gather(config, given, use_preset=False)
 
 
@@ -51,7 +54,9 @@ def write_plan(plan: Plan, path: Path) -> None:
 
 def as_built(plan: Plan, agent: Any) -> Plan:
     """The plan with every setting spelled out, as the agent really has it."""
-    settings = readable(agent.get_config()) | {"env_kwargs": agent.settings.env_kwargs}
+    settings = readable(agent.get_config()) | {
+        name: getattr(agent.settings, name) for name in TABLES
+    }
     return dataclasses.replace(plan, seed=agent.seed, settings=settings)
 
 
@@ -59,9 +64,11 @@ def _quoted(path: Path) -> str:
     return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
 
 
-def resume_command(run: Path, env: str) -> str:
-    again = f" --env {shlex.quote(env)}" if names_code(env) else ""
-    return f"tfagents-lite resume {_quoted(run)}{again}"
+def resume_command(run: Path, plan: Plan) -> str:
+    again = ["--env", plan.env] * names_code(plan.env) + wrapper_flags(
+        plan.settings.get("wrappers")
+    )
+    return " ".join(["tfagents-lite resume", _quoted(run), *map(shlex.quote, again)])
 
 
 def check_settings(plan: Plan) -> Any:
@@ -71,10 +78,20 @@ def check_settings(plan: Plan) -> Any:
         raise plan.located(error) from None
 
 
+def open_env(plan: Plan) -> tuple[Any, EnvMaker]:
+    """The env that the plan names, and one made of it. Imports what the command line named."""
+    check_settings(plan)
+    if "wrappers" in plan.settings:
+        trusted = "wrappers" not in plan.sources
+        plan.settings["wrappers"] = resolve_wrappers(plan.settings["wrappers"], trusted)
+    settings, env = check_settings(plan), resolve_env(plan.trusted_env())
+    return env, EnvMaker(env, settings.env_kwargs, Recipe.of(settings))
+
+
 def prepare(plan: Plan) -> Any:
     """Check the settings and choose the threads, before TensorFlow starts. Returns the env."""
-    settings, env = check_settings(plan), resolve_env(plan.trusted_env())
-    with contextlib.closing(EnvMaker(env, settings.env_kwargs)) as maker:
+    (env, maker), settings = open_env(plan), check_settings(plan)
+    with contextlib.closing(maker):
         images = any(field.image_axes for field in maker.task(1).inputs)
     set_threads(threads_for(settings.hidden_units, settings.rows_per_update(), images))
     if settings.device is None:
@@ -87,7 +104,7 @@ def _require_unused(out: Path) -> None:
         raise StorageError(f"{out} is a file. Give --out a new folder.")
     if out.is_dir() and any(not p.name.startswith((".lock", PARTIAL)) for p in out.iterdir()):
         try:
-            hint = f"Continue it with: {resume_command(out, read_plan(out).env)}"
+            hint = f"Continue it with: {resume_command(out, read_plan(out))}"
         except Error:
             hint = "Choose another --out."
         raise StorageError(f"{out} is not empty, and train never overwrites. {hint}")
@@ -120,6 +137,8 @@ def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
     env = prepare(plan)
     with getattr(tfl, plan.agent)(env, seed=plan.seed, **plan.settings) as agent:
         agent.evaluator().close()  # Fails now if the env cannot be copied.
+        if plan.sample and not agent.policy.head.stochastic:
+            raise SettingsError(f"{plan.agent}'s policy is deterministic, so it cannot --sample.")
         out = out or new_folder(plan)
         with lock_folder(out):
             _require_unused(out)
@@ -159,14 +178,19 @@ def carry_out(
     callbacks = [
         signals,
         ProgressFile(run),
-        tfl.callbacks.Evaluate(every=plan.eval_every, episodes=plan.eval_episodes),
+        tfl.callbacks.Evaluate(
+            every=plan.eval_every,
+            episodes=plan.eval_episodes,
+            deterministic=not plan.sample,
+            monitor=plan.best_by,
+        ),
         tfl.callbacks.TensorBoard(run, plan.info_keys),
         tfl.callbacks.Checkpoint(run / "checkpoints", plan.checkpoint_every),
         *([tfl.callbacks.Video(run / "videos")] if plan.video else []),
         *([] if plan.stop_at is None else [tfl.callbacks.StopAtReturn(plan.stop_at)]),
         _Accepted(accepted),
     ]
-    epoch = min(filter(None, (default_epoch(plan.steps), plan.eval_every, plan.checkpoint_every)))
+    epoch = default_epoch(plan.steps, [plan.eval_every, plan.checkpoint_every])
     with signals.caught():
         # Also with no steps left, to make up for an evaluation that a signal cut short.
         agent.fit(steps, callbacks, verbose if steps else 0, epoch)
@@ -174,8 +198,7 @@ def carry_out(
         _finish(plan, agent, run)
     if signals.received:
         print(
-            f"Stopped and saved at step {agent.steps:,}. "
-            f"Continue with: {resume_command(run, plan.env)}"
+            f"Stopped and saved at step {agent.steps:,}. Continue with: {resume_command(run, plan)}"
         )
         return 128 + signals.received
     print(f"See its curves with: tensorboard --logdir {_quoted(run)}")
@@ -185,12 +208,22 @@ def carry_out(
 def _finish(plan: Plan, agent: Any, run: Path) -> None:
     with agent.using_best():
         # New episodes, since the best of many evaluations flatters the policy on its own.
-        score = agent.evaluate(episodes=plan.eval_episodes, seed=derive_seed(agent.seed, "final"))
+        score = agent.evaluate(
+            episodes=plan.eval_episodes,
+            seed=derive_seed(agent.seed, "final"),
+            deterministic=not plan.sample,
+        )
         version = agent.export(run / "savedmodel")
     steps = agent.best.steps if agent.best else agent.steps
+    mean, spread, rate = (
+        score_text(score.mean_return),
+        score_text(score.std_return),
+        score.success_rate,
+    )
     print(
-        f"The best policy, from step {steps:,}, scores {score.mean_return:.1f} \N{PLUS-MINUS SIGN} "
-        f"{score.std_return:.1f} on {plan.eval_episodes} fresh episodes.\nExported to {version}"
+        f"The best policy, from step {steps:,}, scores {mean} \N{PLUS-MINUS SIGN} {spread} on "
+        f"{plan.eval_episodes} fresh episodes{', sampled' * plan.sample}"
+        f"{'' if rate is None else f', and succeeds in {rate:.0%}'}.\nExported to {version}"
     )
     changed = max((x.step for x in read_changes(run) if x.step < agent.steps), default=0)
     if 0 < steps <= changed:

@@ -22,14 +22,14 @@ from rich.text import Text
 
 from tfagents_lite.cli import runs
 from tfagents_lite.cli.assignments import Patch, parse_assignments, plain_name
-from tfagents_lite.cli.envs import resolve_env
+from tfagents_lite.cli.envs import wrapper_flags
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.progress_file import read_history
 from tfagents_lite.distributed import cluster
-from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.errors import SettingsError, StorageError
 from tfagents_lite.files import atomic_write, lock_folder
 from tfagents_lite.reporting.plotting import plot
+from tfagents_lite.reporting.progress import score_text
 from tfagents_lite.reporting.statistics import summarize
 
 _MOST_RUNS_PER_GPU = 4
@@ -85,10 +85,22 @@ def _run(command: list[str], folder: str, log: str) -> int:
 
 def _command(plan: Plan, out: Path, seed: int) -> list[str]:
     base, run = [sys.executable, "-m", "tfagents_lite"], out / f"seed-{seed}"
+    wrappers = wrapper_flags(plan.settings.get("wrappers"))
     if (run / runs.SETTINGS).exists():
-        return [*base, "resume", str(run), f"--env={plan.env}"]
-    options = [f"--config={out / 'plan.toml'}", f"--seed={seed}", f"--out={run}"]
+        return [*base, "resume", str(run), f"--env={plan.env}", *wrappers]
+    options = [f"--config={out / 'plan.toml'}", f"--seed={seed}", f"--out={run}", *wrappers]
     return [*base, "train", *options, "--", plan.agent, plan.env]
+
+
+def _same_record(stored: str, text: str) -> bool:
+    """A key that an earlier release did not record counts as having its default."""
+    defaults = {x.name: x.default for x in dataclasses.fields(Plan)}
+    try:
+        old, new = json.loads(stored), json.loads(text)
+        filled = {key: old[key] if key in old else defaults[key] for key in new}
+    except (ValueError, TypeError):
+        return False
+    return json.dumps(filled, indent=1, sort_keys=True, default=str) == text
 
 
 def _claim(out: Path, plan: Plan) -> None:
@@ -96,7 +108,7 @@ def _claim(out: Path, plan: Plan) -> None:
     shared = {k: v for k, v in dataclasses.asdict(plan).items() if k not in ("sources", "preset")}
     text = json.dumps(shared, indent=1, sort_keys=True, default=str)
     if (out / _RECORD).exists():
-        if (out / _RECORD).read_text("utf-8") != text:
+        if not _same_record((out / _RECORD).read_text("utf-8"), text):
             raise StorageError(f"{out} holds a sweep with other settings. Choose another --out.")
     elif any(path.name != ".lock" for path in out.iterdir()):
         raise StorageError(f"{out} is not empty, and holds no sweep. Choose another --out.")
@@ -109,13 +121,13 @@ def sweep(plan: Plan, seeds_text: str, grid_arguments: Sequence[str], out: Path 
     cells = list(itertools.islice(itertools.product(*grid.values()), _MOST_RUNS + 1))
     if len(cells) * len(seeds) > _MOST_RUNS:
         raise SettingsError(f"A sweep can have at most {_MOST_RUNS:,} runs.")
-    EnvMaker(resolve_env(plan.trusted_env()), runs.check_settings(plan).env_kwargs).close()
+    runs.open_env(plan)[1].close()
     plans = {}
     for cell in cells:
         chosen = dict(zip(grid, cell, strict=True))
         varied = parse_assignments([f"{name}={text}" for name, text in chosen.items()], "--grid")
-        if isinstance(varied.get("env_kwargs"), Patch):
-            varied["env_kwargs"] = plan.settings.get("env_kwargs", {}) | varied["env_kwargs"]
+        for name in (name for name, value in varied.items() if isinstance(value, Patch)):
+            varied[name] = (plan.settings.get(name) or {}) | varied[name]
         settings = plan.settings | varied
         label = " ".join(f"{name}={text}" for name, text in chosen.items())
         plans[label] = dataclasses.replace(plan, settings=settings, seed=None)
@@ -196,9 +208,16 @@ def _report(folders: dict[str, Path], seeds: Sequence[int], out: Path, title: st
             rows.append([label or title, len(done), *summarize(scores)])
             curves[label or title] = [read_history(run) for run in done]
     rows.sort(key=lambda row: -row[3])
-    table = Table(*header, title=Text(title))
+    table = Table(title=Text(title), caption="Scores of each run's best policy, on fresh episodes.")
+    table.add_column(header[0], overflow="fold")
+    for name in header[1:]:
+        table.add_column(name, justify="right", overflow="fold")
     for label, count, *numbers in rows:
-        table.add_row(Text(label), str(count), *(f"{number:.1f}" for number in numbers))
+        table.add_row(
+            Text(label.replace(" ", "\n") if label != title else label),
+            str(count),
+            *map(score_text, numbers),
+        )
     Console().print(table)
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([header, *rows])

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import tfagents_lite as tfl
-from tfagents_lite.cli.envs import resolve_env
+from tfagents_lite.cli.envs import resolve_env, resolve_wrappers
 from tfagents_lite.cli.process import has_display
 from tfagents_lite.cli.progress_file import read_history
 from tfagents_lite.cli.runs import SETTINGS, read_plan
 from tfagents_lite.reporting.plotting import plot
+from tfagents_lite.reporting.progress import score_text
 from tfagents_lite.running import recording
 from tfagents_lite.values import whole_number
 
@@ -27,19 +28,36 @@ def _open(source: str) -> Any:
     return tfl.load(path) if saved and "://" not in source else tfl.load_policy(source)
 
 
-def evaluate(source: str, env: str, env_kwargs: Mapping[str, Any], *arguments: Any) -> Any:
-    with _open(source) as policy, policy.evaluator(resolve_env(env), env_kwargs) as evaluator:
-        return evaluator.run(*arguments)
+def where(env: str, given: Mapping[str, Any], wrappers: Sequence[str] | None) -> dict[str, Any]:
+    """The arguments of `evaluator` and `recorder`."""
+    return {
+        "env": resolve_env(env),
+        "env_kwargs": given.get("env_kwargs"),
+        "options": given.get("reset_options"),
+        "wrappers": resolve_wrappers(wrappers, trusted=True) if wrappers else None,
+    }
+
+
+def evaluate(source: str, place: Mapping[str, Any], *arguments: Any) -> None:
+    with _open(source) as policy, policy.evaluator(**place) as evaluator:
+        score = evaluator.run(*arguments)
+    figures = (score.mean_return, score.std_return, score.returns.min(), score.returns.max())
+    mean, deviation, lowest, highest = map(score_text, figures)
+    print(
+        f"Mean return {mean} over {len(score.returns)} episodes "
+        f"(standard deviation {deviation}, lowest {lowest}, highest {highest})."
+        + ("" if score.success_rate is None else f" Success rate {score.success_rate:.1%}.")
+    )
 
 
 def play(
     source: str,
-    env: str,
-    env_kwargs: Mapping[str, Any],
+    place: Mapping[str, Any],
     out: Path | None,
     episodes: Any,
     seed: Any,
     max_steps: Any,
+    deterministic: bool,
 ) -> None:
     episodes = whole_number("episodes", episodes)
     seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
@@ -53,15 +71,15 @@ def play(
         recording.require_video_name(out)
     with (
         _open(source) as policy,
-        contextlib.closing(policy.recorder(resolve_env(env), env_kwargs, mode)) as recorder,
+        contextlib.closing(policy.recorder(**place, mode=mode)) as recorder,
     ):
-        frames = recorder.frames(episodes, seed, max_steps)
+        frames = recorder.frames(episodes, seed, max_steps, deterministic)
         if out is None:
             collections.deque(frames, maxlen=0)
         else:
             recording.write_video(out, frames, recorder.fps)
             print(f"Wrote {out}")
-    print("Returns: " + ", ".join(f"{score:.1f}" for score in recorder.returns))
+    print("Returns: " + ", ".join(map(score_text, recorder.returns)))
 
 
 def export(run: Path, base: Path, kind: Any, keep: Any, last: bool) -> None:
