@@ -14,6 +14,7 @@ from tests.helpers.commands import run
 from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.runs import check_settings
+from tools import stubs
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
@@ -41,6 +42,10 @@ def test_a_pages_code_runs(page):
 def test_an_agents_page_has_the_defaults_of_the_code(page):
     current = filled(page, defaults=defaults_table(AGENTS_OF_PAGE[page]))
     assert (DOCS / page).read_text("utf-8") == current, "Run `make defaults`."
+
+
+def test_the_stub_for_editors_has_the_settings_of_the_code():
+    assert stubs.PATH.read_text("utf-8") == stubs.stub(), "Run `make defaults`."
 
 
 def names_explained_in(page):

@@ -24,17 +24,11 @@ if _TYPE_CHECKING:
         settings,
     )
     from tfagents_lite.agent.agent import Agent
-    from tfagents_lite.algorithms.a2c import A2C
-    from tfagents_lite.algorithms.ddpg import DDPG
-    from tfagents_lite.algorithms.dqn import DQN
-    from tfagents_lite.algorithms.pgpe import PGPE
-    from tfagents_lite.algorithms.ppo import PPO
-    from tfagents_lite.algorithms.sac import SAC
-    from tfagents_lite.algorithms.td3 import TD3
     from tfagents_lite.envs.checking import check_env
     from tfagents_lite.loading import load
     from tfagents_lite.policies.policy import Policy
     from tfagents_lite.serving.client import load_policy
+    from tfagents_lite.typed import A2C, DDPG, DQN, PGPE, PPO, SAC, TD3
 
 __version__ = _VERSION
 __all__ = [
@@ -78,10 +72,12 @@ _find = _lazy_attributes(
 )
 
 
-def __getattr__(name: str) -> _Any:
-    if name in __all__:
-        _require_tensorflow_backend()
-    return _find(name)
+if not _TYPE_CHECKING:  # Or a misspelt name would pass a checker.
+
+    def __getattr__(name: str) -> _Any:
+        if name in __all__:
+            _require_tensorflow_backend()
+        return _find(name)
 
 
 def __dir__() -> list[str]:
