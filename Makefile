@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
-.PHONY: setup demo test lint docs defaults bench results test-examples test-ray test-old-server test-wheel pins
+.PHONY: setup demo test lint docs defaults bench results test-examples test-ray test-types test-lowest test-old-server test-wheel pins
 
 setup: .venv/ready
 
@@ -16,7 +16,7 @@ demo: setup
 	$(BIN)/tfagents-lite train dqn CartPole-v1 --seed 0
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/distributed --ignore tests/test_examples.py
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/distributed --ignore tests/test_examples.py --ignore tests/typing
 
 # These train every example to its score.
 test-examples: setup
@@ -25,6 +25,10 @@ test-examples: setup
 # These start real Ray clusters, which takes minutes.
 test-ray: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/distributed
+
+# Runs mypy and pyright on a user's program.
+test-types: setup
+	$(BIN)/pytest tests/typing
 
 lint: setup
 	$(BIN)/ruff check .
@@ -35,9 +39,10 @@ lint: setup
 docs: setup
 	$(BIN)/mkdocs build --strict
 
-# Writes each agent's settings into its page.
+# Writes each agent's settings into its page, and into the stub that editors read.
 defaults: setup
 	$(BIN)/python -m benchmarks.defaults
+	$(BIN)/python -m tools.stubs
 
 # Servers are usually older than the exporter. This environment has only TensorFlow 2.18.
 .venv-old/ready: | setup
@@ -47,6 +52,17 @@ defaults: setup
 
 test-old-server: .venv-old/ready
 	OLD_TENSORFLOW_PYTHON=.venv-old/bin/python $(BIN)/pytest tests/serving/test_old_server.py
+
+# The lowest version of each dependency that pyproject.toml allows.
+.venv-lowest/ready: pyproject.toml | setup
+	$(BIN)/uv venv --quiet --clear --python $(or $(OLD_PYTHON),$(PYTHON)) .venv-lowest
+	$(BIN)/uv pip install --quiet --python .venv-lowest/bin/python --resolution lowest-direct --editable . \
+		"pytest>=8" "pytest-timeout>=2.3" "pytest-xdist>=3.6"
+	touch $@
+
+test-lowest: .venv-lowest/ready
+	.venv-lowest/bin/pytest --numprocesses 2 --dist worksteal tests/test_whole_job.py \
+		tests/checkpoints/test_format.py tests/checkpoints/test_released_files.py tests/test_savedmodels.py
 
 # Installs the wheel away from the checkout and runs the README there. Try PYTHON=python3.13.
 test-wheel: setup
