@@ -105,6 +105,8 @@ class Sampling(Exploration):
         self.warmup_steps = warmup_steps
 
     def draw(self, head: Head, steps: tf.Tensor, key: tf.Tensor) -> Any:
+        if self.warmup_steps and head.actions.halves:
+            raise UsageError("Sampling has no warm-up for discrete and continuous parts together.")
         noise = head.noise(steps.shape[:2], key)
         return (noise, steps < self.warmup_steps) if self.warmup_steps else (noise,)
 

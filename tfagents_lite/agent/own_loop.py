@@ -68,7 +68,7 @@ class OwnLoop:
                     f"Under frame_stack, {field.label} must shift by one frame a step."
                 )
         held, drawn = self._actor.policy.head.from_env(action), self._drawn
-        if "sent" in drawn and np.array_equal(task.actions.member(drawn["sent"][0]), action):
+        if "sent" in drawn and task.actions.is_member_of(drawn["sent"][0], action):
             held = drawn["held"][0]  # The sample as it was before clipping.
         follows = bool(self.previous) and all(
             np.array_equal(self.previous[name], before[name]) for name in before

@@ -33,7 +33,7 @@ class StepTrainer:
         learner.runner.on_drop.append(self._drop_loop)
 
     def _learn(self, rollout: Rollout) -> None:
-        if not self._envs.task.actions.discrete:
+        if self._envs.task.actions.choices is None:
             saturated = tf.abs(rollout.action) > _SATURATED
             self._learner.metrics.add({"train/action_saturation": saturated})
         self._experience.receive(rollout)

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import gymnasium
 import keras
 import tensorflow as tf
 
@@ -25,6 +24,8 @@ from tfagents_lite.settings import (
     Scheduled,
 )
 
+_WITH_STDDEV = (heads.Gaussian, heads.CategoricalGaussian)
+
 
 class A2C(Agent):
     """Makes one policy-gradient update from each short rollout of several envs."""
@@ -46,8 +47,7 @@ class A2C(Agent):
         critic: Fixed[Model] = None
 
     def build(self) -> None:
-        settings, continuous = self.settings, isinstance(self.action_space, gymnasium.spaces.Box)
-        head = (heads.Gaussian if continuous else heads.Categorical)(self.action_space)
+        settings, head = self.settings, heads.for_space(self.action_space, stochastic=True)
         units, activation = settings.hidden_units, settings.activation
 
         def trunk() -> keras.Model:
@@ -61,14 +61,14 @@ class A2C(Agent):
         self.actor = self.make_network("actor", partial(default, head.size, 0.01), head)
         self.critic = self.make_network("critic", partial(default, 1, 1.0), 1)
         self.policy = self.make_policy(self.encoder, self.actor, head)
-        if isinstance(self.policy.head, heads.Gaussian):
+        if isinstance(self.policy.head, _WITH_STDDEV):
             self.policy.head.start_stddev_at(settings.initial_stddev)
         self.exploration = Sampling()
         self.experience = Advantages(settings.gae_lambda, settings.normalize_advantages)
         self.optimizer = self.make_optimizer([self.policy, self.critic])
 
     def settings_changed(self, names: frozenset[str]) -> None:
-        if "initial_stddev" in names and isinstance(self.policy.head, heads.Gaussian):
+        if "initial_stddev" in names and isinstance(self.policy.head, _WITH_STDDEV):
             self.policy.head.start_stddev_at(self.settings.initial_stddev)
 
     def train_step(self, batch: RolloutBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import gymnasium
 import keras
 import numpy as np
 import pydantic
@@ -63,8 +62,7 @@ class PGPE(Agent):
             return self
 
     def build(self) -> None:
-        settings, continuous = self.settings, isinstance(self.action_space, gymnasium.spaces.Box)
-        head = (heads.Clipped if continuous else heads.Greedy)(self.action_space)
+        settings, head = self.settings, heads.for_space(self.action_space, stochastic=False)
 
         def default() -> keras.Model:
             body, zeros = (settings.hidden_units, settings.activation), keras.initializers.Zeros()

@@ -126,10 +126,7 @@ class EnvBatch:
 
     def step(self, rows: Sequence[int], actions: np.ndarray) -> list[tuple[float, bool, bool]]:
         """Step `rows` with one action each. Returns each one's reward and two flags."""
-        spec = self.task.actions
-        members = actions.tolist() if spec.single else list(spec.cast(actions))
-        if not (spec.single or spec.shape):
-            members = list(map(np.array, members))  # A Box holds arrays, even with no axes.
+        members = self.task.actions.members(actions)
         for field in self._stacked:
             self.observation[field.name][rows, :-1] = self.observation[field.name][rows, 1:]
         outcomes, self.lost_life = [], []

@@ -16,6 +16,7 @@ from tfagents_lite.envs.recipe import Recipe, checked_wrappers
 from tfagents_lite.envs.stream import EpisodeStream
 from tfagents_lite.envs.tensors import FlatEnvironment
 from tfagents_lite.errors import EnvError, SpaceError
+from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import Arrays, Task
 from tfagents_lite.values import whole_number
@@ -42,9 +43,12 @@ class Report:
         return "\n".join(lines + [f"Warning: {warning}" for warning in self.warnings])
 
 
-def _random_actions(task: Task, seen: Arrays, size: int, rng: np.random.Generator) -> np.ndarray:
-    actions = task.actions
-    if actions.discrete:
+def _random_actions(
+    actions: Actions, seen: Arrays, size: int, rng: np.random.Generator
+) -> np.ndarray:
+    if actions.halves:
+        values = np.hstack([_random_actions(half, seen, size, rng) for half in actions.halves])
+    elif actions.discrete:
         scores = (0.01 + rng.random((size, actions.mask_size))) * seen.get(MASK, 1)
         choices = np.split(scores, np.cumsum(actions.counts)[:-1], axis=1)
         values = np.stack([choice.argmax(axis=1) for choice in choices], axis=1) + actions.starts
@@ -92,7 +96,9 @@ def _tensor_warnings(maker: EnvMaker, task: Task) -> list[str]:
                 f"Each part of {maker.name}'s state must be a tensor with num_envs rows."
             )
     arrays = {name: x.numpy() for name, x in seen.items()}
-    action = tf.constant(_random_actions(task, arrays, _TENSOR_ENVS, np.random.default_rng(0)))
+    action = tf.constant(
+        _random_actions(task.actions, arrays, _TENSOR_ENVS, np.random.default_rng(0))
+    )
     arguments = (state, seen, action, key)
     first, second = ((env.reset(key), env.step(*arguments)) for _ in range(2))
     if not all(map(np.array_equal, tf.nest.flatten(first), tf.nest.flatten(second))):
@@ -127,7 +133,7 @@ def warn_of_hazards(task: Task, maker: EnvMaker | None) -> None:
         with contextlib.suppress(EnvError):  # Training will raise it, with the right step.
             seen = stream.start()
             for _ in range(_PROBE_STEPS):
-                seen, _, _ = stream.step(_random_actions(task, seen, _TENSOR_ENVS, rng))
+                seen, _, _ = stream.step(_random_actions(task.actions, seen, _TENSOR_ENVS, rng))
 
 
 def check_env(
@@ -158,7 +164,7 @@ def check_env(
             strays: dict[str, str] = {}
             for _ in range(steps):
                 strays = _out_of_bounds(task, seen) | strays
-                seen, _, _ = stream.step(_random_actions(task, seen, pool.size, rng))
+                seen, _, _ = stream.step(_random_actions(task.actions, seen, pool.size, rng))
             episodes = int(stream.drain().get("train/return", (0, 0))[1])
             cause = stream.restore(stream.snapshot(), seen, task.actions.dtype)
     for name, watch in task.watches.items():

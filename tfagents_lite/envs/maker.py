@@ -18,7 +18,7 @@ from tfagents_lite.envs.tensors import TensorPool
 from tfagents_lite.envs.unsaved import require_saved
 from tfagents_lite.envs.wrappers import normalizer_warning
 from tfagents_lite.errors import EnvError
-from tfagents_lite.spaces.description import categories
+from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import Task
 
@@ -137,7 +137,7 @@ class EnvMaker:
         """Whether masks come from outside the observation."""
         observations, actions = self.spaces
         keyed = isinstance(observations, gymnasium.spaces.Dict) and MASK in observations.spaces
-        if keyed or self.atari or categories(actions) is None:
+        if keyed or self.atari or Actions(actions).choices is None:
             return False
         if self._vector is None:
             self.ask_for_mask = making.mask_method(self._objects[0]) is not None

@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.vector.utils import iterate
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from tfagents_lite.envs.making import Stepper
 from tfagents_lite.envs.wrappers import LIFE_LOST, life_counters, normalizers
@@ -18,6 +18,13 @@ from tfagents_lite.errors import EnvError, UsageError
 from tfagents_lite.spaces.fields import MASK
 
 Reply = tuple[Any, ...]
+
+
+def as_batch(space: gymnasium.Space, members: Sequence[Any]) -> Any:
+    if space.dtype is not None:
+        return np.asarray(members, space.dtype)
+    empty: Any = create_empty_array(space, len(members))
+    return concatenate(space, members, empty)
 
 
 class EnvPool:
@@ -173,7 +180,7 @@ class VectorPool(EnvPool):
                 base.set_attr("terminal_on_life_loss", self._counts_lives)
 
     def step(self, rows: Sequence[int], actions: Sequence[Any]) -> Iterator[Reply]:
-        batch = np.asarray(actions, self._env.single_action_space.dtype)
+        batch = as_batch(self._env.single_action_space, actions)
         lives, games = self._lives, any(self._counts_lives)
         step = self._step_games if games else self._env.step
         observation, reward, terminated, truncated, info = step(batch)

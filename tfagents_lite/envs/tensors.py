@@ -7,9 +7,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.envs.environment import Environment, where_rows
-from tfagents_lite.envs.pools import EnvPool, Reply
+from tfagents_lite.envs.pools import EnvPool, Reply, as_batch
 from tfagents_lite.errors import EnvError, SpaceError
+from tfagents_lite.heads.head import split_action
 from tfagents_lite.ops.keys import stream_key
+from tfagents_lite.spaces.fields import MaskField
 from tfagents_lite.spaces.task import Task
 
 Tensors = dict[str, tf.Tensor]
@@ -50,10 +52,15 @@ class FlatEnvironment:
         fields = {}
         for field in self._task.fields:
             try:
-                value = tf.cast(field.find(observation), field.dtype)
+                value = field.find(observation)
+                if isinstance(field, MaskField) and (pieces := field.pieces(value)):
+                    rows = [tf.reshape(x, [self.env.num_envs, -1]) for x in pieces]
+                    value = tf.concat([tf.cast(x, field.dtype) for x in rows], axis=1)
             except SpaceError as error:
                 raise EnvError(f"In {type(self.env).__name__}.observe, {error}.") from None
-            fields[field.name] = self._shaped(field.label, value, field.frame_shape)
+            fields[field.name] = self._shaped(
+                field.label, tf.cast(value, field.dtype), field.frame_shape
+            )
         return fields
 
     def _shaped(self, label: str, value: tf.Tensor, shape: tuple[int, ...] = ()) -> tf.Tensor:
@@ -64,6 +71,13 @@ class FlatEnvironment:
                 f"not {expected}. The first axis is num_envs."
             )
         return value if value.shape.is_fully_defined() else tf.ensure_shape(value, expected)
+
+    def _for_env(self, action: tf.Tensor) -> Any:
+        actions = self._task.actions
+        if actions.nesting is None:
+            return tf.cast(action, actions.dtype)
+        named, parts = split_action(actions, action), actions.nesting.parts
+        return actions.nesting.nest({x.name: tf.cast(named[x.name], x.space.dtype) for x in parts})
 
     def _start_stacks(self, fields: Tensors) -> Tensors:
         depth = self._task.frame_stack
@@ -76,8 +90,7 @@ class FlatEnvironment:
     def step(
         self, state: Any, observation: Tensors, action: tf.Tensor, key: tf.Tensor
     ) -> tuple[Any, Step]:
-        action = tf.cast(action, self._task.actions.dtype)
-        state, outcome = self.env.step(state, action, key)
+        state, outcome = self.env.step(state, self._for_env(action), key)
         reward, terminated, truncated = (
             self._shaped(name, tf.cast(getattr(outcome, name), tf.float32))
             for name in ("reward", "terminated", "truncated")
@@ -134,7 +147,7 @@ class TensorPool(EnvPool):
         return [(self._row(self._observation, row), {}) for row in rows]
 
     def step(self, rows: Sequence[int], actions: Sequence[Any]) -> Iterator[Reply]:
-        action = tf.constant(np.asarray(actions, self._env.action_space.dtype))
+        action = tf.nest.map_structure(tf.constant, as_batch(self._env.action_space, actions))
         if self._step is None:
             traced = tf.function(self._advance, autograph=False)
             self._step = traced.get_concrete_function(self._state, action, self._key)

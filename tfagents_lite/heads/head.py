@@ -99,6 +99,18 @@ class Head:
         return tf.reshape(action, [-1, *actions.shape])
 
 
+def split_action(actions: Actions, sent: tf.Tensor) -> dict[str, tf.Tensor]:
+    """What `to_env` gave, as an export's outputs: `action`, or one for each of its parts."""
+    if actions.nesting is None:
+        return {"action": sent}
+    named = {}
+    for part in actions.nesting.parts:
+        values = tf.reshape(sent[:, part.columns], [-1, *part.space.shape])
+        rounds = sent.dtype.is_floating and part.space.dtype.kind != "f"
+        named[part.name] = tf.cast(tf.round(values) if rounds else values, part.wire_dtype)
+    return named
+
+
 def _to_integers(actions: Actions, action: tf.Tensor) -> tf.Tensor:
     """float32 cannot hold a large bound, so the offset and the last clip are made in integers."""
     space: Any = actions.space

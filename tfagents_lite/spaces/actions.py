@@ -8,6 +8,8 @@ from gymnasium import spaces
 
 from tfagents_lite.errors import SpaceError
 from tfagents_lite.spaces.description import categories, unsupported
+from tfagents_lite.spaces.nested import Nesting, wire_dtype
+from tfagents_lite.spaces.paths import label
 
 MAX_JOINT_ACTIONS = 65_536
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -25,14 +27,17 @@ class Actions:
     """An action space, flattened.
 
     Inside the agent a discrete action is a zero-based index for each of `size` choices, and
-    a continuous one is `size` floats in which each finite range runs from -1 to 1.
+    a continuous one is `size` floats in which each finite range runs from -1 to 1. A Dict or
+    a Tuple is treated as its `nesting.flat`, until it reaches an env or an export.
     """
 
     def __init__(self, space: spaces.Space) -> None:
+        self.space = space
+        self.nesting = Nesting(space) if isinstance(space, spaces.Dict | spaces.Tuple) else None
+        space = self.nesting.flat if self.nesting else space
         found = categories(space)
         if found is None and not isinstance(space, spaces.Box):
             raise unsupported(space, "action")
-        self.space = space
         self.shape: tuple[int, ...] = tuple(space.shape or ())
         self.dtype = np.dtype(space.dtype)
         self.size = math.prod(self.shape)
@@ -52,6 +57,20 @@ class Actions:
             low, high = (np.where(self.bounded, x, 0.0) for x in (self.low, self.high))
             self.center = (low + high) / 2
             self.radius = np.where(self.bounded, (high - low) / 2, 1.0)
+        self.halves: tuple[Actions, Actions] | None = None
+        """The discrete parts and the continuous ones, if it has both."""
+        if self.nesting and self.nesting.choices is not None and self.nesting.levels is not None:
+            self.halves = Actions(self.nesting.choices), Actions(self.nesting.levels)
+
+    @property
+    def choices(self) -> "Actions | None":
+        """All that is discrete, which is what a mask is about."""
+        return self.halves[0] if self.halves else self if self.discrete else None
+
+    @property
+    def levels(self) -> "Actions | None":
+        """All that is continuous."""
+        return self.halves[1] if self.halves else None if self.discrete else self
 
     @property
     def network_size(self) -> int:
@@ -60,16 +79,22 @@ class Actions:
 
     @property
     def wire_dtype(self) -> np.dtype:
-        """The dtype of the `action` output: the space's own, widened to one that JSON carries."""
-        if self.dtype.kind != "f":
-            return np.dtype(np.int64)
-        return np.dtype(np.float64 if self.dtype == np.float64 else np.float32)
+        """The dtype in which a policy gives its action."""
+        return wire_dtype(self.dtype)
 
     def joint_table(self) -> np.ndarray:
         """Row `j` holds the choices of joint action `j`. The first choice changes slowest."""
         return np.stack(np.unravel_index(np.arange(self.joint_size), tuple(self.counts)), axis=-1)
 
+    def _require_one_kind(self, kind: str) -> None:
+        if self.halves:
+            raise UnfitActionsError(
+                f"needs all parts of an action to be {kind}, but {self.space} has discrete and "
+                "continuous ones. Use PPO, A2C or PGPE, which take any mix."
+            )
+
     def require_discrete(self) -> None:
+        self._require_one_kind("discrete")
         if not self.discrete:
             raise UnfitActionsError(
                 f"needs discrete actions, but the action space is {self.space}. "
@@ -86,6 +111,7 @@ class Actions:
             )
 
     def require_continuous(self) -> None:
+        self._require_one_kind("continuous")
         if self.discrete:
             raise UnfitActionsError(
                 f"needs a Box action space, not {self.space}. "
@@ -96,9 +122,12 @@ class Actions:
         self.require_continuous()
         if not self.bounded.all():
             index = int(np.argmin(self.bounded))
+            where = f"dimension {index} of the action space"
+            for part in self.nesting.parts if self.nesting else ():
+                where = label("action", part.path) if part.columns.start <= index else where
             raise UnfitActionsError(
-                f"needs action bounds of finite float32 width, but dimension {index} of "
-                f"the action space has low={self.low[index]:g} and high={self.high[index]:g}. "
+                f"needs action bounds of finite float32 width, but {where} "
+                f"has low={self.low[index]:g} and high={self.high[index]:g}. "
                 "Give it real limits, or use A2C, which accepts unbounded actions."
             )
 
@@ -114,7 +143,20 @@ class Actions:
 
     def member(self, row: np.ndarray) -> Any:
         """One row of a policy's output, as the action space itself would hold it."""
+        if self.nesting:
+            return self.nesting.member(row)
         return int(row) if self.single else self.cast(row)
+
+    def members(self, rows: np.ndarray) -> list[Any]:
+        if self.single:
+            return list(rows.tolist())
+        # A Box holds arrays, even with no axes.
+        return list(self.cast(rows) if self.shape and not self.nesting else map(self.member, rows))
+
+    def is_member_of(self, row: np.ndarray, action: Any) -> bool:
+        """Whether `action` is what `member` makes of `row`."""
+        flatten = self.nesting.row if self.nesting else np.asarray
+        return np.array_equal(flatten(self.member(row)), flatten(action))
 
     def _encode_integers(self, action: Any) -> np.ndarray | None:
         """Exact for any bounds, which float64 is not beyond 2**53. None if it lies outside them."""
@@ -130,8 +172,15 @@ class Actions:
 
     def encode(self, action: Any) -> np.ndarray:
         """An env's action as the agent holds it, with shape `[size]`."""
+        if self.halves and self.nesting:
+            row = np.split(self.nesting.row(action), [self.halves[0].size])
+            try:
+                return np.concatenate(list(map(Actions.encode, self.halves, row)), dtype=np.float32)
+            except SpaceError:
+                raise self._outside(action) from None
         try:
-            values = np.asarray(action, np.float64).reshape(self.size)
+            values = self.nesting.row(action) if self.nesting else np.asarray(action, np.float64)
+            values = values.reshape(self.size)
         except (TypeError, ValueError):
             values = np.full(self.size, np.nan)
         if self.discrete:
@@ -147,4 +196,7 @@ class Actions:
             if (inside & np.isfinite(values)).all():
                 radius = np.where(self.radius > 0, self.radius, 1.0)
                 return ((values - self.center) / radius).astype(np.float32)
-        raise SpaceError(f"The action {action!r} is not in the action space {self.space}.")
+        raise self._outside(action)
+
+    def _outside(self, action: Any) -> SpaceError:
+        return SpaceError(f"The action {action!r} is not in the action space {self.space}.")

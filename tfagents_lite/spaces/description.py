@@ -20,9 +20,7 @@ _MOST_AXES = 64
 
 
 def unsupported(space: Any, role: str) -> SpaceError:
-    kinds = "Box, Discrete, MultiDiscrete and MultiBinary"
-    if role != "action":
-        kinds += ", alone or inside Dict and Tuple"
+    kinds = "Box, Discrete, MultiDiscrete and MultiBinary, alone or inside Dict and Tuple"
     return SpaceError(
         f"The {role} space {space!r} is not supported. The Gymnasium spaces {kinds} are."
     )

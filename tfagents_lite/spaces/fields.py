@@ -1,20 +1,21 @@
 """One leaf of an observation: where to find it, how to store it, and what may be in it."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from tfagents_lite.errors import SpaceError
+from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.description import categories
+from tfagents_lite.spaces.paths import Path, follow, label
 from tfagents_lite.spaces.precision import PrecisionWatch
 
 MASK = "action_mask"
 _EXACT_IN_FLOAT32 = 2**24
 _SMALLEST_IMAGE = 5
-
-Path = tuple[str | int, ...]
 
 
 class Field:
@@ -22,7 +23,7 @@ class Field:
 
     def __init__(self, name: str, path: Path, space: spaces.Space, stack: int = 1) -> None:
         self.name, self.path, self.space, self.stack = name, path, space, stack
-        self.label = "observation" + "".join(f"[{key!r}]" for key in path)
+        self.label = label("observation", path)
         self.frame_shape: tuple[int, ...] = tuple(space.shape or ())
         self.shape = (stack, *self.frame_shape) if stack > 1 else self.frame_shape
         self.size = math.prod(self.shape)
@@ -78,11 +79,9 @@ class Field:
 
     def find(self, observation: Any) -> Any:
         try:
-            for key in self.path:
-                observation = observation[key]
+            return follow(observation, self.path)
         except (KeyError, IndexError, TypeError):
             raise SpaceError(f"{self.label} is missing") from None
-        return observation
 
     def convert(self, value: Any, shape: tuple[int, ...]) -> np.ndarray:
         """`value` as an array of `shape`, in which a leading -1 stands for any batch size."""
@@ -125,15 +124,32 @@ class Field:
 class MaskField(Field):
     """The legal actions: one flag for each value of each choice, in order."""
 
-    def __init__(self, counts: np.ndarray, in_observation: bool) -> None:
+    def __init__(self, actions: Actions, in_observation: bool) -> None:
+        assert actions.choices is not None
+        counts, self._nesting = actions.choices.counts, actions.nesting
         super().__init__(MASK, (MASK,), spaces.MultiBinary(int(counts.sum())))
         self.label = MASK
         self.in_observation = in_observation
         self.counts = counts
         self.offsets = np.cumsum(counts) - counts
 
+    def pieces(self, value: Any) -> list[Any] | None:
+        """Each discrete part's flags, if `value` is nested as a Dict or Tuple action is."""
+        if self._nesting is None or not isinstance(value, Mapping | tuple):
+            return None
+        if isinstance(value, tuple) and all(map(np.isscalar, value)):
+            return None
+        try:
+            found = [follow(value, part.path) for part in self._nesting.discrete_parts]
+        except (LookupError, TypeError):
+            raise SpaceError(f"{MASK} needs flags for each discrete part of the action") from None
+        return [x for part in found for x in (part if isinstance(part, tuple) else [part])]
+
     def convert(self, value: Any, shape: tuple[int, ...]) -> np.ndarray:
         batched = len(shape) == 2
+        if pieces := self.pieces(value):
+            flat = [np.reshape(x, (len(x), -1) if batched else -1) for x in pieces]
+            return super().convert(np.concatenate(flat, axis=-1), shape)
         if len(self.counts) > 1:
             # Gymnasium gives a MultiDiscrete mask as one array per choice.
             if not batched and isinstance(value, tuple | list) and len(value) == len(self.counts):

@@ -1,10 +1,8 @@
 """A task's observation and action spaces, as named arrays."""
 
 import contextlib
-import keyword
-import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,13 +12,12 @@ from gymnasium.vector.utils import batch_space
 from tfagents_lite.errors import SpaceError
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.description import (
-    categories,
     describe,
     format_errors,
     rebuild,
-    unsupported,
 )
-from tfagents_lite.spaces.fields import MASK, Field, MaskField, Path
+from tfagents_lite.spaces.fields import MASK, Field, MaskField
+from tfagents_lite.spaces.paths import Path, identifiers, leaves
 from tfagents_lite.spaces.precision import PrecisionWatch
 
 Arrays = dict[str, np.ndarray]
@@ -30,24 +27,11 @@ _MOST_FRAMES = 2**16
 _MOST_STACKED_VALUES = 2**27
 
 
-def _leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
-    if isinstance(space, spaces.Dict):
-        for key in sorted(space.spaces, key=str):
-            yield from _leaves(space[key], (*path, key))
-    elif isinstance(space, spaces.Tuple):
-        for index, part in enumerate(space.spaces):
-            yield from _leaves(part, (*path, index))
-    elif isinstance(space, spaces.Box) or categories(space) is not None:
-        yield path, space
-    else:
-        raise unsupported(space, "observation" + "".join(f"[{key!r}]" for key in path))
-
-
 def _advice_on_keys(space: spaces.Space) -> str:
     usable = []
     for key, part in space.items() if isinstance(space, spaces.Dict) else ():
         with contextlib.suppress(SpaceError):
-            usable += [key] if list(_leaves(part)) and key != MASK else []
+            usable += [key] if list(leaves(part, "observation")) and key != MASK else []
     if not usable:
         return ""
     return (
@@ -57,27 +41,14 @@ def _advice_on_keys(space: spaces.Space) -> str:
 
 
 def tensor_names(paths: list[Path]) -> list[str]:
-    """Unique lower-case identifiers. A path that already is one keeps it."""
-    plain = ["_".join(map(str, path)) for path in paths]
-    names: dict[int, str] = {}
-    taken: set[str] = set()
-    for index in sorted(
-        range(len(paths)), key=lambda i: not re.fullmatch(r"[a-z]\w*", plain[i], re.A)
-    ):
-        base = re.sub(r"[^a-z0-9_]", "_", plain[index].lower())
-        if (
-            not base[:1].isalpha()
-            or keyword.iskeyword(base)
-            or base in ("self", MASK, "member_", "weight_")
-        ):
-            base = f"observation_{base}" if base else "observation"
-        name, copies = base, 1
-        while name in taken:
-            copies += 1
-            name = f"{base}_{copies}"
-        names[index] = name
-        taken.add(name)
-    return [names[index] for index in range(len(paths))]
+    """What an export calls the leaves of an observation."""
+    return identifiers(paths, ("self", MASK, "member_", "weight_"))
+
+
+def _unmasked(space: spaces.Space) -> spaces.Space:
+    if not isinstance(space, spaces.Dict):
+        return space
+    return spaces.Dict([(key, part) for key, part in space.items() if key != MASK])
 
 
 def _stacked(space: spaces.Space, stack: int, top: bool = True) -> spaces.Space:
@@ -110,20 +81,20 @@ class Task:
         self.actions = Actions(action_space)
         keyed = isinstance(observation_space, spaces.Dict) and MASK in observation_space.spaces
         try:
-            leaves = [leaf for leaf in _leaves(observation_space) if leaf[0][:1] != (MASK,)]
+            found = list(leaves(_unmasked(observation_space), "observation"))
         except SpaceError as error:
             raise SpaceError(f"{error}{_advice_on_keys(observation_space)}") from None
-        if not leaves:
+        if not found:
             raise SpaceError(f"The observation space {observation_space} has nothing to observe.")
-        names = tensor_names([path for path, _ in leaves])
+        names = tensor_names([path for path, _ in found])
         self.inputs = [
-            Field(name, *leaf, frame_stack) for name, leaf in zip(names, leaves, strict=True)
+            Field(name, *leaf, frame_stack) for name, leaf in zip(names, found, strict=True)
         ]
         self.masked = masked or keyed
-        if self.masked and not self.actions.discrete:
+        if self.masked and not self.actions.choices:
             raise SpaceError(f"Action masks need discrete actions, not {action_space}.")
         # Also kept for an unmasked task, since `act` accepts a mask regardless.
-        self.mask = MaskField(self.actions.counts, keyed) if self.actions.discrete else None
+        self.mask = MaskField(self.actions, keyed) if self.actions.choices else None
         self.fields: list[Field] = [
             *self.inputs,
             *([self.mask] if self.mask and self.masked else []),
