@@ -18,7 +18,7 @@ from tests.helpers.commands import run
 from tests.helpers.envs import Random
 from tfagents_lite.errors import DependencyError, ExportError
 from tfagents_lite.serving import onnx_conversion
-from tfagents_lite.serving.signatures import to_wire
+from tfagents_lite.serving.signatures import wire_of
 from tfagents_lite.spaces.examples import examples
 
 VECTOR = spaces.Box(-1, 1, (4,))
@@ -67,7 +67,9 @@ def assert_agrees(agent, path):
         assert {x.name: x.shape for x in session.get_outputs()} == {
             name: ["batch", *x.shape[1:]] for name, x in live.items()
         }
-        for name, found in zip(live, session.run(list(live), to_wire(task, fields)), strict=True):
+        for name, found in zip(
+            live, session.run(list(live), wire_of(agent.policy).send(fields)), strict=True
+        ):
             expected = live[name].numpy()
             assert found.dtype == expected.dtype
             if found.dtype.kind == "i":

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfagents_lite.errors import FormatError
 from tfagents_lite.heads import Head
+from tfagents_lite.heads.head import split_action
 from tfagents_lite.networks.builders import serializable
 from tfagents_lite.policies.preprocessing import Preprocessor, Tensors
 from tfagents_lite.spaces.fields import MASK
@@ -62,7 +63,11 @@ class Policy(keras.Model):
         """The best action for the env, and whatever else the head tells."""
         output = self.output_of(fields)[0] if output is None else output
         head, mask = self.head, self.mask_of(fields)
-        return {"action": head.to_env(head.best(output, mask)), **head.details(output, mask)}
+        return self.export_outputs(head.best(output, mask)) | head.details(output, mask)
+
+    def export_outputs(self, action: tf.Tensor) -> Tensors:
+        """What each signature of an export gives, for an action as the agent holds it."""
+        return split_action(self.task.actions, self.head.to_env(action))
 
     def call(self, observation: Any, action_mask: Any = None) -> Tensors:
         fields = {f.name: tf.cast(f.find(observation), f.dtype) for f in self.task.inputs}

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfagents_lite.errors import ExportError
 from tfagents_lite.policies.policy import Policy
-from tfagents_lite.serving.signatures import to_wire
+from tfagents_lite.serving.signatures import wire_of
 from tfagents_lite.spaces.task import Arrays
 
 Run = Callable[[str, Arrays], Arrays]
@@ -18,13 +18,14 @@ def _slack(values: np.ndarray) -> float:
     return 1e-3 * float(np.abs(values[np.abs(values) < 1e38]).max(initial=0.0)) + 1e-5
 
 
-def _firm(policy: Policy, fields: Arrays, output: np.ndarray, action: np.ndarray) -> np.ndarray:
-    """Which integer actions are no near tie, so that rounding cannot have tipped them."""
+def _firm(policy: Policy, fields: Arrays, output: np.ndarray, name: str) -> np.ndarray:
+    """Which integers of the action `name` are no near tie, that rounding could have tipped."""
     noise = np.random.default_rng(0).uniform(-1, 1, (_NUDGES, *output.shape))
+    noise[0] = 0
     nudged = np.concatenate(output + _slack(output) * noise).astype(np.float32)
-    repeated = {name: tf.concat([x] * _NUDGES, axis=0) for name, x in fields.items()}
-    actions = np.asarray(policy.details(repeated, tf.constant(nudged))["action"])
-    return np.asarray((actions.reshape(_NUDGES, *action.shape) == action).all(axis=0))
+    repeated = {key: tf.concat([x] * _NUDGES, axis=0) for key, x in fields.items()}
+    actions = np.stack(np.split(policy.details(repeated, tf.constant(nudged))[name], _NUDGES))
+    return np.asarray((actions == actions[0]).all(axis=0))
 
 
 def require_agreement(policy: Policy, run: Run, fields: Arrays) -> None:
@@ -32,19 +33,19 @@ def require_agreement(policy: Policy, run: Run, fields: Arrays) -> None:
     tensors = tf.nest.map_structure(tf.constant, fields)
     output = policy.output_of(tensors)[0]
     live = {name: np.asarray(x) for name, x in policy.details(tensors, output).items()}
-    wire = to_wire(policy.task, fields)
-    whole, alone = run("details", wire), run("details", {k: x[-1:] for k, x in wire.items()})
-    if not np.allclose(
-        run("serving_default", wire)["action"], whole["action"], rtol=1e-4, atol=1e-4
-    ):
+    wire = wire_of(policy)
+    sent = wire.send(fields)
+    whole, alone = run("details", sent), run("details", {k: x[-1:] for k, x in sent.items()})
+    again = run("serving_default", sent)
+    if not all(np.allclose(again[x], whole[x], rtol=1e-4, atol=1e-4) for x in wire.outputs):
         raise ExportError("The policy gives another action each time it is called.")
 
     def differs(name: str, found: np.ndarray, rows: slice) -> bool:
         expected = live[name]
         if found.shape != expected[rows].shape:
             return True
-        if name == "action" and expected.dtype.kind != "f":
-            firm = _firm(policy, fields, np.asarray(output), expected)
+        if name in wire.outputs and expected.dtype.kind != "f":
+            firm = _firm(policy, fields, np.asarray(output), name)
             return bool(((found != expected[rows]) & firm[rows]).any())
         return not np.allclose(found, expected[rows], rtol=0, atol=_slack(expected))
 

@@ -5,10 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from tfagents_lite.errors import FormatError, SpaceError
-from tfagents_lite.spaces.task import Arrays, Task
-
-# The dtype of each tensor, and its shape without the batch axis.
-Specs = dict[str, tuple[np.dtype, tuple[int, ...]]]
+from tfagents_lite.serving.wire import Specs, Wire
+from tfagents_lite.spaces.task import Arrays
 
 
 class Converted:
@@ -45,12 +43,11 @@ class Converted:
         """What the model calls each of a task's inputs."""
         return {name: name for name in names}
 
-    def fits(self, task: Task) -> bool:
-        """Whether the model takes and gives what `task` says."""
-        names = self.input_names([field.name for field in task.fields])
-        inputs = {names[f.name]: (f.wire_dtype, f.shape) for f in task.fields}
-        action = (task.actions.wire_dtype, task.actions.shape)
-        return self.inputs == inputs and self.outputs.get("action") == action
+    def fits(self, wire: Wire) -> bool:
+        """Whether the model takes and gives what `wire` says."""
+        names = self.input_names(list(wire.inputs))
+        inputs = {names[name]: spec for name, spec in wire.inputs.items()}
+        return self.inputs == inputs and wire.outputs.items() <= self.outputs.items()
 
     def run(self, signature: str, inputs: Arrays) -> Arrays:
         """What the model itself gives, unchecked."""
@@ -68,4 +65,4 @@ class Converted:
             outputs = {k: np.zeros((0, *shape), kind) for k, (kind, shape) in self.outputs.items()}
         if not all(np.isfinite(values).all() for values in outputs.values()):
             raise SpaceError("The export refused this input: the policy overflowed on it.")
-        return outputs if signature == "details" else {"action": outputs["action"]}
+        return outputs

@@ -22,7 +22,7 @@ from tfagents_lite.serving.onnx_conversion import write_onnx
 from tfagents_lite.serving.paths import os_errors, plain_path
 from tfagents_lite.serving.portability import require_portable
 from tfagents_lite.serving.runtime import Runtime, UnknownOpsError
-from tfagents_lite.serving.signatures import endpoints, input_specs, to_wire
+from tfagents_lite.serving.signatures import endpoints, input_specs, wire_of
 from tfagents_lite.serving.versions import MODEL_FILES
 from tfagents_lite.spaces.examples import examples
 from tfagents_lite.spaces.task import Arrays
@@ -67,7 +67,7 @@ def _save(policy: Policy, folder: Path, checked: bool) -> list[str]:
     archive.track(policy)
     served = endpoints(policy, checked)
     for name, function in served.items():
-        traced = archive.add_endpoint(name, function, input_specs(policy.task))
+        traced = archive.add_endpoint(name, function, input_specs(wire_of(policy)))
         if name == "serving_default":
             require_portable(policy, traced)
     archive.write_out(str(folder), verbose=False)
@@ -75,7 +75,7 @@ def _save(policy: Policy, folder: Path, checked: bool) -> list[str]:
 
 
 def _write_savedmodel(policy: Policy, file: Path, fields: Arrays, card: Mapping[str, Any]) -> None:
-    draft = file.parent
+    draft, wire = file.parent, wire_of(policy)
     signatures = _save(policy, draft, checked=True)
     try:
         runtime = Runtime(draft)
@@ -87,15 +87,15 @@ def _write_savedmodel(policy: Policy, file: Path, fields: Arrays, card: Mapping[
     try:
         require_agreement(policy, runtime, fields)
         if "sample" in signatures:
-            runtime("sample", to_wire(policy.task, fields))
+            runtime("sample", wire.send(fields))
     except (SpaceError, tf.errors.OpError) as error:
         raise ExportError(
             f"The exported graph fails when run as a server runs it: {error}"
         ) from error
     finally:
         runtime.close()
-    extras.write_card(draft, policy.task, signatures, {name: name for name in fields}, card)
-    extras.write_requests(draft, signatures, to_wire(policy.task, fields))
+    extras.write_card(draft, wire, signatures, {name: name for name in wire.inputs}, card)
+    extras.write_requests(draft, signatures, wire.send(fields))
 
 
 def _write_converted(policy: Policy, file: Path, fields: Arrays, card: Mapping[str, Any]) -> None:
@@ -105,8 +105,9 @@ def _write_converted(policy: Policy, file: Path, fields: Arrays, card: Mapping[s
         require_agreement(policy, runtime.run, fields)
     except SpaceError as error:
         raise ExportError(f"The converted model fails when it is run. {error}") from error
-    names = runtime.input_names(list(fields))
-    extras.write_card(file.parent, policy.task, runtime.stored_signatures, names, card)
+    wire = wire_of(policy)
+    names = runtime.input_names(list(wire.inputs))
+    extras.write_card(file.parent, wire, runtime.stored_signatures, names, card)
 
 
 def _write_litert(policy: Policy, file: Path) -> LiteRtRuntime:

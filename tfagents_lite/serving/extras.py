@@ -13,6 +13,7 @@ from tfagents_lite.checkpoints.settings import decode_settings
 from tfagents_lite.envs.recipe import Recipe, read_wrappers
 from tfagents_lite.envs.unsaved import ALL, Unsaved
 from tfagents_lite.errors import FormatError
+from tfagents_lite.serving.wire import Wire
 from tfagents_lite.spaces.task import Task
 
 FOLDER = "assets.extra"
@@ -66,15 +67,16 @@ def write_requests(
 
 def write_card(
     version: Path,
-    task: Task,
+    wire: Wire,
     signatures: Sequence[str],
     names: Mapping[str, str],
     origin: Mapping[str, Any],
 ) -> None:
-    """`names` has what the model calls each of the task's inputs."""
+    """`names` has what the model calls each of the inputs."""
+    paths = {field.name: list(field.path) for field in wire.task.fields}
     inputs = {
-        names[f.name]: {"path": list(f.path), "dtype": f.wire_dtype.name, "shape": [None, *f.shape]}
-        for f in task.fields
+        names[name]: {"path": paths[name], "dtype": dtype.name, "shape": [None, *shape]}
+        for name, (dtype, shape) in wire.inputs.items()
     }
     card = {
         "format_version": CARD_VERSION,
@@ -83,12 +85,12 @@ def write_card(
         "inputs": inputs,
     }
     (version / FOLDER).mkdir(exist_ok=True)
-    text = json.dumps(card | {"spaces": task.describe()}, indent=2, allow_nan=False)
+    text = json.dumps(card | {"spaces": wire.task.describe()}, indent=2, allow_nan=False)
     (version / FOLDER / "card.json").write_text(text + "\n", "utf-8")
 
 
-def read_card(version: Path) -> tuple[dict[str, Any], Task]:
-    """The card, and the task that it describes."""
+def read_card(version: Path) -> tuple[dict[str, Any], Wire]:
+    """The card, and the inputs and outputs that it describes."""
     path = version / FOLDER / "card.json"
     try:
         card = dict(json.loads(path.read_text("utf-8-sig")))
@@ -97,7 +99,7 @@ def read_card(version: Path) -> tuple[dict[str, Any], Task]:
                 if not isinstance(card[key], kind):
                     raise TypeError(f"{key} is {card[key]!r:.40}")
             env_kwargs_in(card), recipe_in(card)
-            return card, Task.rebuild(card["spaces"])
+            return card, Wire(Task.rebuild(card["spaces"]))
     except FileNotFoundError:
         raise FormatError(
             f"{version} was not exported by tfagents_lite: it has no {FOLDER}/card.json."

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from tfagents_lite.errors import import_extra
-from tfagents_lite.serving.converted import Converted, Specs
+from tfagents_lite.serving.converted import Converted
+from tfagents_lite.serving.wire import Specs
 from tfagents_lite.spaces.task import Arrays
 
 _NOT_BUILT_IN = ("CUSTOM", "DELEGATE", "STABLEHLO_CUSTOM_CALL")

@@ -21,7 +21,7 @@ from tfagents_lite.serving.onnx_runtime import (
     parts_of,
 )
 from tfagents_lite.serving.portability import culprit, require_portable
-from tfagents_lite.serving.signatures import endpoints, input_specs
+from tfagents_lite.serving.signatures import endpoints, input_specs, wire_of
 
 OPSET = 17
 _WAY_OUT = "Write that layer with other ops, or export with format='savedmodel'."
@@ -113,7 +113,7 @@ def _declare_shapes(model: Any, shapes: dict[str, tf.TensorShape]) -> None:
 
 def _convert(policy: Policy) -> Any:
     converter = import_onnx("tf2onnx.convert")
-    details, specs = endpoints(policy, checked=False)["details"], input_specs(policy.task)
+    details, specs = endpoints(policy, checked=False)["details"], input_specs(wire_of(policy))
     traced = tf.function(details, input_signature=specs)
     require_portable(policy, traced)
     # Traced shapes may have unknown sizes.

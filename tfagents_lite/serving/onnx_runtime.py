@@ -8,7 +8,8 @@ from typing import Any
 from google.protobuf.message import Message
 
 from tfagents_lite.errors import import_extra
-from tfagents_lite.serving.converted import Converted, Specs
+from tfagents_lite.serving.converted import Converted
+from tfagents_lite.serving.wire import Specs
 from tfagents_lite.spaces.task import Arrays
 
 _TELEMETRY_OFF = "ORT_DISABLE_TELEMETRY"

@@ -49,6 +49,7 @@ class Server:
                 )
                 for name, tensor in self._signatures["details"]["inputs"].items()
             }
+            self.outputs = list(self._signatures["serving_default"]["outputs"])
         except (KeyError, TypeError, ValueError):
             raise ServerError(
                 f"The model at {self.url} was not exported by tfagents_lite."

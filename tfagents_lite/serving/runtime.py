@@ -11,7 +11,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 from tfagents_lite.errors import FormatError, SpaceError
 from tfagents_lite.serving import graphs
 from tfagents_lite.serving.paths import plain_path
-from tfagents_lite.spaces.task import Task
+from tfagents_lite.serving.wire import Wire
 
 _INIT = "__saved_model_init_op"
 
@@ -74,20 +74,22 @@ class Runtime:
     def signatures(self) -> list[str]:
         return [name for name in self._signatures if name != _INIT]
 
-    def fits(self, task: Task) -> bool:
-        """Whether the signatures that every export has take and give what `task` says."""
+    def fits(self, wire: Wire) -> bool:
+        """Whether the signatures that every export has take and give what `wire` says."""
 
-        def shape(tensor: Any) -> tuple[int, ...]:
-            return tuple(axis.size for axis in tensor.tensor_shape.dim[1:])
+        def described(tensor: Any) -> tuple[np.dtype, tuple[int, ...]]:
+            shape = tuple(axis.size for axis in tensor.tensor_shape.dim[1:])
+            return np.dtype(tf.as_dtype(tensor.dtype).as_numpy_dtype), shape
 
-        inputs = {f.name: (tf.as_dtype(f.wire_dtype), f.shape) for f in task.fields}
         return all(
             spec is not None
-            and {name: (tf.as_dtype(x.dtype), shape(x)) for name, x in spec.inputs.items()}
-            == inputs
-            and "action" in spec.outputs
-            and tf.TensorShape(spec.outputs["action"].tensor_shape).is_compatible_with(
-                (None, *task.actions.shape)
+            and {name: described(x) for name, x in spec.inputs.items()} == wire.inputs
+            and all(
+                name in spec.outputs
+                and tf.TensorShape(spec.outputs[name].tensor_shape).is_compatible_with(
+                    (None, *shape)
+                )
+                for name, (_, shape) in wire.outputs.items()
             )
             for spec in map(self._signatures.get, ("serving_default", "details"))
         )

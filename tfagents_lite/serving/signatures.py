@@ -4,19 +4,25 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.policies.preprocessing import Tensors
+from tfagents_lite.serving.wire import Wire
 from tfagents_lite.spaces.fields import Field
 from tfagents_lite.spaces.task import Task
 
 Endpoint = Callable[..., Tensors]
 
 
-def input_specs(task: Task) -> list[tf.TensorSpec]:
-    return [tf.TensorSpec((None, *f.shape), f.wire_dtype, f.name) for f in task.fields]
+def wire_of(policy: Policy) -> Wire:
+    return Wire(policy.task)
+
+
+def input_specs(wire: Wire) -> list[tf.TensorSpec]:
+    return [
+        tf.TensorSpec((None, *shape), kind, name) for name, (kind, shape) in wire.inputs.items()
+    ]
 
 
 def _require(condition: tf.Tensor, message: str) -> Any:
@@ -78,7 +84,7 @@ def _serve(policy: Policy, signature: str, checked: bool, *inputs: tf.Tensor) ->
         action = head.sample(output, mask, head.noise([tf.shape(output)[0]], _fresh_key()))
     else:
         action = head.best(output, mask)
-    return {"action": head.to_env(action)}
+    return policy.export_outputs(action)
 
 
 def endpoints(policy: Policy, checked: bool) -> dict[str, Endpoint]:
@@ -94,7 +100,3 @@ def endpoints(policy: Policy, checked: bool) -> dict[str, Endpoint]:
         return lambda *inputs: serve(*inputs)
 
     return {name: endpoint(name) for name in names}
-
-
-def to_wire(task: Task, fields: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {f.name: fields[f.name].astype(f.wire_dtype) for f in task.fields}

@@ -1,0 +1,117 @@
+"""An exported policy on a server."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from tfagents_lite.envs.maker import EnvMaker
+from tfagents_lite.envs.recipe import Recipe
+from tfagents_lite.errors import SpaceError
+from tfagents_lite.serving.exported import ExportedPolicy
+from tfagents_lite.serving.rest import Server
+from tfagents_lite.spaces.actions import Actions
+from tfagents_lite.spaces.fields import MASK
+from tfagents_lite.spaces.task import Arrays, Task, tensor_names
+
+
+def _leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if isinstance(value, Mapping | tuple):
+        for key in sorted(value, key=str) if isinstance(value, Mapping) else range(len(value)):
+            yield from _leaves(value[key], (*path, key))
+    else:
+        yield path, value
+
+
+def _plain(action: np.ndarray) -> Any:
+    return int(action) if action.ndim == 0 and action.dtype.kind == "i" else np.asarray(action)
+
+
+class ServedPolicy(ExportedPolicy):
+    """A server tells only its inputs' names and shapes, so the nesting is read off the caller's."""
+
+    _run: Server
+
+    def __init__(self, server: Server, action_space: gymnasium.Space | None) -> None:
+        self._run, self._parts = server, [x for x in server.outputs if x.startswith("action")]
+        self._declared = None if action_space is None else self._fitting(Actions(action_space))
+
+    def _fitting(self, actions: Actions) -> Actions:
+        names = [part.name for part in actions.nesting.parts] if actions.nesting else ["action"]
+        if sorted(names) != sorted(self._parts):
+            raise SpaceError(f"The served policy gives {self._parts}, not {actions.space}.")
+        return actions
+
+    def _member(self, outputs: Arrays) -> Any:
+        if (actions := self._declared) is not None:
+            row = (actions.nesting.join(outputs) if actions.nesting else outputs["action"])[0]
+            actions.encode(actions.member(row))  # Raises if it is of another space.
+            return actions.member(row)
+        parts = {name.removeprefix("action_"): _plain(outputs[name][0]) for name in self._parts}
+        if parts.keys() == set(map(str, range(len(parts)))):
+            return tuple(parts[str(index)] for index in range(len(parts)))
+        return parts["action"] if self._parts == ["action"] else parts
+
+    def _flags(self, mask: Any, batched: bool) -> Any:
+        """A mask that comes in pieces, as one array."""
+        if isinstance(mask, Mapping) or (isinstance(mask, tuple) and not np.isscalar(mask[0])):
+            pieces = [x for _, x in _leaves(mask) if x is not None]
+            return np.hstack([np.reshape(x, (len(x), -1) if batched else -1) for x in pieces])
+        return mask
+
+    def _inputs(self, observation: Any, mask: Any, batched: bool) -> Arrays:
+        wanted = self._run.inputs
+        lone = wanted.keys() - {MASK} == {"observation"} and not isinstance(observation, Mapping)
+        leaves = {(): observation} if lone else dict(_leaves(observation))
+        paths = [path for path in leaves if path[:1] != (MASK,)]
+        given = {name: leaves[path] for name, path in zip(tensor_names(paths), paths, strict=True)}
+        if mask is None and isinstance(observation, Mapping):
+            mask = observation.get(MASK)
+        if mask is not None:
+            given[MASK] = self._flags(mask, batched)
+        if given.keys() != wanted.keys():
+            raise SpaceError(f"The served policy takes {sorted(wanted)}, not {sorted(given)}.")
+        inputs = {}
+        for name, (dtype, shape) in wanted.items():
+            values = np.asarray(given[name]) if batched else np.asarray(given[name])[None]
+            if values.shape[1:] != shape or not values.ndim:
+                raise SpaceError(f"Each {name} must have shape {shape}, not {values.shape[1:]}.")
+            with np.errstate(invalid="ignore"):
+                inputs[name] = values.astype(dtype)
+            if dtype.kind != "f" and (inputs[name] != values).any():
+                raise SpaceError(f"{name} holds values that are not {dtype}.")
+        return inputs
+
+    def _actions(self, task: Task, fields: Arrays, draw: int | None) -> np.ndarray:
+        self._fitting(task.actions)
+        actions = super()._actions(task, fields, draw)
+        for action in map(task.actions.member, actions) if task.actions.nesting else actions:
+            task.actions.encode(action)  # Raises if the model was made for another action space.
+        return actions
+
+    def _env_for(
+        self,
+        env: Any,
+        extra: Mapping[str, Any],
+        kwargs: Mapping[str, Any] | None = None,
+        **shaping: Any,
+    ) -> tuple[EnvMaker, Task]:
+        maker = EnvMaker(env, {**(kwargs or {}), **extra}, Recipe().but(**shaping))
+        wanted = {name: shape for name, (_, shape) in self._run.inputs.items()}
+        if isinstance(space := maker.spaces[0], gymnasium.spaces.Dict):
+            # Training may have left some keys out.
+            names = {key: tensor_names([(key,)])[0] for key in space}
+            keys = [
+                k
+                for k, name in names.items()
+                if any(f"{x}_".startswith(f"{name}_") for x in wanted)
+            ]
+            maker.recipe = dataclasses.replace(maker.recipe, observation_keys=keys or None)
+        stacks = {shape[0] for shape in wanted.values() if shape}
+        for task in map(maker.task, sorted({1, *stacks})):
+            if {field.name: field.shape for field in task.fields} == wanted:
+                return maker, task
+        maker.close()
+        raise SpaceError(f"The served policy takes {wanted}, which {maker.name} does not give.")
