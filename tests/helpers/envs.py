@@ -94,7 +94,19 @@ class Bandit(gymnasium.Env):
         return np.ones(1, np.float32), float(self.pay(action)), True, False, {}
 
 
+def parts_of(space, action=None):
+    """Each leaf of a space, with its share of any action."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [(space, action)]
+    keys = sorted(space) if isinstance(space, spaces.Dict) else range(len(space))
+    return [x for key in keys for x in parts_of(space[key], action and action[key])]
+
+
 def choice_sizes(space):
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return [size for part, _ in parts_of(space) for size in choice_sizes(part)]
+    if isinstance(space, spaces.Box):
+        return []
     if isinstance(space, spaces.MultiBinary):
         return [2] * int(np.prod(space.shape))
     return np.ravel(space.nvec if isinstance(space, spaces.MultiDiscrete) else space.n).tolist()
@@ -137,11 +149,18 @@ class Random(gymnasium.Env):
         assert self.action_space.contains(action), (action, self.action_space)
         if self.mask_from:
             sizes = choice_sizes(self.action_space)
-            index = np.ravel(action - getattr(self.action_space, "start", 0))
+            index = np.hstack(
+                [
+                    np.ravel(x - getattr(part, "start", 0))
+                    for part, x in parts_of(self.action_space, action)
+                    if choice_sizes(part)
+                ]
+            )
             assert self.mask[np.cumsum(sizes) - sizes + index].all(), "an illegal action"
         self.count += 1
         observation, info = self.reply()
-        return observation, float(np.ravel(action)[0] > 0), self.count == 4, False, info
+        first = np.ravel(parts_of(self.action_space, action)[0][1])[0]
+        return observation, float(first > 0), self.count == 4, False, info
 
 
 class Sloppy(gymnasium.Wrapper):

@@ -2,13 +2,14 @@ import functools
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from gymnasium import spaces
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import tfagents_lite as tfl
 from tests.helpers.agents import ALL, CONTINUOUS, XLA, actions_for, small, train
-from tests.helpers.envs import UNIT, Random
+from tests.helpers.envs import UNIT, Random, choice_sizes
 from tfagents_lite.spaces.description import describe, rebuild
 from tfagents_lite.spaces.task import Task
 
@@ -22,23 +23,27 @@ categorical = st.one_of(
 dtypes = st.sampled_from([np.float16, np.float32, np.float64, np.int16, np.int64, np.uint8])
 boxes = st.builds(spaces.Box, st.integers(0, 2), st.integers(3, 9), shapes, dtypes)
 keys = st.sampled_from(["a", "B", "arm angle", "1st", "a/b", "class", "é"])
-observation_spaces = st.recursive(
-    boxes | categorical,
-    lambda inner: (
-        st.dictionaries(keys, inner, min_size=1, max_size=3).map(spaces.Dict)
-        | st.lists(inner, min_size=1, max_size=2).map(spaces.Tuple)
-    ),
-    max_leaves=4,
-)
+
+
+def nests_of(leaves, most):
+    def nest(inner):
+        dicts = st.dictionaries(keys, inner, min_size=1, max_size=3).map(spaces.Dict)
+        return dicts | st.lists(inner, min_size=1, max_size=2).map(spaces.Tuple)
+
+    return nest(st.recursive(leaves, nest, max_leaves=most))
+
+
+observation_spaces = boxes | categorical | nests_of(boxes | categorical, 2)
 torques = st.builds(
     spaces.Box, st.integers(-5, 0), st.integers(1, 2), shapes, st.sampled_from(["f4", "f8"])
 )
 
 
-def action_spaces(name):
-    return (
-        torques if name in CONTINUOUS else categorical if name == "DQN" else categorical | torques
-    )
+def action_spaces(name, nested):
+    leaves = categorical | torques
+    leaves = torques if name in CONTINUOUS else categorical if name == "DQN" else leaves
+    nests = nests_of(leaves, 2).filter(lambda x: name != "DQN" or np.prod(choice_sizes(x)) < 5000)
+    return nests if nested else leaves
 
 
 def assert_all_agree(agent, env, policies):
@@ -47,25 +52,31 @@ def assert_all_agree(agent, env, policies):
         mask = None if env.mask_from == "key" else env.mask
         action = agent.act(observation, mask)
         for policy in policies:
-            np.testing.assert_allclose(policy.act(observation, mask), action, atol=1e-5)
+            theirs = policy.act(observation, mask)
+            tf.nest.map_structure(
+                lambda *x: np.testing.assert_allclose(*x, atol=1e-5), theirs, action
+            )
         observation, *_ = env.step(action)
 
 
+@pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("name", ALL)
-def test_generated_spaces_go_through_training_and_export(name):
-    @seed(ALL.index(name))
+def test_generated_spaces_go_through_training_and_export(name, nested):
+    @seed(ALL.index(name) + 10 * nested)
     @settings(
-        max_examples=3,
+        max_examples=2,
         deadline=None,
         database=None,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
     @given(
-        observation_spaces, action_spaces(name), st.sampled_from(["key", "info", "method", None])
+        observation_spaces,
+        action_spaces(name, nested),
+        st.sampled_from(["key", "info", "method", None]),
     )
     def check(observation_space, action_space, mask):
-        mask = None if isinstance(action_space, spaces.Box) else mask
+        mask = mask if choice_sizes(action_space) else None
         env = functools.partial(Random, observation_space, action_space, mask)
         agent = small(name, env, normalize_observations=True)
         train(agent, 24)
