@@ -27,6 +27,7 @@ if _TYPE_CHECKING:
     from tfagents_lite.envs.checking import check_env
     from tfagents_lite.loading import load
     from tfagents_lite.policies.policy import Policy
+    from tfagents_lite.running.player import Player
     from tfagents_lite.serving.client import load_policy
     from tfagents_lite.typed import A2C, DDPG, DQN, PGPE, PPO, SAC, TD3
 
@@ -41,6 +42,7 @@ __all__ = [
     "TD3",
     "Agent",
     "Error",
+    "Player",
     "Policy",
     "callbacks",
     "check_env",
@@ -63,6 +65,7 @@ _find = _lazy_attributes(
     {
         **{name: f"algorithms.{name.lower()}" for name in __all__ if name.isupper()},
         **{name: name for name in __all__ if name.islower()},
+        "Player": "running.player",
         "Policy": "policies.policy",
         "Agent": "agent.agent",
         "check_env": "envs.checking",

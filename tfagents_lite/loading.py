@@ -19,7 +19,7 @@ from tfagents_lite.agent.parts import Parts
 from tfagents_lite.algorithms import a2c, ddpg, dqn, pgpe, ppo, sac, td3
 from tfagents_lite.checkpoints.archive import Archive, DamagedError, checkpoints_in
 from tfagents_lite.checkpoints.manifest import Manifest
-from tfagents_lite.checkpoints.settings import decode_settings
+from tfagents_lite.checkpoints.settings import decode_settings, encode_settings
 from tfagents_lite.envs.maker import canonical_id
 from tfagents_lite.errors import Error, FormatError, NotFoundError, SettingsError
 from tfagents_lite.networks.models import seeded
@@ -36,6 +36,11 @@ ADDED_SETTINGS: dict[str, Any] = {
     "wrappers": [],
     "reset_options": None,
     "observation_keys": None,
+    "memory": None,
+    "memory_units": None,
+    "memory_inputs": (),
+    "sequence_length": None,
+    "burn_in": None,
 }
 # Room for the slots of a new optimizer, and for models that are built twice.
 _ALLOWED_PER_BYTE, _LEAST_ALLOWED = 16, 32 * 2**20
@@ -126,8 +131,9 @@ def _load(path: Path, env: Any, custom_objects: Mapping[str, Any], request: Requ
     with contextlib.closing(Archive(path)) as archive, contextlib.ExitStack() as undo:
         archive.verify()
         manifest, state = archive.checked_manifest(), archive.state()
-        manifest.settings = ADDED_SETTINGS | manifest.settings
         kind = _agent_class(manifest.agent, custom_objects)
+        added = {k: x for k, x in ADDED_SETTINGS.items() if k in kind.Settings.model_fields}
+        manifest.settings = encode_settings(added, {}) | manifest.settings
         changed: set[str] = set()
         try:
             with _within_size_of(archive):

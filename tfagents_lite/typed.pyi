@@ -23,6 +23,9 @@ class _AgentSettings(TypedDict, total=False):
     worker_timeout: float
     hidden_units: Sequence[int] | int
     activation: str | Callable[..., Any]
+    memory: Literal["gru", "lstm"] | Callable[..., Any] | None
+    memory_units: int | None
+    memory_inputs: Sequence[Literal["action", "reward"]]
     learning_rate: float | str | Schedule | LearningRateSchedule
     optimizer: str | Optimizer
     normalize_observations: bool
@@ -39,6 +42,7 @@ class _GradientSettings(_AgentSettings, total=False):
     clip_rewards: bool
     exact_resume: bool
     encoder: Callable[..., Any] | None
+    sequence_length: int | None
 
 class _ReplaySettings(_GradientSettings, total=False):
     batch_size: int
@@ -51,6 +55,7 @@ class _ReplaySettings(_GradientSettings, total=False):
     importance_exponent: float | str | Schedule
     tau: float
     max_staleness: int
+    burn_in: int | None
 
 class _DQN(_ReplaySettings, total=False):
     double: bool

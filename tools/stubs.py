@@ -18,6 +18,7 @@ _TAKES = {
     "_model": "Callable[..., Any] | None",
     "_keys": "Sequence[str] | None",
     "_memory": 'Literal["gru", "lstm"] | Callable[..., Any] | None',
+    "_memory_inputs": 'Sequence[Literal["action", "reward"]]',
     "read_wrappers": "Sequence[Any]",
     "_parse_sizes": "Sequence[int] | int",
 }

@@ -30,6 +30,7 @@ OTHER = {
     "actor": lambda: keras.layers.Dense(1),
     "baseline_rate": 0.9,
     "batch_size": 2,
+    "burn_in": 0,
     "clip_range": 0.0,
     "clip_rewards": True,
     "critic": lambda: keras.layers.Dense(1),
@@ -59,6 +60,9 @@ OTHER = {
     "max_sigma_change": 0.0,
     "max_staleness": 1,
     "mean_episodes": 3,
+    "memory": "lstm",
+    "memory_inputs": ["action"],
+    "memory_units": 2,
     "min_sigma": 0.3,
     "mirrored": False,
     "n_step": 3,
@@ -83,6 +87,7 @@ OTHER = {
     "rollout_length": 6,
     "run_eagerly": False,
     "seed": 5,
+    "sequence_length": 1,
     "shared_trunk": True,
     "sigma": 2.0,
     "sigma_learning_rate": 0.0,
@@ -110,6 +115,7 @@ BESIDE = {
     "worker_timeout": {"workers": 1},
     "double": {"target_update_steps": 1000, "learning_rate": 2.0, "updates_per_rollout": 3},
 }
+WITH_MEMORY = ("burn_in", "memory_inputs", "memory_units", "sequence_length")
 
 
 class Reached(BaseException):
@@ -175,17 +181,30 @@ def conduct(agent):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     @functools.cache
-    def checkpoint(name):
+    def checkpoint(name, memory=None):
         fields = getattr(tfl, name).Settings.model_fields
         # A Gaussian, since it has more settings to act on than a categorical policy.
         actions = actions_for("SAC" if name in ("A2C", "PPO", "PGPE") else name)
         env = functools.partial(Ledger, actions)
-        agent = small(name, env, **{k: v for k, v in BASE.items() if k in fields})
+        short = {"sequence_length": 2} if memory and name != "PGPE" else {}
+        agent = small(
+            name, env, memory=memory, **short, **{k: v for k, v in BASE.items() if k in fields}
+        )
         train(agent, 16)
         path = agent.save(tmp_path_factory.mktemp(name) / "agent.tfl")
         return path, env, conduct(tfl.load(path, env))
 
     return checkpoint
+
+
+def assert_matters_with_memory(checkpoint, kind, setting):
+    path, env, usual = checkpoint
+    load = functools.partial(tfl.load, path, env, **{setting: OTHER[setting]})
+    if kind.declared_kind(setting) == Kind.FREE:
+        assert conduct(load()) != usual, setting
+    else:
+        with pytest.raises(tfl.Error, match=f"{setting} cannot change.*new agent"):
+            load()
 
 
 @pytest.mark.filterwarnings("ignore:The saved episodes")
@@ -197,6 +216,9 @@ def test_a_change_alters_what_the_agent_does_or_is_refused(name, trained, shortc
     untouched = tfl.load(path, env)
     state, stored = whole_state(untouched), path.read_bytes()
     for index, setting in enumerate([*kind.model_fields, "seed"]):
+        if setting in WITH_MEMORY:
+            assert_matters_with_memory(trained(name, "gru"), kind, setting)
+            continue
         declared = Kind.FREE if setting == "seed" else kind.declared_kind(setting)
         assert declared is not None, f"declare {setting} as Free, Converted or Fixed"
         value = OTHER[setting]

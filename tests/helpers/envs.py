@@ -94,6 +94,22 @@ class Bandit(gymnasium.Env):
         return np.ones(1, np.float32), float(self.pay(action)), True, False, {}
 
 
+class Cue(gymnasium.Env):
+    """Shows a sign at the start, and three steps later pays 1 for the action that matches it."""
+
+    observation_space, action_space = UNIT, spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.count = int(self.np_random.integers(2)), 0
+        return np.float32([2 * self.cue - 1]), {}
+
+    def step(self, action):
+        self.count += 1
+        over = self.count == 4
+        return np.zeros(1, np.float32), float(over and action == self.cue), over, False, {}
+
+
 def parts_of(space, action=None):
     """Each leaf of a space, with its share of any action."""
     if not isinstance(space, spaces.Dict | spaces.Tuple):

@@ -1,7 +1,6 @@
 """Using an agent between calls of `fit`: acting, scoring, changing and storing it."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,7 +20,8 @@ from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator
-from tfagents_lite.running.player import Player
+from tfagents_lite.running.playable import Playable
+from tfagents_lite.spaces.memory import NEXT_STATE, Memory, read_state
 from tfagents_lite.spaces.task import Arrays, Task
 
 _Settings = TypeVar("_Settings", covariant=True)
@@ -36,7 +36,7 @@ class _HasSettings(Protocol[_Settings]):
     def Settings(self) -> type[_Settings]: ...
 
 
-class BaseAgent(Player):
+class BaseAgent(Playable):
     policy: Policy
     """The Keras model that acts, from raw observations to the env's actions."""
     best: Best | None
@@ -112,12 +112,16 @@ class BaseAgent(Player):
         """
         restoring.configure(self._parts, env, Request(changes, seed, replay))
 
-    def act(self, observation: Any, action_mask: Any = None, deterministic: bool = True) -> Any:
-        """One action for one raw observation. `deterministic=False` explores as training does."""
-        parts = self._parts.require_whole()
-        fields = parts.envs.task.read(observation, action_mask, batched=False)
-        actions = parts.actions(fields) if deterministic else parts.own_loop.explore(fields)
-        return parts.envs.task.actions.member(actions[0])
+    def _policy_memory(self) -> Memory | None:
+        return self._parts.require_whole().actor.policy.memory
+
+    def _act_from(
+        self, observation: Any, mask: Any, deterministic: bool, state: Arrays
+    ) -> tuple[Any, np.ndarray | None]:
+        parts = self._parts
+        fields = parts.envs.task.read(observation, mask, batched=False) | state
+        results = parts.actions(fields) if deterministic else parts.explore(fields)
+        return parts.envs.task.actions.member(results["action"][0]), results.get(NEXT_STATE)
 
     def observe(
         self,
@@ -149,18 +153,31 @@ class BaseAgent(Player):
         parts.learner.require_health("train on")
         return metrics.means(parts.learner.run(parts.experience.train)[1])
 
-    def predict(self, observations: Any, action_mask: Any = None) -> dict[str, np.ndarray]:
-        """The outputs of an export's `details` signature, for a batch of raw observations."""
-        fields = self._parts.envs.task.read(observations, action_mask, batched=True)
+    def _batch(self, observations: Any, mask: Any, state: Any, reward: Any) -> Arrays:
+        fields = self._parts.envs.task.read(observations, mask, batched=True)
+        rows = len(next(iter(fields.values())))
+        return fields | read_state(self.policy.memory, state, reward, rows)
+
+    def predict(
+        self, observations: Any, action_mask: Any = None, *, state: Any = None, reward: Any = None
+    ) -> dict[str, np.ndarray]:
+        """The outputs of an export's `details` signature, for a batch of raw observations.
+
+        With memory it needs each row's `state`, and with `memory_inputs` perhaps its last `reward`.
+        """
+        fields = self._batch(observations, action_mask, state, reward)
         return self._parts.call("details", self.policy.details, fields)
 
-    def value(self, observations: Any, action_mask: Any = None) -> np.ndarray:
+    def value(
+        self, observations: Any, action_mask: Any = None, *, state: Any = None, reward: Any = None
+    ) -> np.ndarray:
         """The critic's estimate for each of a batch: max Q, V, or Q(s, policy(s)).
 
-        It is in the units of the env's rewards, also under `normalize_rewards`.
+        It is in the units of the env's rewards, also under `normalize_rewards`. With memory it
+        needs what `predict` does.
         """
         parts = self._parts.require_whole()
-        fields = parts.envs.task.read(observations, action_mask, batched=True)
+        fields = self._batch(observations, action_mask, state, reward)
         unscaled = parts.experience.scale_reward.unscaled
         return parts.call("value", lambda x: {"value": unscaled(parts.value(x))}, fields)["value"]
 
@@ -189,7 +206,7 @@ class BaseAgent(Player):
     def _env_for(self, env: Any, extra: Mapping[str, Any], **shaping: Any) -> tuple[EnvMaker, Task]:
         return self._parts.envs.separate(env, extra, **shaping), self._parts.envs.task
 
-    def _actions(self, task: Task, fields: Arrays, draw: int | None) -> np.ndarray:
+    def _actions(self, task: Task, fields: Arrays, draw: int | None) -> Arrays:
         if draw is not None and not self.policy.head.stochastic:
             raise UsageError(
                 f"{type(self).__name__}'s policy is deterministic, so it cannot sample."
@@ -206,8 +223,7 @@ class BaseAgent(Player):
                 "updates": self.updates,
             }
 
-        act = functools.partial(self._actions, task)
-        return Evaluator(maker, task, act, self._parts.settings.subprocess, note)
+        return Evaluator(maker, task, self._acting(task), self._parts.settings.subprocess, note)
 
     def named_weights(self) -> dict[str, keras.Variable]:
         """The variables behind `get_weights`, by names such as `"q_network/0"`."""

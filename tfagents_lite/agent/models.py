@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.heads import Head
-from tfagents_lite.networks import models
+from tfagents_lite.networks import models, recurrent
 from tfagents_lite.networks.builders import Chain
 from tfagents_lite.networks.models import Recipe
+from tfagents_lite.networks.recurrent import Recurrent, Sequences
 from tfagents_lite.policies.named import NAMED
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.policies.preprocessing import Preprocessor
@@ -53,7 +54,30 @@ class ModelMaker:
             )
             self._origins[id(encoder)] = ("encoder", encoder, example)
         self._features = tf.cast(encoder(example, training=False), tf.float32)
-        return encoder
+        return self._with_memory(encoder, example) if self._settings.has_memory else encoder
+
+    def _with_memory(self, encoder: keras.Layer, example: Any) -> Recurrent:
+        settings, inputs = self._settings, self._settings.memory_inputs
+        action_size = self.preprocessor.task.actions.feature_size * ("action" in inputs)
+
+        def make() -> Recurrent:
+            cell = settings.memory
+            if isinstance(cell, str):
+                width = self.features.shape[1] + action_size + ("reward" in inputs)
+                cell = recurrent.default_cell(cell, settings.memory_units, width)
+            elif not isinstance(cell, keras.Layer):
+                cell = cell()
+            recurrent.require_cell(cell)
+            return Recurrent(encoder, cell, action_size, "reward" in inputs)
+
+        model: Recurrent = self.once("memory", make)
+        if callable(settings.memory):
+            self.given.setdefault("memory", model.cell)
+        rows = len(self.features)
+        steps = Sequences(example, tf.zeros((rows, model.state_size)), tf.ones((rows, 1)))
+        self._features = models.realize("memory", model, steps)(steps)
+        self._origins[id(model)] = ("encoder", model, steps)
+        return model
 
     def network(
         self,
@@ -101,6 +125,8 @@ class ModelMaker:
         return self.once(f"target_{name}", lambda: models.target_of(name, model, recipe, inputs))
 
     def policy(self, encoder: keras.Layer, network: keras.Layer, head: Head) -> Policy:
+        if self._settings.has_memory and not isinstance(encoder, Recurrent):
+            raise SettingsError("memory needs a policy whose encoder is from make_encoder.")
         kind = NAMED.get(type(head), Policy)
         key = ("policy", id(encoder), id(network), type(head), repr(head.get_config()))
         policy: Policy = self.once(key, lambda: kind(self.preprocessor, encoder, network, head))

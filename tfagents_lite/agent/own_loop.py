@@ -9,11 +9,13 @@ from tfagents_lite.compute.calls import Calls
 from tfagents_lite.envs.batch import read_outcome
 from tfagents_lite.errors import SpaceError, UsageError
 from tfagents_lite.experience import Rollout
+from tfagents_lite.experience.rollout import extras_of
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.ops.keys import stream_key
 from tfagents_lite.policies.actor import Actor
 from tfagents_lite.policies.preprocessing import Tensors
 from tfagents_lite.spaces.fields import MASK
+from tfagents_lite.spaces.memory import STATE
 from tfagents_lite.spaces.task import Arrays
 from tfagents_lite.state import State, Stored, prefixed
 
@@ -21,26 +23,40 @@ from tfagents_lite.state import State, Stored, prefixed
 class OwnLoop:
     def __init__(self, learner: Learner, actor: Actor, call: Calls) -> None:
         self._learner, self._actor, self._call, self._task = learner, actor, call, actor.policy.task
-        # The last action drawn, with the actor's state after it as `noise`.
+        # The last action drawn, as `held` and as `sent`, and the `noise` after it.
         self._drawn: Arrays = {}
         self.previous: Arrays = {}
         """The last outcome taken in, unless its episode or `fit` has ended since."""
 
-    def explore(self, fields: Arrays) -> np.ndarray:
+    def explore(self, fields: Arrays) -> Arrays:
         learner, actor = self._learner, self._actor
 
         def step(inputs: Tensors) -> Tensors:
             key = stream_key(learner.seed, "act", inputs["_draw"])
             draws = actor.draw(tf.reshape(learner.steps, [1, 1, 1]), key)
             draws = tf.nest.map_structure(lambda x: x[0], draws)
-            held, sent, noise = actor.explore_flat(inputs, inputs["_noise"], tf.zeros(1), draws)
-            return {"held": held, "sent": sent, "noise": noise}
+            return actor.explore_flat(inputs, inputs["_noise"], tf.zeros(1), draws)
 
-        noise = self._drawn.get("noise", np.zeros((1, actor.state_size), np.float32))
+        noise = self._drawn.get("noise", np.zeros((1, actor.noise_size), np.float32))
         inputs = {**fields, "_noise": noise, "_draw": np.array(learner.draws, np.int64)}
-        self._drawn = self._call("explore", step, inputs)
+        results = self._call("explore", step, inputs)
+        self._drawn = {
+            "held": results["held"],
+            "noise": results["noise"],
+            "sent": results["action"],
+        }
         learner.draws += 1
-        return self._drawn["sent"]
+        return results
+
+    def _state_after(self, fields: Arrays, held: np.ndarray, reward: np.ndarray) -> Arrays:
+        """`observe` follows the state itself, so that the actions may come from anywhere."""
+
+        def step(inputs: Tensors) -> Tensors:
+            policy, paid = self._actor.policy, inputs["_reward"]
+            results = policy.results(inputs["_held"], policy.features_of(inputs)[1])
+            return self._actor.carried(results, paid, tf.zeros_like(paid))
+
+        return self._call("remember", step, fields | {"_held": held, "_reward": reward})
 
     def read(
         self, observations: tuple[Any, Any], masks: tuple[Any, Any], action: Any, *outcome: Any
@@ -73,11 +89,15 @@ class OwnLoop:
         follows = bool(self.previous) and all(
             np.array_equal(self.previous[name], before[name]) for name in before
         )
-        self.previous = {k: x.copy() for k, x in after.items()}
+        paid, ended, first = np.array([[reward], [terminated], [not follows]], np.float32)
+        state, following = {}, {}
+        if memory := self._actor.policy.memory:
+            state = {STATE: self.previous[STATE] if follows else memory.zeros(1)}
+            following = self._state_after(before | state, held[None], paid)
+        self.previous = {k: x.copy() for k, x in after.items()} | following
         if terminated or truncated:
             self._drawn, self.previous = {}, {}
-        paid, ended, first = np.array([[reward], [terminated], [not follows]], np.float32)
-        row = Rollout(before, held[None], paid, ended, after, first)
+        row = Rollout(before, held[None], paid, ended, after, first, extras_of(state))
         step: Rollout = tf.nest.map_structure(lambda x: np.array(x[None]), row)
         return step
 
@@ -87,5 +107,5 @@ class OwnLoop:
     def restore(self, stored: Stored) -> None:
         self._drawn = stored.under("running/own").arrays()
         self.previous = stored.under("running/previous").arrays()
-        if "noise" in self._drawn and self._drawn["noise"].shape[1] != self._actor.state_size:
+        if "noise" in self._drawn and self._drawn["noise"].shape[1] != self._actor.noise_size:
             del self._drawn["noise"]

@@ -108,17 +108,23 @@ class Parts:
         self.own_loop.previous = {}
         return self.trainer.advance(steps, info_keys)
 
-    def actions(self, fields: Arrays, draw: int | None = None) -> np.ndarray:
-        """The best action for each row, or with the number of a `draw` a sample."""
+    def actions(self, fields: Arrays, draw: int | None = None) -> Arrays:
+        """The results of the best action for each row, or with the number of a `draw` a sample."""
         actor = self.require_whole().actor
         if draw is None:
-            return self.call("act", lambda x: {"action": actor.best(x)}, fields)["action"]
+            return self.call("act", actor.best, fields)
         inputs = {**fields, "_draw": np.array(draw, np.int64)}
         return self.call(
-            "sample",
-            lambda x: {"action": actor.sample(x, stream_key(0, "sample", x["_draw"]))},
-            inputs,
-        )["action"]
+            "sample", lambda x: actor.sample(x, stream_key(0, "sample", x["_draw"])), inputs
+        )
+
+    def explore(self, fields: Arrays) -> Arrays:
+        if isinstance(self.experience, Generations):
+            raise UsageError(
+                f"{type(self.agent).__name__} explores with whole policies, not single actions. "
+                "Call ask(), then act(observation, member=i), then tell(returns)."
+            )
+        return self.own_loop.explore(fields)
 
     def access_envs(self, kind: str, name: str, values: Sequence[Any]) -> list[Any]:
         holding.refuse()
@@ -136,8 +142,7 @@ class Parts:
     def value(self, fields: Tensors) -> tf.Tensor:
         """The algorithm's estimate, in the units of scaled rewards."""
         policy = self.agent.policy
-        features = policy.encoder(policy.preprocessor.apply(fields), training=False)
-        return self.agent.estimate_value(features, policy.mask_of(fields))
+        return self.agent.estimate_value(policy.features_of(fields)[0], policy.mask_of(fields))
 
     def state(self, replay: bool) -> State:
         """All the state that the algorithm's attributes do not hold."""

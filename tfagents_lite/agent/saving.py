@@ -39,7 +39,7 @@ def config(parts: Parts) -> dict[str, Any]:
 
 def behaviour(parts: Parts) -> np.ndarray:
     """What the user's models compute on fixed inputs, to check a rebuilt agent against."""
-    fields = examples(parts.envs.task, 4)
+    fields = examples(parts.envs.task, 4, parts.agent.policy.memory)
     with full_precision(*parts.learner.attributes().models()), seeded(0):
         results = [parts.agent.policy.output_of(fields)[0]]
         if "critic" in parts.models.given:

@@ -90,8 +90,9 @@ class SearchTrainer:
             if learner.runner.can_call_python():
                 played = self._bridged().play(seeds, self._max_steps, self._stop)
             else:
+                policy = experience.act_as_members, experience.policy.memory
                 played = population.play_in_envs(
-                    envs, experience.act_as_members, rows, size, seeds, self._max_steps, self._stop
+                    envs, *policy, rows, size, seeds, self._max_steps, self._stop
                 )
             totals = envs.drain_info()
         learn = learner.runner.program("learn", experience.learn_from, Jit.UPDATE)
@@ -111,7 +112,7 @@ class SearchTrainer:
             experience, envs = self._experience, self._envs
             variables = [*experience.policy.variables, experience.members]
             self._remote = RemotePopulation(
-                experience.member_step, variables, envs.maker, envs.task, self._settings
+                experience.member_step, variables, envs.maker, experience.policy, self._settings
             )
         return self._remote
 

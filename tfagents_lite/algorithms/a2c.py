@@ -1,6 +1,7 @@
 """Advantage actor-critic (Mnih et al., 2016), in its synchronous form."""
 
 from functools import partial
+from typing import ClassVar
 
 import keras
 import tensorflow as tf
@@ -31,6 +32,8 @@ class A2C(Agent):
     """Makes one policy-gradient update from each short rollout of several envs."""
 
     class Settings(GradientSettings):
+        with_memory: ClassVar = {"memory_units": 64, "rollout_length": 32}
+
         num_envs: Converted[Count] = 8
         rollout_length: Free[Count] = 8
         activation: Fixed[Activation] = "tanh"

@@ -14,6 +14,7 @@ from tfagents_lite.agent.agent import Agent
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.experience import Generation, Generations
 from tfagents_lite.networks import flatten, unflatten
+from tfagents_lite.running.player import Player
 from tfagents_lite.settings import (
     Activation,
     Converted,
@@ -158,14 +159,23 @@ class PGPE(Agent):
         member: int | None = None,
     ) -> Any:
         """The mean policy's action, or after `ask` that of one `member`."""
-        if member is not None:
-            return self._generations.act(observation, action_mask, member)
-        if not deterministic:
-            raise UsageError(
-                f"{type(self).__name__} explores with whole policies, not single actions. "
-                "Call ask(), then act(observation, member=i), then tell(returns)."
-            )
-        return super().act(observation, action_mask)
+        if member is None:
+            return super().act(observation, action_mask, deterministic)
+        if self.policy.memory:
+            raise UsageError("This policy has memory, so play each member with player(member=i).")
+        return self.player(member).act(observation, action_mask)
+
+    def player(self, member: int | None = None) -> Player:
+        """A player of the mean policy, or after `ask` of one `member`."""
+        if member is None:
+            return super().player()
+
+        def step(observation: Any, mask: Any, deterministic: bool, state: Any) -> Any:
+            if not deterministic:
+                raise UsageError("A member always takes its best action.")
+            return self._generations.act(observation, mask, member, state)
+
+        return Player(self.policy.memory, step)
 
     def tell(self, returns: Sequence[float]) -> dict[str, float]:
         """Learn from the return of each member that `ask` gave. Returns the logs.

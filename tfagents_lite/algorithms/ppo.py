@@ -1,6 +1,7 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
 import warnings
+from typing import ClassVar
 
 import tensorflow as tf
 
@@ -16,6 +17,8 @@ class PPO(A2C):
     """A2C that reuses each rollout for several passes, without letting the policy stray far."""
 
     class Settings(A2C.Settings):
+        with_memory: ClassVar = {"memory_units": 64, "batch_size": 256, "learning_rate": 1e-3}
+
         rollout_length: Free[Count] = 128
         learning_rate: Free[Rate] = 5e-4
         normalize_advantages: Free[Flag] = True
@@ -23,6 +26,9 @@ class PPO(A2C):
         passes: Free[Count] = 10
         clip_range: Free[Scheduled] = 0.2
         target_kl: Free[Positive | None] = None
+
+        def longest_sequence(self) -> dict[str, int]:
+            return super().longest_sequence() | {"batch_size": self.batch_size}
 
         def rows_per_update(self) -> int:
             return self.batch_size

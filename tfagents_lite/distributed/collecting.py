@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfagents_lite.compute import metrics
 from tfagents_lite.distributed.pool import WorkerPool, shares
-from tfagents_lite.distributed.shipping import PolicyBundle
+from tfagents_lite.distributed.shipping import PolicyBundle, field_specs
 from tfagents_lite.envs.batch import Totals
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.experience.rollout import Rollout
@@ -40,8 +40,8 @@ def _pack(job: Job) -> PolicyBundle:
         )
 
     specs = [
-        {f.name: tf.TensorSpec((None, *f.shape), f.dtype) for f in job.actor.policy.task.fields},
-        tf.TensorSpec((None, job.actor.state_size)),
+        field_specs(job.actor.policy),
+        tf.TensorSpec((None, job.actor.noise_size)),
         tf.TensorSpec((None,)),
         [tf.TensorSpec((None, *x.shape[2:]), x.dtype) for x in tf.nest.flatten(example)],
     ]
@@ -78,11 +78,11 @@ class RemoteLoop:
         self.pool = WorkerPool(
             self._bundle,
             maker,
-            job.actor.policy.task,
+            job.actor.policy,
             self._sizes,
             settings.worker_timeout,
             job.seed,
-            job.actor.state_size,
+            job.actor.noise_size,
             self._started,
         )
         self._queue: collections.deque[_Piece] = collections.deque()

@@ -16,7 +16,7 @@ from tfagents_lite.distributed.worker import Worker, WorkerSetup
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.processes import pickle_factory
 from tfagents_lite.errors import WorkerError
-from tfagents_lite.spaces.task import Task
+from tfagents_lite.policies.policy import Policy
 
 _MOST_FAILURES = 3
 # A worker that has taken this many steps since it last failed was not failing for good.
@@ -63,7 +63,7 @@ class WorkerPool:
         self,
         bundle: PolicyBundle,
         maker: EnvMaker,
-        task: Task,
+        policy: Policy,
         sizes: list[int],
         timeout: float,
         seed: int = 0,
@@ -74,11 +74,19 @@ class WorkerPool:
         paths = [str(Path(path).resolve()) for path in sys.path]
         factory = pickle_factory(maker.factory)
         setup = WorkerSetup(
-            paths, factory, maker.ask_for_mask, task, bundle.files, sizes, seed, noise_size
+            paths,
+            factory,
+            maker.ask_for_mask,
+            policy.task,
+            policy.memory,
+            bundle.files,
+            sizes,
+            seed,
+            noise_size,
         )
         maker.close()
         self._changes = maker.changes
-        self.replaced, self._watches = 0, task.watches
+        self.replaced, self._watches = 0, policy.task.watches
         self._workers = [_WorkerState(index) for index in range(self.size)]
         self._ray = cluster.connect()
         self.close = weakref.finalize(self, _stop_all, self._ray, self._workers)

@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from tfagents_lite.compute import metrics
 from tfagents_lite.distributed.pool import WorkerPool, shares
-from tfagents_lite.distributed.shipping import PolicyBundle
+from tfagents_lite.distributed.shipping import PolicyBundle, field_specs
 from tfagents_lite.envs.batch import Totals
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.experience.generations import Played
-from tfagents_lite.spaces.task import Task
+from tfagents_lite.policies.policy import Policy
 
 
 class RemotePopulation:
@@ -23,14 +23,14 @@ class RemotePopulation:
         act: Callable[..., Any],
         variables: Sequence[Any],
         maker: EnvMaker,
-        task: Task,
+        policy: Policy,
         settings: Any,
     ) -> None:
-        specs = {f.name: tf.TensorSpec((None, *f.shape), f.dtype) for f in task.fields}
+        specs = field_specs(policy)
         specs |= {"member_": tf.TensorSpec((None,), tf.int32), "weight_": tf.TensorSpec((None,))}
         self._bundle = PolicyBundle({"act": (act, [specs])}, variables)
         sizes = shares(settings.num_envs, settings.workers)
-        self.pool = WorkerPool(self._bundle, maker, task, sizes, settings.worker_timeout)
+        self.pool = WorkerPool(self._bundle, maker, policy, sizes, settings.worker_timeout)
         self._steps = 0
 
     def play(

@@ -13,9 +13,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.policies.policy import Policy
 from tfagents_lite.serving.paths import plain_path
 
 Specs = Sequence[Any]
+
+
+def field_specs(policy: Policy) -> dict[str, tf.TensorSpec]:
+    return {
+        name: tf.TensorSpec((None, *x.shape[1:]), x.dtype) for name, x in policy.zeros(1).items()
+    }
 
 
 def _fixed(function: Callable[..., Any], specs: Specs) -> Any:

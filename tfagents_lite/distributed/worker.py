@@ -1,5 +1,6 @@
 """What runs inside a Ray actor: some envs, and a copy of the policy."""
 
+import functools
 import os
 import pickle
 import sys
@@ -12,6 +13,7 @@ from tfagents_lite.distributed.cluster import restore_home
 from tfagents_lite.envs.batch import EnvBatch, Totals
 from tfagents_lite.envs.pools import SerialPool
 from tfagents_lite.envs.stream import EpisodeStream
+from tfagents_lite.spaces.memory import Memory, States
 from tfagents_lite.spaces.task import Task
 
 
@@ -22,6 +24,7 @@ class WorkerSetup(NamedTuple):
     factory: bytes
     ask_for_mask: bool
     task: Task
+    memory: Memory | None
     files: Mapping[str, bytes]
     # How many envs each worker has.
     sizes: list[int]
@@ -50,6 +53,8 @@ class Worker:
         self._stream.episodes = [episodes] * size
         self._first: np.ndarray | None = None
         self._noise = np.zeros((size, setup.noise_size), np.float32)
+        self._memory, self._states = setup.memory, States(setup.memory, size)
+        self._reward = np.zeros(size, np.float32)
         for change in changes:
             self.access(*change)
 
@@ -66,6 +71,8 @@ class Worker:
         self, weights: Sequence[np.ndarray], step: int, length: int, info_keys: Sequence[str]
     ) -> tuple[tuple[Any, ...], Totals]:
         """The fields of one rollout, with these envs' share of the draws for `step`."""
+        from tfagents_lite.experience.rollout import extras_of
+
         envs = self._envs
         envs.pool.info_keys = info_keys
         self._policy.assign(weights)
@@ -78,10 +85,15 @@ class Worker:
         for time in range(length):
             seen, first = {k: x.copy() for k, x in envs.observation.items()}, self._first
             own = [x[time].take(mine, axis=0, mode="wrap") for x in drawn]
-            action, sent, self._noise = self._policy("explore", seen, self._noise, first, own)
-            _, final, signals = self._stream.step(sent)
-            rows.append((seen, action, signals[:, 0], signals[:, 1], final, first))
-            self._first = signals[:, 2]
+            state = self._states.field(self._reward, first)
+            results = self._states.keep(
+                self._policy("explore", seen | state, self._noise, first, own)
+            )
+            _, final, signals = self._stream.step(results["action"])
+            self._noise, (self._reward, terminated, self._first) = results["noise"], signals.T
+            rows.append(
+                (seen, results["held"], self._reward, terminated, final, first, extras_of(state))
+            )
         return tuple(map(_stack, zip(*rows, strict=True))), self._stream.drain()
 
     def play(
@@ -92,7 +104,8 @@ class Worker:
 
         self._envs.pool.info_keys = info_keys
         self._policy.assign(weights)
-        played = play_in_envs(self._envs, lambda inputs: self._policy("act", inputs), *arguments)
+        act = functools.partial(self._policy, "act")
+        played = play_in_envs(self._envs, act, self._memory, *arguments)
         return played, self._envs.drain_info()
 
     def steps_taken(self) -> int:

@@ -1,15 +1,24 @@
 """Playing whole episodes, for evaluation and for PGPE."""
 
 from collections.abc import Callable, Generator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.spaces.task import Arrays
 
-# Every env's observation, the episode that each is in, and which are playing.
-Turn = tuple[Arrays, np.ndarray, np.ndarray]
+
+class Turn(NamedTuple):
+    """Each env's observation, its episode, whether that is still going, and its last step."""
+
+    observation: Arrays
+    episode: np.ndarray
+    playing: np.ndarray
+    reward: np.ndarray
+    first: np.ndarray
+
+
 # Each episode's return and length, whether it was cut, and its last `info`.
 Scores = tuple[np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]]]
 
@@ -18,7 +27,7 @@ class StoppedError(Exception):
     """Episodes were given up because training was told to stop. `fit` catches this."""
 
 
-def play(envs: EnvBatch, act: Callable[..., np.ndarray], *arguments: Any) -> Scores:
+def play(envs: EnvBatch, act: Callable[[Turn], np.ndarray], *arguments: Any) -> Scores:
     """Play all of `turns`, with `act` choosing the actions."""
     game, actions = turns(envs, *arguments), None
     while True:
@@ -26,7 +35,7 @@ def play(envs: EnvBatch, act: Callable[..., np.ndarray], *arguments: Any) -> Sco
             turn = game.send(actions)
         except StopIteration as end:
             return end.value
-        actions = act(*turn)
+        actions = act(turn)
 
 
 def turns(
@@ -50,13 +59,15 @@ def turns(
         episode = np.minimum(np.arange(wave, wave + size), count - 1)
         playing = np.arange(wave, wave + size) < count
         envs.start([seeds[index] for index in episode])
+        rewards, first = np.zeros(size, np.float32), np.ones(size, np.float32)
         while playing.any():
             if stop():
                 raise StoppedError
             rows = everyone if lockstep else np.flatnonzero(playing).tolist()
-            actions = (yield envs.observation, episode, playing)[rows]
-            ended = []
+            actions = (yield Turn(envs.observation, episode, playing, rewards, first))[rows]
+            first[:], ended = 0, []
             for row, (reward, *flags) in zip(rows, envs.step(rows, actions), strict=True):
+                rewards[row] = reward
                 if any(flags):
                     ended.append(row)
                 if playing[row]:

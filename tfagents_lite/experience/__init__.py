@@ -5,6 +5,7 @@ from tfagents_lite.experience.generations import Generation, Generations
 from tfagents_lite.experience.replay import Replay, ReplayBatch
 from tfagents_lite.experience.rollout import Rollout
 from tfagents_lite.experience.rollouts import Advantages, RolloutBatch, Rollouts, Steps
+from tfagents_lite.networks.recurrent import Sequences
 
 __all__ = [
     "Advantages",
@@ -16,5 +17,6 @@ __all__ = [
     "Rollout",
     "RolloutBatch",
     "Rollouts",
+    "Sequences",
     "Steps",
 ]

@@ -1,7 +1,7 @@
 """A replay buffer in `tf.Variable`s."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -56,17 +56,21 @@ class Buffer:
         oldest, end = self._span.numpy()
         return int(end - oldest) * self._envs
 
-    def _slots(self, row: tf.Tensor, env: tf.Tensor) -> tf.Tensor:
+    def span(self) -> list[tf.Tensor]:
+        """The first row still held, and the one to be written next."""
+        return list(tf.unstack(self._span))
+
+    def slots(self, row: tf.Tensor, env: tf.Tensor) -> tf.Tensor:
         return tf.cast(row % self._rows, tf.int32) * self._envs + env
 
     def _row_slots(self, start: tf.Tensor, count: int) -> tf.Tensor:
-        return self._slots(start + tf.range(count, dtype=tf.int64)[:, None], tf.range(self._envs))
+        return self.slots(start + tf.range(count, dtype=tf.int64)[:, None], tf.range(self._envs))
 
     def add(self, rollout: Rollout) -> None:
         length = rollout.reward.shape[0]
-        oldest, start = tf.unstack(self._span)
+        oldest, start = self.span()
         slots = self._row_slots(start, length)
-        values = rollout._asdict()
+        values = rollout._asdict() | rollout.extras
         values |= {f"before/{name}": x for name, x in rollout.observation.items()}
         values |= {f"after/{name}": x for name, x in rollout.next_observation.items()}
         for table in self._tables.values():
@@ -99,56 +103,68 @@ class Buffer:
             self.tree.clear(tf.reshape(at_risk, [-1]), tf.repeat(lost, self._envs))
         return oldest + tf.reduce_sum(tf.cast(lost, tf.int64))
 
-    def sample(
-        self,
-        count: int,
-        key: tf.Tensor,
-        n_step: int,
-        gamma: float,
-        scale_reward: Callable[[tf.Tensor], tf.Tensor],
-    ) -> Sample:
-        """Draw transitions of up to `n_step` steps, cut at an episode's end or the newest step."""
-        oldest, end = tf.unstack(self._span)
+    def draw(self, count: int, key: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
+        """The row and the env of random steps, and any priorities."""
+        oldest, end = self.span()
         if self.tree is None:
             bits = tf.random.stateless_uniform([count], key, None, None, tf.uint32)
             pick = tf.bitwise.right_shift(tf.cast(bits, tf.int64) * (end - oldest) * self._envs, 32)
-            row, env, priority = (
-                oldest + pick // self._envs,
-                tf.cast(pick % self._envs, tf.int32),
-                None,
-            )
-        else:
-            slot, priority = self.tree.sample(count, key)
-            row = oldest + (tf.cast(slot // self._envs, tf.int64) - oldest) % self._rows
-            env = slot % self._envs
-        slot = last_slot = self._slots(row, env)
-        start = finish = self._read(slot)
+            return oldest + pick // self._envs, tf.cast(pick % self._envs, tf.int32), None
+        slot, priority = self.tree.sample(count, key)
+        row = oldest + (tf.cast(slot // self._envs, tf.int64) - oldest) % self._rows
+        return row, slot % self._envs, priority
+
+    def sample(self, count: int, key: tf.Tensor, *how: Any) -> Sample:
+        """Random `transitions`."""
+        row, env, priority = self.draw(count, key)
+        return self.transitions(row, env, *how)[0]._replace(priority=priority)
+
+    def transitions(
+        self,
+        row: tf.Tensor,
+        env: tf.Tensor,
+        n_step: int,
+        gamma: float,
+        scale_reward: Callable[[tf.Tensor], tf.Tensor],
+    ) -> tuple[Sample, tf.Tensor]:
+        """Up to `n_step` steps from each, and how far ahead the last of them is.
+
+        They are cut at an episode's end or the newest step.
+        """
+        start = finish = self.steps(row, env)
         if n_step == 1:
-            reward, discount = scale_reward(start["reward"]), gamma * (1.0 - start["terminated"])
+            reward, discount = scale_reward(start.reward), gamma * (1.0 - start.terminated)
+            ahead = tf.zeros_like(env)
         else:
             rows = row + tf.range(n_step, dtype=tf.int64)[:, None]
-            window = self._tables["float32"].read(self._slots(rows, env))
-            breaks = tf.maximum(window["first"], tf.cast(rows >= end, tf.float32))
-            cut = tf.concat([breaks[1:], tf.ones((1, count))], axis=0)
-            reward, discount, last = ops.n_step_return(
+            window = self._tables["float32"].read(self.slots(rows, env))
+            breaks = tf.maximum(window["first"], tf.cast(rows >= self.span()[1], tf.float32))
+            cut = tf.concat([breaks[1:], tf.ones_like(breaks[:1])], axis=0)
+            reward, discount, ahead = ops.n_step_return(
                 scale_reward(window["reward"]), window["terminated"], cut, gamma
             )
-            last_slot = self._slots(row + tf.cast(last, tf.int64), env)
-            finish = self._read(last_slot)
+            finish = self.steps(row + tf.cast(ahead, tf.int64), env)
+        before, after, slot = start.observation, finish.next_observation, self.slots(row, env)
+        sample = Sample(before, start.action, reward, discount, after, slot, None)
+        return sample, tf.cast(ahead, tf.int32)
 
-        before, after = {}, {}
-        for field in self.layout.task.fields:
-            name = field.name
-            if name in self._frames:
-                before[name] = self._frames[name].read(tf.gather(self._position, slot) - 1, env)
-                after[name] = self._frames[name].read(tf.gather(self._position, last_slot), env)
-            else:
-                before[name], after[name] = start[f"before/{name}"], finish[f"after/{name}"]
-        action = tf.cast(start["action"], self.layout.action.dtype)
-        return Sample(before, action, reward, discount, after, slot, priority)
-
-    def _read(self, slot: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {k: v for table in self._tables.values() for k, v in table.read(slot).items()}
+    def steps(self, row: tf.Tensor, env: tf.Tensor) -> Rollout:
+        """Single steps as they were stored, with one leading axis."""
+        slot = self.slots(row, env)
+        held = {k: v for table in self._tables.values() for k, v in table.read(slot).items()}
+        for name, frames in self._frames.items():
+            position = tf.gather(self._position, slot)
+            held[f"before/{name}"] = frames.read(position - 1, env)
+            held[f"after/{name}"] = frames.read(position, env)
+        before, after = (
+            {field.name: held[f"{side}/{field.name}"] for field in self.layout.task.fields}
+            for side in ("before", "after")
+        )
+        action = tf.cast(held["action"], self.layout.action.dtype)
+        extras = {"state": held["state"]} if "state" in held else {}
+        return Rollout(
+            before, action, held["reward"], held["terminated"], after, held["first"], extras
+        )
 
     def set_priorities(self, slot: tf.Tensor, td_error: tf.Tensor) -> None:
         assert self.tree is not None

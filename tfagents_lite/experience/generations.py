@@ -14,6 +14,7 @@ from tfagents_lite.networks.models import flatten, unflatten
 from tfagents_lite.ops.keys import stream_key
 from tfagents_lite.policies.preprocessing import Tensors
 from tfagents_lite.settings import PopulationSettings
+from tfagents_lite.spaces.memory import NEXT_STATE
 from tfagents_lite.spaces.task import Arrays
 from tfagents_lite.state import State, Stored
 from tfagents_lite.values import whole_number
@@ -77,10 +78,8 @@ class Generations(Experience):
     def member_step(self, inputs: Tensors) -> Tensors:
         """Act on each row as its `member_`, and sum the moments of those with a `weight_`."""
         rows = tf.gather(self.members, inputs["member_"])
-        return {
-            "action": self._actor.best(inputs, unflatten(rows, self.policy.trainable_weights)),
-            "moments": self.policy.preprocessor.moments(inputs, inputs["weight_"]),
-        }
+        results = self._actor.best(inputs, unflatten(rows, self.policy.trainable_weights))
+        return results | {"moments": self.policy.preprocessor.moments(inputs, inputs["weight_"])}
 
     def act_as_members(self, inputs: Arrays) -> Arrays:
         return self._call("members", self.member_step, inputs)
@@ -105,18 +104,22 @@ class Generations(Experience):
         self.asked = True
         return np.array(self.members.numpy()[: self.settings.population_size])
 
-    def act(self, observation: Any, action_mask: Any, member: int) -> Any:
-        """One member's action for one raw observation."""
+    def act(
+        self, observation: Any, action_mask: Any, member: int, state: Arrays
+    ) -> tuple[Any, Any]:
+        """One member's action for one raw observation, and any next state."""
         size, task = self.settings.population_size, self.policy.task
         if not self.asked:
             raise UsageError("There are no members until ask() is called.")
         if whole_number("member", member, least=0) >= size:
             raise SettingsError(f"member must be below {size}, not {member}.")
         row = {"member_": np.array([member], np.int32), "weight_": np.ones(1, np.float32)}
-        result = self.act_as_members(task.read(observation, action_mask, batched=False) | row)
+        result = self.act_as_members(
+            task.read(observation, action_mask, batched=False) | row | state
+        )
         self._seen += result["moments"]
         self._learner.draws += 1
-        return task.actions.member(result["action"][0])
+        return task.actions.member(result["action"][0]), result.get(NEXT_STATE)
 
     def tell(self, returns: Sequence[float]) -> dict[str, float]:
         """Update from the return of each member that `ask` gave. Returns the logs."""

@@ -18,7 +18,9 @@ _SPARE_FRAMES = 0.1
 
 
 class Layout:
-    def __init__(self, task: Task, action: tf.TensorSpec, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, task: Task, action: tf.TensorSpec, settings: Mapping[str, Any], state_size: int = 0
+    ) -> None:
         capacity, num_envs = settings["replay_capacity"], settings["num_envs"]
         rollout_length = settings["rollout_length"]
         self.priority_exponent = settings["priority_exponent"] if settings["prioritized"] else None
@@ -35,6 +37,9 @@ class Layout:
             if field not in self.shared:
                 columns = self.tables.setdefault(field.dtype.name, {})
                 columns[f"before/{field.name}"] = columns[f"after/{field.name}"] = field.shape
+        self.state_size = state_size
+        if state_size:
+            self.tables["float32"]["state"] = (state_size,)
 
     @property
     def key(self) -> tuple[Any, ...]:

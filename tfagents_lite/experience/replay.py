@@ -8,10 +8,11 @@ from tfagents_lite.compute.compiling import repeat
 from tfagents_lite.compute.placement import HOST, Jit
 from tfagents_lite.errors import UsageError
 from tfagents_lite.experience import carrying
-from tfagents_lite.experience.buffer import Buffer
+from tfagents_lite.experience.buffer import Buffer, Sample
 from tfagents_lite.experience.experience import Experience
 from tfagents_lite.experience.layout import Layout
 from tfagents_lite.experience.rollout import Rollout
+from tfagents_lite.experience.windows import sample_windows
 from tfagents_lite.ops.keys import stream_key
 from tfagents_lite.schedules import value_at
 from tfagents_lite.settings import ReplaySettings
@@ -26,6 +27,7 @@ class ReplayBatch(NamedTuple):
 
     `reward` sums up to `n_step` steps, and `discount` is the factor for the value of
     `next_observation`: zero after a termination. `weight` corrects for priorities.
+    With memory the two observations are `Sequences`, and the rest has a row for each step.
     """
 
     observation: Any
@@ -47,7 +49,11 @@ class Replay(Experience):
         settings, placement = self.settings, self._learner.placement
         self.staleness, self.warmup_steps = settings.max_staleness, settings.warmup_steps
         placement.require_even_split("batch_size", settings.batch_size)
-        layout = Layout(self.policy.task, self._actor.action_spec, dict(settings))
+        memory = self.policy.memory
+        if memory:
+            placement.require_even_split("The number of sequences", settings.sequences_per_update())
+        state_size = memory.size if memory else 0
+        layout = Layout(self.policy.task, self._actor.action_spec, dict(settings), state_size)
         on_host = placement.device != HOST and layout.bytes > _LARGEST_ON_DEVICE
         if on_host:
             self._learner.runner.limit_to(Jit.UPDATE)
@@ -75,28 +81,35 @@ class Replay(Experience):
     def _sample_and_update(self) -> None:
         settings, policy, learner = self.settings, self.policy, self._learner
         key = stream_key(learner.seed, "replay", learner.updates)
-        drawn = self.buffer.sample(
-            settings.batch_size, key, settings.n_step, settings.gamma, self.scale_reward
+        if policy.memory:
+            windows = sample_windows(self.buffer, policy, settings, key, self.scale_reward)
+            drawn, before, after, real = windows
+            weight = tf.reshape(real * self._importance(drawn)[:, None], [-1])
+        else:
+            drawn = self.buffer.sample(
+                settings.batch_size, key, settings.n_step, settings.gamma, self.scale_reward
+            )
+            before, after = map(
+                policy.preprocessor.apply, (drawn.observation, drawn.next_observation)
+            )
+            weight = self._importance(drawn)
+        masks = map(policy.mask_of, (drawn.observation, drawn.next_observation))
+        results = self.update(
+            ReplayBatch(before, drawn.action, drawn.reward, drawn.discount, after, weight, *masks)
         )
-        weight = tf.ones(settings.batch_size)
         if drawn.priority is not None:
-            exponent = value_at(settings.importance_exponent, learner.steps)
-            weight = tf.pow(tf.reduce_min(drawn.priority) / drawn.priority, exponent)
-        batch = ReplayBatch(
-            policy.preprocessor.apply(drawn.observation),
-            drawn.action,
-            drawn.reward,
-            drawn.discount,
-            policy.preprocessor.apply(drawn.next_observation),
-            weight,
-            policy.mask_of(drawn.observation),
-            policy.mask_of(drawn.next_observation),
-        )
-        results = self.update(batch)
-        if drawn.priority is not None:
-            if "td_error" not in results or results["td_error"].shape != weight.shape:
+            errors = results.get("td_error")
+            if errors is None or errors.shape != weight.shape:
                 raise UsageError("With priorities, train_step must return a td_error per sample.")
-            self.buffer.set_priorities(drawn.slot, results["td_error"])
+            self.buffer.set_priorities(
+                drawn.slot, windows.errors(errors) if policy.memory else errors
+            )
+
+    def _importance(self, drawn: Sample) -> tf.Tensor:
+        if drawn.priority is None:
+            return tf.ones(drawn.slot.shape)
+        exponent = value_at(self.settings.importance_exponent, self._learner.steps)
+        return tf.pow(tf.reduce_min(drawn.priority) / drawn.priority, exponent)
 
     def add(self, step: Rollout) -> None:
         def store(step: Rollout) -> None:
@@ -125,7 +138,8 @@ class Replay(Experience):
         steps = int(self._learner.steps.numpy())
         # In a file of format 1, a subclass's own `clock` may have taken its place.
         clock, emptied = as_array(stored.state.get("state/clock", (steps, 0)))
-        old = Layout(self.policy.task, self.buffer.layout.action, stored.settings)
+        new = self.buffer.layout
+        old = Layout(new.task, new.action, stored.settings, new.state_size)
         carrying.restore(self.buffer, stored.under("replay"), old)
         # Saved without replay, it gathers `warmup_steps` again before the next update.
         self._clock.assign([clock, emptied if len(self.buffer) else steps])

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import ops
 from tfagents_lite.compute.placement import Jit
 from tfagents_lite.experience.experience import Experience
-from tfagents_lite.experience.rollout import Rollout
+from tfagents_lite.experience.rollout import Rollout, extras_of
+from tfagents_lite.networks.recurrent import Outcomes, Sequences
 from tfagents_lite.ops.keys import stream_key
 from tfagents_lite.policies.preprocessing import Tensors
+from tfagents_lite.spaces.memory import STATE
 from tfagents_lite.state import State, Stored, prefixed
 
 
@@ -19,10 +22,28 @@ def _map(function: Any, *batches: Any) -> Any:
     return tf.nest.map_structure(lambda *x: None if x[0] is None else function(*x), *batches)
 
 
+def _joined(batch: Any, length: int) -> Any:
+    """Make the single steps of each `Sequences` in a batch into sequences of `length`."""
+
+    def join(part: Any) -> Any:
+        if not isinstance(part, Sequences):
+            return None  # Look inside it.
+        part = part._replace(first=tf.reshape(part.first, [-1, length]))
+        if part.outcomes:
+            part = part._replace(
+                outcomes=part.outcomes._replace(ahead=tf.zeros_like(part.first, tf.int32))
+            )
+        return part
+
+    return keras.tree.traverse(join, batch)
+
+
 class Steps(NamedTuple):
     """A rollout as `time * envs` rows, with observations preprocessed and rewards scaled.
 
     `cut` is 1 where the next step of that env is not in the rollout, or is of another episode.
+    With memory the two observations are `Sequences` of one step each, which `Rollouts` joins
+    into longer ones for the updates.
     """
 
     observation: Any
@@ -73,15 +94,36 @@ class Rollouts(Experience):
     def build(self) -> None:
         self._total = self.settings.num_envs * self.settings.rollout_length
         self._size = min(self._size or self._total, self._total)
-        self._learner.placement.require_even_split("The batch size", self._size)
+        # The rows that stay together when shuffled, and how many such groups an update gets.
+        self._groups: np.ndarray = np.arange(self._total)
+        self._count = self._size
+        if self.policy.memory:
+            self._groups = self._sequence_rows()
+            whole = self._size == self._total
+            self._count = (
+                len(self._groups) if whole else max(self._size // self._groups.shape[1], 1)
+            )
+        name = "The number of sequences" if self.policy.memory else "The batch size"
+        self._learner.placement.require_even_split(name, self._count)
+
+    def _sequence_rows(self) -> np.ndarray:
+        """An env's last sequence overlaps the one before, if the rollout is no multiple of them."""
+        steps, envs = self.settings.rollout_length, self.settings.num_envs
+        length = self.settings.steps_per_sequence()
+        starts = np.minimum(np.arange(0, steps, length), steps - length)
+        times = starts[:, None, None] + np.arange(length)
+        return np.asarray(times * envs + np.arange(envs)[:, None]).reshape(-1, length)
+
+    def _part(self, batch: Any, groups: Any) -> Any:
+        if not self.policy.memory:
+            return _map(lambda x: tf.gather(x, groups), batch)
+        rows = tf.reshape(tf.gather(self._groups, groups), [-1])
+        return _joined(_map(lambda x: tf.gather(x, rows), batch), self._groups.shape[1])
 
     def learn(self, rollout: Rollout) -> None:
         self.scale_reward.adapt(rollout.reward, rollout.first)
         batch = self._make_batch(self._steps_of(rollout))
-        if (self._passes, self._size) == (1, self._total):
-            self.update(batch)
-        else:
-            self._update_in_passes(batch, self._size or self._total)
+        self._update_in_passes(batch)
         if self._afterwards is not None:
             self._learner.placement.per_replica(self._afterwards, batch)
         # Last, so that the updates saw the observations as the acting policy did.
@@ -90,28 +132,42 @@ class Rollouts(Experience):
     def _steps_of(self, rollout: Rollout) -> Steps:
         policy, envs = self.policy, rollout.first.shape[1]
         flat = _map(lambda x: tf.reshape(x, [-1, *x.shape[2:]]), rollout)
+        before, after = map(policy.preprocessor.apply, (flat.observation, flat.next_observation))
+        if policy.memory:
+            before = Sequences(before, flat.extras["state"], flat.first[:, None])
+            state, ahead = (
+                policy.state_after(flat.action, flat.reward),
+                tf.zeros_like(before.first, tf.int32),
+            )
+            after = before._replace(outcomes=Outcomes(after, state, ahead))
         return Steps(
-            observation=policy.preprocessor.apply(flat.observation),
+            observation=before,
             action=flat.action,
             reward=self.scale_reward(flat.reward),
             terminated=flat.terminated,
             cut=tf.concat([flat.first[envs:], tf.ones(envs)], axis=0),
-            next_observation=policy.preprocessor.apply(flat.next_observation),
+            next_observation=after,
             action_mask=policy.mask_of(flat.observation),
             next_action_mask=policy.mask_of(flat.next_observation),
             extras=flat.extras,
             num_envs=envs,
         )
 
-    def _update_in_passes(self, batch: Any, size: int) -> None:
-        total, count = self._total, self._passes * (self._total // size)
+    def _update_in_passes(self, batch: Any) -> None:
+        total, size = len(self._groups), self._count
+        count = self._passes * (total // size)
         if size < total:
             key = stream_key(self._learner.seed, "shuffle", self._learner.updates)
             order = tf.argsort(tf.random.stateless_uniform([self._passes, total], key), axis=1)
             order = tf.reshape(order[:, : total - total % size], [count, size])
+        elif self.policy.memory:
+            batch = self._part(batch, np.arange(total))
+        if (count, size) == (1, total):
+            self.update(batch)
+            return
 
         def body(done: tf.Tensor, enough: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            part = batch if size == total else _map(lambda x: tf.gather(x, order[done]), batch)
+            part = batch if size == total else self._part(batch, order[done])
             results = self.update(part)
             return done + 1, enough if self._until is None else self._until(results)
 
@@ -133,6 +189,7 @@ class Rollouts(Experience):
         if unnoted and self.policy.head.stochastic:
             steps = _map(lambda *x: np.concatenate(x)[:, 0], *unnoted)
             inputs = {**steps.observation, "_action": steps.action}
+            inputs |= {STATE: steps.extras["state"]} if self.policy.memory else {}
             self._acted = np.append(self._acted, self._call("log_prob", log_prob, inputs)[""])
 
     def train(self) -> None:
@@ -147,7 +204,9 @@ class Rollouts(Experience):
                 self.before_policy_changes()
             acted = np.append(self._acted, np.full(length, np.nan, np.float32))[:length, None]
             rollout = _map(lambda *x: np.concatenate(x), *self._pending[:length])
-            rollout = _map(tf.constant, rollout._replace(extras={"log_prob": acted}))
+            rollout = _map(
+                tf.constant, rollout._replace(extras=rollout.extras | {"log_prob": acted})
+            )
             self._learner.runner.program("learn_from", learn, Jit.LEARNING)(rollout)
             self._pending, self._acted = self._pending[length:], self._acted[length:]
 
@@ -160,7 +219,7 @@ class Rollouts(Experience):
     def restore(self, stored: Stored) -> None:
         super().restore(stored)
         fields = self.policy.task.zeros(1)
-        shape = Rollout(fields, 0, 0, 0, fields, 0)
+        shape = Rollout(fields, 0, 0, 0, fields, 0, extras_of(self.policy.zeros(1)))
         rows = zip(*stored.under("running/pending").arrays().values(), strict=True)
         self._pending = [tf.nest.pack_sequence_as(shape, row) for row in rows]
         if "running/acted" in stored:

@@ -111,6 +111,19 @@ def split_action(actions: Actions, sent: tf.Tensor) -> dict[str, tf.Tensor]:
     return named
 
 
+def action_features(actions: Actions, sent: tf.Tensor) -> tf.Tensor:
+    """What `to_env` gave, as a network's input: one-hot choices, and levels from -1 to 1."""
+    rows, features = tf.reshape(sent, [-1, actions.size]), []
+    if choices := actions.choices:
+        columns = tf.gather(rows, np.repeat(np.arange(choices.size), choices.counts), axis=1)
+        ranges = map(np.arange, choices.starts, choices.starts + choices.counts)
+        features.append(tf.equal(columns, tf.constant(np.concatenate(list(ranges)), rows.dtype)))
+    if levels := actions.levels:
+        values = tf.cast(rows[:, actions.size - levels.size :], tf.float32)
+        features.append((values - levels.center) / np.where(levels.radius > 0, levels.radius, 1))
+    return tf.concat([tf.cast(x, tf.float32) for x in features], axis=1)
+
+
 def _to_integers(actions: Actions, action: tf.Tensor) -> tf.Tensor:
     """float32 cannot hold a large bound, so the offset and the last clip are made in integers."""
     space: Any = actions.space

@@ -5,12 +5,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfagents_lite.errors import FormatError
+from tfagents_lite.errors import FormatError, UsageError
 from tfagents_lite.heads import Head
-from tfagents_lite.heads.head import split_action
+from tfagents_lite.heads.head import action_features, split_action
 from tfagents_lite.networks.builders import serializable
+from tfagents_lite.networks.recurrent import Recurrent
 from tfagents_lite.policies.preprocessing import Preprocessor, Tensors
 from tfagents_lite.spaces.fields import MASK
+from tfagents_lite.spaces.memory import NEXT_STATE, STATE, Memory
+from tfagents_lite.spaces.task import Arrays
 
 
 @serializable
@@ -19,6 +22,7 @@ class Policy(keras.Model):
 
     Calling it on raw observations gives the dict of an export's `details` signature. Its methods
     take `fields`: one batch per leaf of the observation, by the export's input names.
+    With memory they also hold the state, as in `zeros`.
     """
 
     _implied_head: type[Head] | None = None
@@ -36,7 +40,7 @@ class Policy(keras.Model):
         self.preprocessor, self.encoder, self.network = preprocessor, encoder, network
         self.head, self.task = head, preprocessor.task
         # While Keras loads a file, the networks cannot be called yet.
-        self._network_size = network_size or self.output_of(self.task.zeros(1))[0].shape[1]
+        self._network_size = network_size or self.output_of(self.zeros(1))[0].shape[1]
         head.build(self._add_head_weight, self._network_size)
         self.built = True
 
@@ -44,12 +48,45 @@ class Policy(keras.Model):
         self.head.weights.append(self.add_weight(*arguments, **options))
         return self.head.weights[-1]
 
-    def output_of(
-        self, fields: Tensors, state: Any = (), first: tf.Tensor | None = None
-    ) -> tuple[tf.Tensor, Any]:
-        """The network's output, and the next `state`. `first` is 1 where an episode starts."""
-        features = self.encoder(self.preprocessor.apply(fields), training=False)
-        return tf.cast(self.network(features, training=False), tf.float32), state
+    @property
+    def memory(self) -> Memory | None:
+        """The `size` of its state and whether it `takes_reward`, or None without memory."""
+        core = self.encoder
+        return Memory(core.state_size, core.takes_reward) if isinstance(core, Recurrent) else None
+
+    def zeros(self, count: int) -> Arrays:
+        """Valid fields for `count` rows at an episode's start."""
+        return self.task.zeros(count) | ({STATE: self.memory.zeros(count)} if self.memory else {})
+
+    def features_of(self, fields: Tensors) -> tuple[tf.Tensor, Any]:
+        """The encoder's features, and the recurrent core's next state or else `()`."""
+        observation = self.preprocessor.apply(fields)
+        if not isinstance(self.encoder, Recurrent):
+            return self.encoder(observation, training=False), ()
+        return self.encoder.step(observation, fields[STATE])
+
+    def output_of(self, fields: Tensors) -> tuple[tf.Tensor, Any]:
+        """The network's output, and the recurrent core's next state or else `()`."""
+        features, core = self.features_of(fields)
+        return tf.cast(self.network(features, training=False), tf.float32), core
+
+    def results(self, action: tf.Tensor, core: Any) -> Tensors:
+        """The `action` for the env and any `next_state`, from one as the agent holds it."""
+        sent, memory = self.head.to_env(action), self.memory
+        if memory is None:
+            return {"action": sent}
+        state = [core]
+        if self.encoder.action_size:
+            state.append(action_features(self.task.actions, sent))
+        if memory.takes_reward:
+            state.append(tf.zeros_like(core[:, :1]))
+        return {"action": sent, NEXT_STATE: tf.concat(state, axis=1)}
+
+    def state_after(self, action: tf.Tensor, reward: tf.Tensor) -> tf.Tensor:
+        """The state after steps with these actions and raw rewards, with the core's left at 0."""
+        assert self.memory is not None
+        state = self.results(action, tf.zeros((reward.shape[0], self.encoder.core_size)))
+        return self.memory.carried(state[NEXT_STATE], reward, tf.zeros_like(reward))
 
     def mask_of(self, fields: Tensors) -> tf.Tensor | None:
         """The legal actions, as the head takes them."""
@@ -59,23 +96,38 @@ class Policy(keras.Model):
         """The TensorFlow Probability distribution that the network's output stands for."""
         return self.head.distribution(output, mask)
 
-    def details(self, fields: Tensors, output: tf.Tensor | None = None) -> Tensors:
-        """The best action for the env, and whatever else the head tells."""
-        output = self.output_of(fields)[0] if output is None else output
+    def details(self, fields: Tensors, output: tf.Tensor | None = None, core: Any = ()) -> Tensors:
+        """The best action for the env, any `next_state`, and whatever else the head tells."""
+        if output is None:
+            output, core = self.output_of(fields)
         head, mask = self.head, self.mask_of(fields)
-        return self.export_outputs(head.best(output, mask)) | head.details(output, mask)
+        return self.export_outputs(head.best(output, mask), core) | head.details(output, mask)
 
-    def export_outputs(self, action: tf.Tensor) -> Tensors:
-        """What each signature of an export gives, for an action as the agent holds it."""
-        return split_action(self.task.actions, self.head.to_env(action))
+    def export_outputs(self, action: tf.Tensor, core: Any) -> Tensors:
+        """`results`, with an output for each part of the action."""
+        results = self.results(action, core)
+        return split_action(self.task.actions, results.pop("action")) | results
 
-    def call(self, observation: Any, action_mask: Any = None) -> Tensors:
+    def state_field(self, state: Any = None, reward: Any = None) -> Tensors:
+        """An export's inputs `state` and `reward`, as a field."""
+        memory = self.memory
+        needed = [memory is not None, memory is not None and memory.takes_reward]
+        for name, given, wanted in zip(("state", "reward"), (state, reward), needed, strict=True):
+            if wanted == (given is None):
+                raise UsageError(f"This policy {'needs a' if wanted else 'takes no'} {name}.")
+        if reward is not None:
+            state = tf.concat([state[:, :-1], tf.cast(reward, state.dtype)[:, None]], axis=1)
+        return {} if state is None else {STATE: tf.cast(state, tf.float32)}
+
+    def call(
+        self, observation: Any, action_mask: Any = None, state: Any = None, reward: Any = None
+    ) -> Tensors:
         fields = {f.name: tf.cast(f.find(observation), f.dtype) for f in self.task.inputs}
         if action_mask is not None:
             fields[MASK] = action_mask
         elif self.task.mask is not None and self.task.masked:
             fields[MASK] = self.task.mask.find(observation)
-        return self.details(fields)
+        return self.details(fields | self.state_field(state, reward))
 
     def get_config(self) -> dict[str, Any]:
         parts = [self.preprocessor, self.encoder, self.network, self._network_size]

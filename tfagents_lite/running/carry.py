@@ -16,7 +16,8 @@ class Carry(NamedTuple):
     env: Any
     observation: Tensors
     first: tf.Tensor
-    actor: Any
+    noise: Any
+    memory: Tensors
 
 
 class KeptCarry:
@@ -74,14 +75,15 @@ class KeptCarry:
             return tf.nest.pack_sequence_as(part, [f"{prefix}/{index}" for index in range(count)])
 
         seen = {name: f"observation/{name}" for name in carry.observation}
-        return Carry(names("env", carry.env), seen, "first/0", names("noise", carry.actor)), carry
+        noise, memory = names("noise", carry.noise), names("memory", carry.memory)
+        return Carry(names("env", carry.env), seen, "first/0", noise, memory), carry
 
     def snapshot(self) -> Arrays:
         pairs = zip(*map(tf.nest.flatten, self._named()), strict=True)
         return {name: x.numpy() for name, x in pairs}
 
     def load(self, saved: Arrays) -> bool:
-        """Take `saved`, if it has this very layout. The actor's state may be of another kind."""
+        """Take `saved`, if it has this very layout. The noise may be of another kind."""
         present = self.snapshot()
         mine, theirs = (
             {k: x.shape for k, x in arrays.items() if not k.startswith(("stream/", "noise/"))}

@@ -5,17 +5,18 @@ import itertools
 import secrets
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from tfagents_lite.envs.batch import EnvBatch
-from tfagents_lite.envs.episodes import play
+from tfagents_lite.envs.episodes import Turn, play
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.wrappers import success_rate
 from tfagents_lite.errors import SpaceError
 from tfagents_lite.reporting.progress import EpisodeProgress, score_text, to_stderr
 from tfagents_lite.seeds import derive_seed
+from tfagents_lite.spaces.memory import Memory, States
 from tfagents_lite.spaces.task import Arrays, Task
 from tfagents_lite.values import whole_number
 
@@ -23,8 +24,12 @@ from tfagents_lite.values import whole_number
 ENDLESS_AFTER = 30_000
 _SIDE_BY_SIDE = 20
 
-# From observations to the best actions, or with the number of a draw to sampled ones.
-Act = Callable[[Arrays, int | None], np.ndarray]
+
+class Acting(NamedTuple):
+    """A policy, to those who play it. `act` gives its results: the best, or a numbered draw."""
+
+    act: Callable[[Arrays, int | None], Arrays]
+    memory: Memory | None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -96,11 +101,11 @@ class Evaluator:
         self,
         maker: EnvMaker,
         task: Task,
-        act: Act,
+        acting: Acting,
         subprocess: bool = False,
         note: Callable[[Evaluation], None] = lambda result: None,
     ) -> None:
-        self._maker, self._act, self._subprocess, self._note = maker, act, subprocess, note
+        self._maker, self._acting, self._subprocess, self._note = maker, acting, subprocess, note
         self._task = require_same_task(task, maker)
         self._envs: EnvBatch | None = None
 
@@ -127,10 +132,13 @@ class Evaluator:
             self._envs.pool.whole_info = True
         seeds = [derive_seed(seed, "evaluate", episode) for episode in range(episodes)]
         progress = EpisodeProgress("evaluating", episodes, report)
-        draws = draws_for(seed, deterministic)
-        returns, lengths, capped, infos = play(
-            self._envs, lambda seen, *_: self._act(seen, next(draws)), seeds, limit, stop, progress
-        )
+        draws, states = draws_for(seed, deterministic), States(self._acting.memory, size)
+
+        def choose(turn: Turn) -> np.ndarray:
+            state = states.field(turn.reward, turn.first)
+            return states.keep(self._acting.act(turn.observation | state, next(draws)))["action"]
+
+        returns, lengths, capped, infos = play(self._envs, choose, seeds, limit, stop, progress)
         if capped.any() and max_steps is None:
             warnings.warn(
                 f"{capped.sum()} of {episodes} episodes had not ended after {limit:,} steps and "

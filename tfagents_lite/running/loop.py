@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfagents_lite.compute.placement import Jit
 from tfagents_lite.compute.runner import Runner
 from tfagents_lite.envs.batch import Totals
-from tfagents_lite.experience.rollout import Rollout
+from tfagents_lite.experience.rollout import Rollout, extras_of
 from tfagents_lite.ops.keys import stream_key
 from tfagents_lite.policies.actor import Actor
 from tfagents_lite.running.carry import Carry, KeptCarry
@@ -67,7 +67,8 @@ class Loop:
     def _start(self) -> Carry:
         actor, envs = self._job.actor, self._job.num_envs
         state, observation = self._source.start(self._steps)
-        return Carry(state, observation, tf.ones(envs), actor.initial_state(envs))
+        noise, memory = actor.initial_noise(envs), actor.initial_memory(envs)
+        return Carry(state, observation, tf.ones(envs), noise, memory)
 
     def run(self, rollouts: int, info_keys: Sequence[str]) -> Totals:
         """Collect and learn from up to `rollouts` rollouts. Returns the episodes' totals."""
@@ -121,13 +122,15 @@ class Loop:
         def advance(time: Any, carry: Carry, going: Any) -> tuple[Rollout, Carry, tf.Tensor]:
             seen = kept.split(carry.observation)
             drawn = tf.nest.map_structure(lambda x: tf.gather(x, time), draws)
-            action, sent, state = job.actor.explore(seen, carry.actor, carry.first, drawn)
+            fields = seen | carry.memory
+            action, results, noise = job.actor.explore(fields, carry.noise, carry.first, drawn)
+            sent = results["action"]
             env, step, going = self._source.step(carry.env, seen, sent, key, time, going)
             final, following = kept.join(step.final), kept.join(step.observation)
-            row = Rollout(
-                carry.observation, action, step.reward, step.terminated, final, carry.first
-            )
-            return row, Carry(env, following, step.ended, state), going
+            paid, extras = (step.reward, step.terminated), extras_of(carry.memory)
+            row = Rollout(carry.observation, action, *paid, final, carry.first, extras)
+            memory = job.actor.carried(results, step.reward, step.ended)
+            return row, Carry(env, following, step.ended, noise, memory), going
 
         carry, going = self._carry.read(), tf.constant(1.0)
         if length <= self._unroll or tf.executing_eagerly():
@@ -146,7 +149,7 @@ class Loop:
         action = tf.TensorSpec((job.num_envs, *one.shape), one.dtype)
         arrays = tf.nest.map_structure(
             lambda x: tf.TensorArray(x.dtype, length, element_shape=x.shape),
-            Rollout(seen, action, flag, flag, seen, flag),
+            Rollout(seen, action, flag, flag, seen, flag, extras_of(carry.memory)),
         )
         start = (tf.constant(0), arrays, carry, going)
         _, arrays, carry, going = tf.while_loop(

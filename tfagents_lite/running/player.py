@@ -1,49 +1,56 @@
-"""What agents and exports have in common: being scored and watched in an env."""
+"""Acting through an episode with a policy that may have memory."""
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tfagents_lite.envs.maker import EnvMaker
-from tfagents_lite.running.evaluation import Evaluator
-from tfagents_lite.running.recording import Recorder, renderable
-from tfagents_lite.spaces.task import Arrays, Task
+from tfagents_lite.errors import UsageError
+from tfagents_lite.spaces.memory import Memory, read_state
+from tfagents_lite.spaces.task import Arrays
+
+# From an observation, its mask, `deterministic` and the state's field, to an action and any state.
+Step = Callable[[Any, Any, bool, Arrays], tuple[Any, np.ndarray | None]]
+
+
+def refuse_with_memory(memory: Memory | None, way: str = "player()") -> None:
+    if memory is not None:
+        raise UsageError(
+            f"This policy has memory, so an action depends on the steps before it. Use {way}, "
+            "whose act holds the state, and call its reset() at each episode's start."
+        )
 
 
 class Player:
-    def _env_for(self, env: Any, extra: Mapping[str, Any], **shaping: Any) -> tuple[EnvMaker, Task]:
-        """The env, made with `extra` kwargs, and the task as this policy sees it."""
-        raise NotImplementedError
+    """Acts in one env, and holds the state of a policy with memory. `player()` makes one."""
 
-    def _actions(self, task: Task, fields: Arrays, draw: int | None) -> np.ndarray:
-        raise NotImplementedError
+    state: np.ndarray | None
+    """None without memory. To go on with an episode elsewhere, give it to another player."""
 
-    def _evaluator(self, maker: EnvMaker, task: Task) -> Evaluator:
-        return Evaluator(maker, task, functools.partial(self._actions, task))
+    def __init__(self, memory: Memory | None, step: Step) -> None:
+        self._memory, self._step = memory, step
+        self.reset()
 
-    def evaluator(
-        self, env: Any = None, env_kwargs: Mapping[str, Any] | None = None, **shaping: Any
-    ) -> Evaluator:
-        """Envs of its own, in which `run` scores this policy as often as you like.
+    def reset(self) -> None:
+        """Forget everything, as a new episode needs."""
+        self.state = self._memory.zeros(1)[0] if self._memory else None
 
-        `env_kwargs` are added to training's, which hold if `env` is the env trained on.
-        `options` for `reset`, and `wrappers`, take the place of training's.
-        """
-        return self._evaluator(*self._env_for(env, env_kwargs or {}, **shaping))
-
-    def recorder(
+    def act(
         self,
-        env: Any = None,
-        env_kwargs: Mapping[str, Any] | None = None,
-        mode: str = "rgb_array",
-        **shaping: Any,
-    ) -> Recorder:
-        """One env with the `render_mode` of `mode`, whose `frames` show this policy playing."""
+        observation: Any,
+        action_mask: Any = None,
+        deterministic: bool = True,
+        *,
+        reward: float | None = None,
+    ) -> Any:
+        """One action for the episode's next raw observation.
 
-        def make(env: Any, more: dict[str, Any]) -> tuple[EnvMaker, Task]:
-            return self._env_for(env, {**(env_kwargs or {}), **more}, **shaping)
-
-        maker, task = renderable(make, env, mode)
-        return Recorder(maker, task, mode, functools.partial(self._actions, task))
+        If `memory_inputs` has `"reward"`, give the last step's at every step but the first.
+        """
+        if reward is None and self._memory and self._memory.takes_reward and not np.any(self.state):
+            reward = 0.0
+        state, paid = (None if x is None else [x] for x in (self.state, reward))
+        field = read_state(self._memory, state, paid, 1)
+        action, following = self._step(observation, action_mask, deterministic, field)
+        self.state = None if following is None else following[0]
+        return action

@@ -10,13 +10,13 @@ from tfagents_lite.compute.placement import Jit
 from tfagents_lite.compute.relay import Relay
 from tfagents_lite.compute.runner import Runner
 from tfagents_lite.envs.batch import EnvBatch
-from tfagents_lite.envs.episodes import play, turns
-from tfagents_lite.envs.tensors import FlatEnvironment, Step, unpack
+from tfagents_lite.envs.episodes import Turn, play, turns
+from tfagents_lite.envs.tensors import FlatEnvironment, Step, Tensors, unpack
 from tfagents_lite.experience.generations import Generations, Played
 from tfagents_lite.networks.models import unflatten
 from tfagents_lite.ops import fold_key
 from tfagents_lite.policies.actor import Actor
-from tfagents_lite.spaces.task import Arrays
+from tfagents_lite.spaces.memory import NEXT_STATE, STATE, Memory, States
 
 
 def play_in_graph(
@@ -40,9 +40,11 @@ def play_in_graph(
     def join(parts: Sequence[Any]) -> Any:
         return tf.nest.map_structure(lambda *xs: tf.concat(xs, axis=0), *parts)
 
-    def body(time: Any, states: Any, seen: Any, playing: Any, played: Played, _: Any) -> Any:
+    def body(time: Any, carry: Any, playing: Any, played: Played, _: Any) -> Any:
+        states, seen, memory = carry
         fields = join(seen)
-        actions = tf.split(actor.best(fields, weights), sizes)
+        chosen = actor.best(fields | memory, weights)
+        actions = tf.split(chosen["action"], sizes)
         # The key's second word counts generations, so time goes into the first.
         results = [
             env.step(state, observation, action, fold_key(key, "step") + tf.stack([time, 0]))
@@ -61,16 +63,11 @@ def play_in_graph(
             played.lengths + tf.cast(playing, tf.int64),
             played.moments + policy.preprocessor.moments(fields, playing * counts),
         )
-        return (
-            time + 1,
-            [state for state, _ in results],
-            [part.observation for _, part in results],
-            playing * (1.0 - step.ended),
-            played,
-            (sound, fields, step),
-        )
+        states, seen = [state for state, _ in results], [part.observation for _, part in results]
+        carry = states, seen, actor.carried(chosen, step.reward, step.ended)
+        return time + 1, carry, playing * (1.0 - step.ended), played, (sound, fields, step)
 
-    def unfinished(time: Any, states: Any, seen: Any, playing: Any, played: Any, last: Any) -> Any:
+    def unfinished(time: Any, carry: Any, playing: Any, played: Any, last: Any) -> Any:
         return (time < max_steps) & tf.reduce_any(playing > 0) & last[0]
 
     states, seen = map(
@@ -83,14 +80,16 @@ def play_in_graph(
         tf.zeros((3, policy.preprocessor.width), tf.float64),
     )
     last = (tf.constant(True), fields, Step(fields, fields, flags, flags, flags))
-    start = (tf.constant(0), states, seen, tf.ones(total), nothing, last)
-    time, _, _, _, played, last = tf.while_loop(unfinished, body, start, parallel_iterations=1)
+    carry = states, seen, actor.initial_memory(total)
+    start = (tf.constant(0), carry, tf.ones(total), nothing, last)
+    time, _, _, played, last = tf.while_loop(unfinished, body, start, parallel_iterations=1)
     return played, (time, *last)
 
 
 def play_in_envs(
     envs: EnvBatch,
     act: Any,
+    memory: Memory | None,
     rows: Sequence[int],
     counted: int,
     seeds: Sequence[int],
@@ -100,10 +99,15 @@ def play_in_envs(
     """Play the members `rows`. `act` takes the fields with each row's `member_` and `weight_`."""
     members = np.array(rows, np.int32)
     seen: list[np.ndarray] = []
+    states = States(memory, envs.size)
 
-    def choose(fields: Arrays, episode: np.ndarray, playing: np.ndarray) -> np.ndarray:
-        weight = (playing & (members[episode] < counted)).astype(np.float32)
-        result = act({**fields, "member_": members[episode], "weight_": weight})
+    def choose(turn: Turn) -> np.ndarray:
+        member = members[turn.episode]
+        rows = {
+            "member_": member,
+            "weight_": (turn.playing & (member < counted)).astype(np.float32),
+        }
+        result = states.keep(act(turn.observation | rows | states.field(turn.reward, turn.first)))
         seen[:] = [sum(seen, result["moments"])]
         return np.asarray(result["action"])
 
@@ -120,42 +124,49 @@ class BridgedPopulation:
         self._envs, self._generations, actions = envs, generations, envs.task.actions
         sent = tf.TensorSpec((envs.size, *actions.shape), actions.wire_dtype)
         self._begun = False
-        self._sizes = [envs.packed.size, envs.size, envs.size, 1]
+        self._sizes = [envs.packed.size, *[envs.size] * 4, 1]
         self._relay = Relay(self._step, sent, sum(self._sizes), 1, True, any_thread)
-        width = generations.policy.preprocessor.width
-        self._start = (tf.zeros(sent.shape, sent.dtype), tf.zeros((3, width), tf.float64))
+        policy = generations.policy
+        self._memory, moments = policy.memory, tf.zeros((3, policy.preprocessor.width), tf.float64)
+        results = {"action": tf.zeros(sent.shape, sent.dtype)}
+        if self._memory:
+            results[NEXT_STATE] = tf.constant(self._memory.zeros(envs.size))
+        self._start = (results, moments)
         self._program = runner.prepared("episodes", self._episodes, Jit.LOOP, *self._start)
 
     def _step(self, actions: np.ndarray) -> bytes:
-        """The observations, each env's member and weight, and whether any is still playing."""
+        """The observations, each env's member, weight, reward and `first`, and if any plays on."""
         begun, self._begun = self._begun, True
         try:
-            _, episode, playing = self._game.send(actions if begun else None)
+            _, episode, playing, *last = self._game.send(actions if begun else None)
         except StopIteration as end:
             self._scores = end.value
             return bytes(4 * sum(self._sizes))
         counts = playing & (episode < self._generations.settings.population_size)
-        return np.concatenate([self._envs.packed, episode, counts, [1]], dtype=np.float32).tobytes()
+        return np.concatenate(
+            [self._envs.packed, episode, counts, *last, [1]], dtype=np.float32
+        ).tobytes()
 
-    def _episodes(self, actions: tf.Tensor, moments: tf.Tensor) -> list[tf.Tensor]:
-        def body(more: tf.Tensor, actions: tf.Tensor, moments: tf.Tensor) -> Any:
-            values, going = self._relay.call(actions, more)
-            packed, member, weight, more = tf.split(values, self._sizes)
+    def _episodes(self, last: Tensors, moments: tf.Tensor) -> list[Any]:
+        def body(more: tf.Tensor, last: Tensors, moments: tf.Tensor) -> Any:
+            values, going = self._relay.call(last["action"], more)
+            packed, member, weight, reward, first, more = tf.split(values, self._sizes)
             inputs = unpack(self._envs.task, self._envs.size, packed)
             inputs |= {"member_": tf.cast(member, tf.int32), "weight_": weight}
-            result = self._generations.member_step(inputs)
+            if self._memory:
+                inputs[STATE] = self._memory.carried(last[NEXT_STATE], reward, first)
+            results = self._generations.member_step(inputs)
             # If the relay has said stop, it will want these very actions again.
-            actions = tf.where(going > 0, result["action"], actions)
-            return more[0], actions, moments + result["moments"]
+            last = {name: tf.where(going > 0, results[name], x) for name, x in last.items()}
+            return more[0], last, moments + results["moments"]
 
-        start = (tf.constant(1.0), actions, moments)
-        return list(tf.while_loop(lambda more, *_: more > 0, body, start, parallel_iterations=1))[
-            1:
-        ]
+        start = (tf.constant(1.0), last, moments)
+        _, *end = tf.while_loop(lambda more, *_: more > 0, body, start, parallel_iterations=1)
+        return end
 
     def play(self, seeds: Sequence[int], max_steps: int, stop: Callable[[], bool]) -> Played:
         self._game, self._begun = turns(self._envs, seeds, max_steps, stop), False
-        carry = list(self._start)
+        carry: list[Any] = list(self._start)
 
         def program(_: int) -> None:
             carry[:] = self._program(*carry)

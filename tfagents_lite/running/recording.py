@@ -14,8 +14,9 @@ from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.pools import SerialPool
 from tfagents_lite.errors import EnvError, SettingsError
 from tfagents_lite.files import atomic_write
-from tfagents_lite.running.evaluation import ENDLESS_AFTER, Act, draws_for, require_same_task
+from tfagents_lite.running.evaluation import ENDLESS_AFTER, Acting, draws_for, require_same_task
 from tfagents_lite.seeds import derive_seed
+from tfagents_lite.spaces.memory import States
 from tfagents_lite.spaces.task import Task
 
 # Browsers slow down a GIF whose frames are shorter than 20 ms.
@@ -45,8 +46,8 @@ def renderable(
 class Recorder:
     """One env in which a policy is watched. Close it when you are done."""
 
-    def __init__(self, maker: EnvMaker, task: Task, mode: str, act: Act) -> None:
-        self._maker, self._mode, self._act = maker, mode, act
+    def __init__(self, maker: EnvMaker, task: Task, mode: str, acting: Acting) -> None:
+        self._maker, self._mode, self._acting = maker, mode, acting
         task = require_same_task(task, maker)
         pool = maker.pool(1)
         if maker.render_mode != mode or not isinstance(pool, SerialPool) or pool.size != 1:
@@ -66,11 +67,12 @@ class Recorder:
         for episode in range(episodes):
             self._envs.start([derive_seed(seed, "evaluate", episode)])
             self.returns.append(0.0)
+            states, reward = States(self._acting.memory, 1), 0.0
             for _ in range(max_steps or self._maker.time_limit or ENDLESS_AFTER):
                 yield self._env.render() if self._mode == "rgb_array" else None
-                ((reward, *flags),) = self._envs.step(
-                    [0], self._act(self._envs.observation, next(draws))
-                )
+                state = states.field(np.array([reward], np.float32), np.zeros(1, np.float32))
+                results = self._acting.act(self._envs.observation | state, next(draws))
+                ((reward, *flags),) = self._envs.step([0], states.keep(results)["action"])
                 self.returns[-1] += reward
                 if any(flags):
                     break

@@ -24,15 +24,16 @@ def _firm(policy: Policy, fields: Arrays, output: np.ndarray, name: str) -> np.n
     noise[0] = 0
     nudged = np.concatenate(output + _slack(output) * noise).astype(np.float32)
     repeated = {key: tf.concat([x] * _NUDGES, axis=0) for key, x in fields.items()}
-    actions = np.stack(np.split(policy.details(repeated, tf.constant(nudged))[name], _NUDGES))
+    details = policy.details(repeated, tf.constant(nudged), policy.output_of(repeated)[1])
+    actions = np.stack(np.split(details[name], _NUDGES))
     return np.asarray((actions == actions[0]).all(axis=0))
 
 
 def require_agreement(policy: Policy, run: Run, fields: Arrays) -> None:
     """The export must match the live policy, on a batch and on one of its rows alone."""
     tensors = tf.nest.map_structure(tf.constant, fields)
-    output = policy.output_of(tensors)[0]
-    live = {name: np.asarray(x) for name, x in policy.details(tensors, output).items()}
+    output, core = policy.output_of(tensors)
+    live = {name: np.asarray(x) for name, x in policy.details(tensors, output, core).items()}
     wire = wire_of(policy)
     sent = wire.send(fields)
     whole, alone = run("details", sent), run("details", {k: x[-1:] for k, x in sent.items()})

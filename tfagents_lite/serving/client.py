@@ -18,6 +18,7 @@ from tfagents_lite.serving.rest import Server
 from tfagents_lite.serving.runtime import Runtime
 from tfagents_lite.serving.served import ServedPolicy
 from tfagents_lite.serving.versions import MODEL_FILES, versions_in
+from tfagents_lite.spaces.memory import Memory
 from tfagents_lite.spaces.task import Arrays, Task
 from tfagents_lite.values import whole_number
 
@@ -42,7 +43,10 @@ class _FolderPolicy(ExportedPolicy):
             raise SpaceError(
                 "This policy was trained without action masks, so its export takes none."
             )
-        return self._wire.send(self._task.read(observation, mask, batched))
+        return self._wire.send_observation(self._task.read(observation, mask, batched))
+
+    def _policy_memory(self) -> Memory | None:
+        return self._wire.memory
 
     def _member(self, outputs: Arrays) -> Any:
         return self._task.actions.member(self._wire.receive(outputs)["action"][0])

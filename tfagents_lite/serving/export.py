@@ -46,7 +46,8 @@ def export(
     with versions.draft_in(base) as draft, os_errors(), full_precision(policy), tf.device(HOST):
         with plain_path(draft) as folder:
             write = _write_savedmodel if kind == "savedmodel" else _write_converted
-            write(policy, folder / MODEL_FILES[kind], examples(policy.task, _ROWS), card)
+            fields = examples(policy.task, _ROWS, policy.memory)
+            write(policy, folder / MODEL_FILES[kind], fields, card)
         version = versions.publish(draft)
         versions.tidy(base, keep)
     return version if kind == "savedmodel" else version / MODEL_FILES[kind]

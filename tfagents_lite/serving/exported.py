@@ -8,15 +8,16 @@ import numpy as np
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.errors import UsageError
 from tfagents_lite.running.evaluation import Evaluation
-from tfagents_lite.running.player import Player
+from tfagents_lite.running.playable import Playable
 from tfagents_lite.serving.converted import Converted
 from tfagents_lite.serving.rest import Server
 from tfagents_lite.serving.runtime import Runtime
-from tfagents_lite.serving.wire import Wire
+from tfagents_lite.serving.wire import Wire, memory_inputs
+from tfagents_lite.spaces.memory import NEXT_STATE, read_state
 from tfagents_lite.spaces.task import Arrays, Task
 
 
-class ExportedPolicy(Player):
+class ExportedPolicy(Playable):
     """What `tfl.load_policy` returns. It is a context manager."""
 
     card: dict[str, Any] | None = None
@@ -24,6 +25,7 @@ class ExportedPolicy(Player):
     _run: Runtime | Converted | Server
 
     def _inputs(self, observation: Any, mask: Any, batched: bool) -> Arrays:
+        """The inputs that come from the observation and the mask."""
         raise NotImplementedError
 
     def _env_for(
@@ -36,10 +38,14 @@ class ExportedPolicy(Player):
         """Any `kwargs` take the place of training's."""
         raise NotImplementedError
 
-    def act(self, observation: Any, action_mask: Any = None, deterministic: bool = True) -> Any:
-        """One action for one raw observation. `deterministic=False` uses the `sample` signature."""
-        inputs = self._inputs(observation, action_mask, batched=False)
-        return self._member(self._choose(inputs, deterministic))
+    def _act_from(
+        self, observation: Any, mask: Any, deterministic: bool, state: Arrays
+    ) -> tuple[Any, np.ndarray | None]:
+        inputs = self._inputs(observation, mask, False) | memory_inputs(
+            self._policy_memory(), state
+        )
+        outputs = self._choose(inputs, deterministic)
+        return self._member(outputs), outputs.get(NEXT_STATE)
 
     def _choose(self, inputs: Arrays, deterministic: bool) -> Arrays:
         if not deterministic and "sample" not in self._run.signatures:
@@ -55,13 +61,17 @@ class ExportedPolicy(Player):
         """The action in the first row of a signature's outputs."""
         raise NotImplementedError
 
-    def predict(self, observations: Any, action_mask: Any = None) -> dict[str, np.ndarray]:
-        """The outputs of the `details` signature, for a batch of raw observations."""
-        return self._run("details", self._inputs(observations, action_mask, batched=True))
+    def predict(
+        self, observations: Any, action_mask: Any = None, *, state: Any = None, reward: Any = None
+    ) -> dict[str, np.ndarray]:
+        """The outputs of the `details` signature, as `Agent.predict` gives them."""
+        inputs, memory = self._inputs(observations, action_mask, True), self._policy_memory()
+        field = read_state(memory, state, reward, len(next(iter(inputs.values()))))
+        return self._run("details", inputs | memory_inputs(memory, field))
 
-    def _actions(self, task: Task, fields: Arrays, draw: int | None) -> np.ndarray:
-        wire = Wire(task)
-        return wire.receive(self._choose(wire.send(fields), draw is None))["action"]
+    def _actions(self, task: Task, fields: Arrays, draw: int | None) -> Arrays:
+        wire = Wire(task, self._policy_memory())
+        return wire.receive(self._choose(wire.send(fields), draw is None))
 
     def evaluate(
         self,

@@ -14,10 +14,12 @@ from tfagents_lite.envs.recipe import Recipe, read_wrappers
 from tfagents_lite.envs.unsaved import ALL, Unsaved
 from tfagents_lite.errors import FormatError
 from tfagents_lite.serving.wire import Wire
+from tfagents_lite.spaces.memory import Memory
 from tfagents_lite.spaces.task import Task
 
 FOLDER = "assets.extra"
 CARD_VERSION = 1
+_LARGEST_STATE = 2**24
 _CARD_TYPES: dict[str, Any] = {
     "agent": str,
     "env": str | None,
@@ -73,9 +75,9 @@ def write_card(
     origin: Mapping[str, Any],
 ) -> None:
     """`names` has what the model calls each of the inputs."""
-    paths = {field.name: list(field.path) for field in wire.task.fields}
+    paths = {name: list(field.path) for name, field in wire.fields.items()}
     inputs = {
-        names[name]: {"path": paths[name], "dtype": dtype.name, "shape": [None, *shape]}
+        names[name]: {"path": paths.get(name), "dtype": dtype.name, "shape": [None, *shape]}
         for name, (dtype, shape) in wire.inputs.items()
     }
     card = {
@@ -83,6 +85,7 @@ def write_card(
         **origin,
         "signatures": list(signatures),
         "inputs": inputs,
+        **({"memory": wire.memory._asdict()} if wire.memory else {}),
     }
     (version / FOLDER).mkdir(exist_ok=True)
     text = json.dumps(card | {"spaces": wire.task.describe()}, indent=2, allow_nan=False)
@@ -99,7 +102,7 @@ def read_card(version: Path) -> tuple[dict[str, Any], Wire]:
                 if not isinstance(card[key], kind):
                     raise TypeError(f"{key} is {card[key]!r:.40}")
             env_kwargs_in(card), recipe_in(card)
-            return card, Wire(Task.rebuild(card["spaces"]))
+            return card, Wire(Task.rebuild(card["spaces"]), _memory_in(card))
     except FileNotFoundError:
         raise FormatError(
             f"{version} was not exported by tfagents_lite: it has no {FOLDER}/card.json."
@@ -111,6 +114,15 @@ def read_card(version: Path) -> tuple[dict[str, Any], Wire]:
     raise FormatError(
         f"{path} has the newer format {card['format_version']}. Upgrade tfagents_lite."
     )
+
+
+def _memory_in(card: Mapping[str, Any]) -> Memory | None:
+    if "memory" not in card:
+        return None
+    memory = Memory(**card["memory"])
+    if type(memory.size) is not int or not 0 < memory.size <= _LARGEST_STATE:
+        raise ValueError(f"the size of its memory is {memory.size!r:.40}")
+    return memory
 
 
 def recipe_in(card: Mapping[str, Any]) -> Recipe:

@@ -117,7 +117,7 @@ def _convert(policy: Policy) -> Any:
     traced = tf.function(details, input_signature=specs)
     require_portable(policy, traced)
     # Traced shapes may have unknown sizes.
-    outputs = policy.details(tf.nest.map_structure(tf.constant, policy.task.zeros(1)))
+    outputs = policy.details(tf.nest.map_structure(tf.constant, policy.zeros(1)))
     names = distinct_names([spec.name for spec in specs], outputs)
     if any(old != new for old, new in names.items()):
         specs = [tf.TensorSpec(x.shape, x.dtype, names[x.name]) for x in specs]

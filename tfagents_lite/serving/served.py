@@ -12,8 +12,10 @@ from tfagents_lite.envs.recipe import Recipe
 from tfagents_lite.errors import SpaceError
 from tfagents_lite.serving.exported import ExportedPolicy
 from tfagents_lite.serving.rest import Server
+from tfagents_lite.serving.wire import Wire, wire_name
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.fields import MASK
+from tfagents_lite.spaces.memory import NEXT_STATE, Memory
 from tfagents_lite.spaces.task import Arrays, Task, tensor_names
 
 
@@ -37,6 +39,16 @@ class ServedPolicy(ExportedPolicy):
     def __init__(self, server: Server, action_space: gymnasium.Space | None) -> None:
         self._run, self._parts = server, [x for x in server.outputs if x.startswith("action")]
         self._declared = None if action_space is None else self._fitting(Actions(action_space))
+        self._wanted, self._memory = dict(server.inputs), None
+        if NEXT_STATE in server.outputs:
+            size, reward = self._wanted.pop("state")[1][0], self._wanted.pop("reward", None)
+            self._memory = Memory(size, reward is not None)
+
+    def _policy_memory(self) -> Memory | None:
+        return self._memory
+
+    def _names(self, paths: list[Any]) -> list[str]:
+        return [wire_name(name, self._memory is not None) for name in tensor_names(paths)]
 
     def _fitting(self, actions: Actions) -> Actions:
         names = [part.name for part in actions.nesting.parts] if actions.nesting else ["action"]
@@ -62,11 +74,11 @@ class ServedPolicy(ExportedPolicy):
         return mask
 
     def _inputs(self, observation: Any, mask: Any, batched: bool) -> Arrays:
-        wanted = self._run.inputs
+        wanted = self._wanted
         lone = wanted.keys() - {MASK} == {"observation"} and not isinstance(observation, Mapping)
         leaves = {(): observation} if lone else dict(_leaves(observation))
         paths = [path for path in leaves if path[:1] != (MASK,)]
-        given = {name: leaves[path] for name, path in zip(tensor_names(paths), paths, strict=True)}
+        given = {name: leaves[path] for name, path in zip(self._names(paths), paths, strict=True)}
         if mask is None and isinstance(observation, Mapping):
             mask = observation.get(MASK)
         if mask is not None:
@@ -84,12 +96,13 @@ class ServedPolicy(ExportedPolicy):
                 raise SpaceError(f"{name} holds values that are not {dtype}.")
         return inputs
 
-    def _actions(self, task: Task, fields: Arrays, draw: int | None) -> np.ndarray:
+    def _actions(self, task: Task, fields: Arrays, draw: int | None) -> Arrays:
         self._fitting(task.actions)
-        actions = super()._actions(task, fields, draw)
+        results = super()._actions(task, fields, draw)
+        actions = results["action"]
         for action in map(task.actions.member, actions) if task.actions.nesting else actions:
             task.actions.encode(action)  # Raises if the model was made for another action space.
-        return actions
+        return results
 
     def _env_for(
         self,
@@ -99,10 +112,10 @@ class ServedPolicy(ExportedPolicy):
         **shaping: Any,
     ) -> tuple[EnvMaker, Task]:
         maker = EnvMaker(env, {**(kwargs or {}), **extra}, Recipe().but(**shaping))
-        wanted = {name: shape for name, (_, shape) in self._run.inputs.items()}
+        wanted = {name: shape for name, (_, shape) in self._wanted.items()}
         if isinstance(space := maker.spaces[0], gymnasium.spaces.Dict):
             # Training may have left some keys out.
-            names = {key: tensor_names([(key,)])[0] for key in space}
+            names = {key: self._names([(key,)])[0] for key in space}
             keys = [
                 k
                 for k, name in names.items()
@@ -111,7 +124,7 @@ class ServedPolicy(ExportedPolicy):
             maker.recipe = dataclasses.replace(maker.recipe, observation_keys=keys or None)
         stacks = {shape[0] for shape in wanted.values() if shape}
         for task in map(maker.task, sorted({1, *stacks})):
-            if {field.name: field.shape for field in task.fields} == wanted:
+            if {name: x.shape for name, x in Wire(task, self._memory).fields.items()} == wanted:
                 return maker, task
         maker.close()
         raise SpaceError(f"The served policy takes {wanted}, which {maker.name} does not give.")

@@ -16,7 +16,7 @@ Endpoint = Callable[..., Tensors]
 
 
 def wire_of(policy: Policy) -> Wire:
-    return Wire(policy.task)
+    return Wire(policy.task, policy.memory)
 
 
 def input_specs(wire: Wire) -> list[tf.TensorSpec]:
@@ -45,20 +45,23 @@ def _value_checks(task: Task, field: Field, values: tf.Tensor) -> list[Any]:
     return checks
 
 
-def _checked(task: Task, inputs: tuple[tf.Tensor, ...]) -> list[tf.Tensor]:
+def _checked(wire: Wire, inputs: Tensors) -> Tensors:
     """A server does not compare a request with the signature, so the graph must."""
-    shaped = [
-        tf.ensure_shape(x, (None, *field.shape), name=f"shape_of_{field.name}")
-        for field, x in zip(task.fields, inputs, strict=True)
-    ]
-    checks = [
-        c for f, x in zip(task.fields, shaped, strict=True) for c in _value_checks(task, f, x)
-    ]
+    shaped = {
+        name: tf.ensure_shape(inputs[name], (None, *shape), name=f"shape_of_{name}")
+        for name, (_, shape) in wire.inputs.items()
+    }
+    checks = []
+    for name, x in shaped.items():
+        if name in wire.fields:
+            checks += _value_checks(wire.task, wire.fields[name], x)
+        else:
+            checks.append(_require(tf.math.is_finite(x), f"{name} is not finite"))
     if len(shaped) > 1:
-        rows = tf.stack([tf.shape(x)[0] for x in shaped])
+        rows = tf.stack([tf.shape(x)[0] for x in shaped.values()])
         checks.append(_require(tf.equal(rows, rows[0]), "the inputs differ in batch size"))
     with tf.control_dependencies(checks):
-        return [tf.identity(x) for x in shaped]
+        return {name: tf.identity(x) for name, x in shaped.items()}
 
 
 def _fresh_key() -> tf.Tensor:
@@ -68,23 +71,24 @@ def _fresh_key() -> tf.Tensor:
 
 
 def _serve(policy: Policy, signature: str, checked: bool, *inputs: tf.Tensor) -> Tensors:
-    task, head = policy.task, policy.head
-    values = _checked(task, inputs) if checked else inputs
-    fields = {f.name: tf.cast(x, f.dtype) for f, x in zip(task.fields, values, strict=True)}
-    output = policy.output_of(fields)[0]
+    wire, head = wire_of(policy), policy.head
+    values = dict(zip(wire.inputs, inputs, strict=True))
+    values = _checked(wire, values) if checked else values
+    fields = {f.name: tf.cast(values.pop(name), f.dtype) for name, f in wire.fields.items()}
+    output, core = policy.output_of(fields | policy.state_field(**values))
     if checked:
         with tf.control_dependencies(
             [_require(tf.math.is_finite(output), "the policy overflowed on this input")]
         ):
             output = tf.identity(output)
     if signature == "details":
-        return policy.details(fields, output)
+        return policy.details(fields, output, core)
     mask = policy.mask_of(fields)
     if signature == "sample":
         action = head.sample(output, mask, head.noise([tf.shape(output)[0]], _fresh_key()))
     else:
         action = head.best(output, mask)
-    return policy.export_outputs(action)
+    return policy.export_outputs(action, core)
 
 
 def endpoints(policy: Policy, checked: bool) -> dict[str, Endpoint]:

@@ -1,6 +1,7 @@
 """What every agent can be told, and errors that say how to mend a wrong setting."""
 
 import difflib
+import inspect
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
@@ -9,6 +10,7 @@ import pydantic
 
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.settings.types import (
+    CELLS,
     Activation,
     Converted,
     Fixed,
@@ -16,6 +18,8 @@ from tfagents_lite.settings.types import (
     JitChoice,
     Keys,
     Kind,
+    MemoryChoice,
+    MemoryInputs,
     OptimizerChoice,
     Rate,
     Wrappers,
@@ -37,7 +41,9 @@ _ALIASES = {
     "vf_coef": "value_weight",
     "net_arch": "hidden_units",
     "discount": "gamma",
+    "lstm_hidden_size": "memory_units",
 }
+_NEED_MEMORY = ("memory_units", "memory_inputs", "sequence_length", "burn_in")
 
 
 class AgentSettings(pydantic.BaseModel):
@@ -51,6 +57,8 @@ class AgentSettings(pydantic.BaseModel):
     rate_settings: ClassVar[tuple[str, ...]] = ("learning_rate",)
     # Settings whose default depends on another's value, and which that one is.
     default_follows: ClassVar[Mapping[str, str]] = {}
+    # The defaults that differ when the agent has memory.
+    with_memory: ClassVar[Mapping[str, Any]] = {"memory_units": 64}
 
     num_envs: Converted[Count] = 1
     env_kwargs: Converted[dict[str, Any]] = pydantic.Field(default_factory=dict)
@@ -64,12 +72,44 @@ class AgentSettings(pydantic.BaseModel):
     worker_timeout: Free[Positive] = 60.0
     hidden_units: Fixed[Sizes] = (64, 64)
     activation: Fixed[Activation] = "relu"
+    memory: Fixed[MemoryChoice] = None
+    memory_units: Fixed[Count | None] = None
+    memory_inputs: Fixed[MemoryInputs] = ()
     learning_rate: Free[Rate] = 1e-3
     optimizer: Converted[OptimizerChoice] = "adam"
     normalize_observations: Fixed[Flag] = False
     jit_compile: Free[JitChoice] = "auto"
     run_eagerly: Free[Flag] = False
     device: Converted[str | None] = None
+
+    @property
+    def has_memory(self) -> bool:
+        return self.memory in CELLS or callable(self.memory)
+
+    @pydantic.model_validator(mode="after")
+    def _memory_agrees(self) -> Self:
+        if not self.has_memory:
+            for name in _NEED_MEMORY:
+                if getattr(self, name, None) not in (None, ()) and not self._is_own(name):
+                    raise ValueError(f"{name} needs memory, such as memory='gru'")
+            return self
+        defaults = dict(self.with_memory)
+        if callable(self.memory):
+            defaults["memory_units"] = None
+            if self.memory_units is not None:
+                raise ValueError("memory_units sizes the default cell, so it cannot go with yours")
+        for name, value in defaults.items():
+            if name not in self.model_fields_set or getattr(self, name) is None:
+                vars(self)[name] = value
+        return self
+
+    @classmethod
+    def _is_own(cls, name: str) -> bool:
+        """Whether a user's subclass has taken the name for a setting of its own."""
+        return any(
+            name in inspect.get_annotations(x) and not x.__module__.startswith("tfagents_lite.")
+            for x in cls.__mro__
+        )
 
     def defaults_for(self, num_envs: int) -> dict[str, Any]:
         """The defaults that differ where the user has made exactly `num_envs` envs."""

@@ -1,9 +1,10 @@
 """The settings that an experience needs, or that several algorithms share."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
 
+from tfagents_lite.errors import SettingsError
 from tfagents_lite.settings.base import AgentSettings
 from tfagents_lite.settings.types import (
     Converted,
@@ -27,6 +28,22 @@ class GradientSettings(AgentSettings):
     clip_rewards: Free[Flag] = False
     exact_resume: Free[Flag] = True
     encoder: Fixed[Model] = None
+    sequence_length: Free[Count | None] = None
+
+    def longest_sequence(self) -> dict[str, int]:
+        """The settings that `sequence_length` cannot exceed, and under `""` its default."""
+        return {"": 32, "rollout_length": self.rollout_length}
+
+    def steps_per_sequence(self) -> int:
+        """`sequence_length`, or its default."""
+        limits = self.longest_sequence()
+        for name, limit in limits.items():
+            if name and (self.sequence_length or 0) > limit:
+                raise SettingsError(
+                    f"sequence_length is {self.sequence_length}, but {name} is only {limit}. "
+                    "Both count steps, so raise that too."
+                )
+        return self.sequence_length or min(limits.values())
 
     def defaults_for(self, num_envs: int) -> dict[str, Any]:
         # With fewer envs than the default, a longer rollout keeps the batch its size.
@@ -40,6 +57,8 @@ class GradientSettings(AgentSettings):
 class ReplaySettings(GradientSettings):
     """For an agent whose experience is a `Replay`."""
 
+    with_memory: ClassVar = {"memory_units": 64, "batch_size": 128, "burn_in": 8}
+
     batch_size: Free[Count] = 64
     replay_capacity: Converted[Count] = 100_000
     warmup_steps: Free[Whole] = 1000
@@ -50,6 +69,13 @@ class ReplaySettings(GradientSettings):
     importance_exponent: Free[ScheduledFraction] = 0.5
     tau: Free[Fraction] = 0.005
     max_staleness: Free[Whole] = 8
+    burn_in: Free[Whole | None] = None
+
+    def longest_sequence(self) -> dict[str, int]:
+        return {"": 16, "batch_size": self.batch_size}
+
+    def sequences_per_update(self) -> int:
+        return self.batch_size // self.steps_per_sequence()
 
     def rows_per_update(self) -> int:
         return self.batch_size
@@ -75,6 +101,8 @@ class ActorCriticSettings(ReplaySettings):
 
 class PopulationSettings(AgentSettings):
     """For an agent whose experience is `Generations`."""
+
+    with_memory: ClassVar = {"memory_units": 8}
 
     population_size: Free[Annotated[Count, pydantic.Field(ge=2)]] = 32
     mirrored: Free[Flag] = True

@@ -30,6 +30,7 @@ Free = Annotated[_T, Kind.FREE]
 Converted = Annotated[_T, Kind.CONVERTED]
 Fixed = Annotated[_T, Kind.FIXED]
 
+CELLS = ("gru", "lstm")
 KerasSchedule = keras.optimizers.schedules.LearningRateSchedule
 
 
@@ -88,6 +89,22 @@ def _keys(value: Any) -> tuple[str, ...] | None:
     return value and tuple(value)
 
 
+def _memory(value: Any) -> Any:
+    name = value.strip().lower() if isinstance(value, str) else None
+    if not (value is None or callable(value) or name in CELLS):
+        raise ValueError("expected 'gru', 'lstm' or a Keras RNN cell")
+    return name or value
+
+
+def _memory_inputs(value: Any) -> tuple[str, ...]:
+    names = {str(name).strip().lower() for name in _keys(value or None) or ()}
+    if not names <= {"action", "reward"}:
+        raise ValueError("expected a list with 'action', 'reward' or both")
+    return tuple(sorted(names))
+
+
+MemoryChoice = Annotated[Any, PlainValidator(_memory)]
+MemoryInputs = Annotated[Any, PlainValidator(_memory_inputs)]
 Keys = Annotated[Any, PlainValidator(_keys)]
 Wrappers = Annotated[Any, PlainValidator(read_wrappers)]
 ScheduledFraction = Annotated[float | Schedule, PlainValidator(_scheduled(1))]

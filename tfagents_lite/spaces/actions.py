@@ -78,6 +78,13 @@ class Actions:
         return self.mask_size if self.discrete and not self.binary else self.size
 
     @property
+    def feature_size(self) -> int:
+        """How many numbers a past action is to a network: one per category or per level."""
+        return (self.choices.mask_size if self.choices else 0) + (
+            self.levels.size if self.levels else 0
+        )
+
+    @property
     def wire_dtype(self) -> np.dtype:
         """The dtype in which a policy gives its action."""
         return wire_dtype(self.dtype)

@@ -4,6 +4,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tfagents_lite.spaces.fields import Field
+from tfagents_lite.spaces.memory import STATE, Memory
 from tfagents_lite.spaces.task import Arrays, Task
 
 _PLAUSIBLE_WIDTH = 1e6
@@ -24,7 +25,7 @@ def _values(field: Field, unit: np.ndarray) -> np.ndarray:
     return np.asarray(values if field.space.dtype.kind == "f" else np.round(values))
 
 
-def examples(task: Task, count: int) -> Arrays:
+def examples(task: Task, count: int, memory: Memory | None = None) -> Arrays:
     """The same batch in every release of NumPy, since checkpoints hold outputs for it."""
     generator = np.random.RandomState(0)
     batch = {
@@ -36,4 +37,7 @@ def examples(task: Task, count: int) -> Arrays:
             task.mask.counts, size=(count, len(task.mask.counts))
         )
         np.put_along_axis(batch[task.mask.name], chosen, 1, axis=1)
+    if memory:
+        batch[STATE] = generator.uniform(-0.5, 0.5, (count, memory.size)).astype(np.float32)
+        batch[STATE][0] = 0
     return batch

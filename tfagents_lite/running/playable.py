@@ -1,0 +1,76 @@
+"""What agents and exports have in common: acting, and being scored and watched in an env."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tfagents_lite.envs.maker import EnvMaker
+from tfagents_lite.running.evaluation import Acting, Evaluator
+from tfagents_lite.running.player import Player, refuse_with_memory
+from tfagents_lite.running.recording import Recorder, renderable
+from tfagents_lite.spaces.memory import Memory
+from tfagents_lite.spaces.task import Arrays, Task
+
+
+class Playable:
+    def _env_for(self, env: Any, extra: Mapping[str, Any], **shaping: Any) -> tuple[EnvMaker, Task]:
+        """The env, made with `extra` kwargs, and the task as this policy sees it."""
+        raise NotImplementedError
+
+    def _actions(self, task: Task, fields: Arrays, draw: int | None) -> Arrays:
+        raise NotImplementedError
+
+    def _policy_memory(self) -> Memory | None:
+        raise NotImplementedError
+
+    def _act_from(
+        self, observation: Any, mask: Any, deterministic: bool, state: Arrays
+    ) -> tuple[Any, np.ndarray | None]:
+        raise NotImplementedError
+
+    def act(self, observation: Any, action_mask: Any = None, deterministic: bool = True) -> Any:
+        """One action for one raw observation. With memory, use `player` instead.
+
+        With `deterministic=False` an agent explores as training does, and an export samples.
+        """
+        refuse_with_memory(self._policy_memory())
+        return self._act_from(observation, action_mask, deterministic, {})[0]
+
+    def player(self) -> Player:
+        """An object with `act` and `reset`, which holds the state of a policy with memory."""
+        if memory := self._policy_memory():
+            return Player(memory, self._act_from)
+        return Player(None, lambda *given: (self.act(*given[:3]), None))
+
+    def _acting(self, task: Task) -> Acting:
+        return Acting(functools.partial(self._actions, task), self._policy_memory())
+
+    def _evaluator(self, maker: EnvMaker, task: Task) -> Evaluator:
+        return Evaluator(maker, task, self._acting(task))
+
+    def evaluator(
+        self, env: Any = None, env_kwargs: Mapping[str, Any] | None = None, **shaping: Any
+    ) -> Evaluator:
+        """Envs of its own, in which `run` scores this policy as often as you like.
+
+        `env_kwargs` are added to training's, which hold if `env` is the env trained on.
+        `options` for `reset`, and `wrappers`, take the place of training's.
+        """
+        return self._evaluator(*self._env_for(env, env_kwargs or {}, **shaping))
+
+    def recorder(
+        self,
+        env: Any = None,
+        env_kwargs: Mapping[str, Any] | None = None,
+        mode: str = "rgb_array",
+        **shaping: Any,
+    ) -> Recorder:
+        """One env with the `render_mode` of `mode`, whose `frames` show this policy playing."""
+
+        def make(env: Any, more: dict[str, Any]) -> tuple[EnvMaker, Task]:
+            return self._env_for(env, {**(env_kwargs or {}), **more}, **shaping)
+
+        maker, task = renderable(make, env, mode)
+        return Recorder(maker, task, mode, self._acting(task))
