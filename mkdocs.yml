@@ -23,6 +23,7 @@ nav:
   - choosing.md
   - Agents: [agents/dqn.md, agents/a2c-ppo.md, agents/ddpg-td3-sac.md, agents/pgpe.md]
   - own-envs.md
+  - memory.md
   - own-models.md
   - own-algorithms.md
   - command-line.md

@@ -26,6 +26,17 @@ def defaults_table(agents: list[str]) -> str:
     return table(["Setting", *agents, "Kind"], rows)
 
 
+def memory_table() -> str:
+    """The other defaults that memory changes."""
+    rows = []
+    for agent in (name for names in AGENTS_OF_PAGE.values() for name in names):
+        changed = getattr(tfl, agent).Settings.with_memory.items()
+        own = [f"`{k}={x!r}`" for k, x in changed if k not in ("memory_units", "burn_in")]
+        rows += [[agent, ", ".join(own)]] * bool(own)
+    return table(["Agent", "With memory"], rows)
+
+
 if __name__ == "__main__":
     for page, agents in AGENTS_OF_PAGE.items():
         fill(page, defaults=defaults_table(agents))
+    fill("memory.md", defaults=memory_table())

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tfagents_lite as tfl
-from benchmarks.defaults import AGENTS_OF_PAGE, defaults_table
+from benchmarks.defaults import AGENTS_OF_PAGE, defaults_table, memory_table
 from benchmarks.pages import DOCS, filled
 from tests.helpers.agents import ALL, ROOT
 from tests.helpers.commands import run
@@ -42,6 +42,10 @@ def test_a_pages_code_runs(page):
 def test_an_agents_page_has_the_defaults_of_the_code(page):
     current = filled(page, defaults=defaults_table(AGENTS_OF_PAGE[page]))
     assert (DOCS / page).read_text("utf-8") == current, "Run `make defaults`."
+
+
+def test_the_page_on_memory_has_the_defaults_of_the_code():
+    assert (DOCS / "memory.md").read_text("utf-8") == filled("memory.md", defaults=memory_table())
 
 
 def test_the_stub_for_editors_has_the_settings_of_the_code():
