@@ -12,6 +12,7 @@ LEAST = {
     "channels": 0.93,
     "ddpg": -300,
     "dqn": 350,
+    "hidden_state": 15,
     "new_algorithm": 200,
     "own_environment": -5,
     "own_loop": 100,
@@ -22,6 +23,7 @@ LEAST = {
     "qr_dqn": 475,
     "sac": -300,
     "td3": -300,
+    "valves": -6,
 }
 
 
