@@ -38,6 +38,9 @@ def our_settings(w: Workload) -> dict[str, Any]:
             "updates_per_rollout": w.updates_per_rollout,
             "n_step": 1,
         }
+    if w.lstm_units:
+        # sb3-contrib's gradients also run through a whole rollout of an env.
+        settings |= {"memory": "lstm", "memory_units": w.lstm_units, "sequence_length": w.rollout}
     extra = {
         "DQN": {
             "double": False,
@@ -155,7 +158,14 @@ def stable_baselines(w: Workload, jax: bool, threads: int) -> Trainer:
     if w.algorithm == "DDPG":
         size = env.action_space.shape
         settings["action_noise"] = NormalActionNoise(np.zeros(size), np.full(size, 0.1))
-    model = getattr(library, w.algorithm)("MlpPolicy" if w.hidden else "CnnPolicy", env, **settings)
+    policy, algorithm = "MlpPolicy" if w.hidden else "CnnPolicy", getattr(library, w.algorithm)
+    if w.lstm_units:
+        from sb3_contrib import RecurrentPPO
+
+        policy, algorithm = "MlpLstmPolicy", RecurrentPPO
+        one_core = {"shared_lstm": True, "enable_critic_lstm": False}
+        settings["policy_kwargs"] |= {"lstm_hidden_size": w.lstm_units, **one_core}
+    model = algorithm(policy, env, **settings)
 
     def updates() -> int:
         if jax:

@@ -26,6 +26,7 @@ AGAINST = {
     "dqn-small": (("sb3", "sbx"), "rejax"),
     "a2c": (("sb3",), "rejax"),
     "ppo": (("sbx",), "rejax"),
+    "ppo-lstm": (("sb3",), None),
     "ddpg-small": (("sbx",), "sbx"),
     "ddpg-cheetah": (("sbx",), None),
     "sac-cheetah": (("sbx",), None),

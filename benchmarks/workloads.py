@@ -15,6 +15,7 @@ class Workload:
     updates_per_rollout: int
     warmup: int
     libraries: tuple[str, ...]
+    lstm_units: int = 0
 
     @property
     def rollout_steps(self) -> int:
@@ -38,6 +39,9 @@ WORKLOADS = {
             "ddpg-cheetah", "DDPG", "HalfCheetah-v5", (400, 300), 256, 1, 1, 1, 200, _GYMNASIUM_ONLY
         ),
         Workload("ppo", "PPO", "CartPole-v1", (64, 64), 64, 1, 2048, 320, 0, _ALL),
+        Workload(
+            "ppo-lstm", "PPO", "CartPole-v1", (64, 64), 256, 8, 128, 40, 0, (*_OURS, "sb3"), 64
+        ),
         Workload(
             "sac-cheetah", "SAC", "HalfCheetah-v5", (256, 256), 256, 1, 1, 1, 200, _GYMNASIUM_ONLY
         ),
