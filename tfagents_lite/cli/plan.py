@@ -114,6 +114,8 @@ class Plan:
             del stored["stop_at"]  # An earlier release recorded this for "never".
         sources = {name: config.where(name) for name in stored if config and name not in given}
         settings = {**stored, **given}
+        if recorded:  # A record that lacks it is from a release that had no other way.
+            settings.setdefault("env_thread", "caller")
         for name in TABLES:
             if all(isinstance(x.get(name), dict) for x in (stored, given)):
                 settings[name] = stored[name] | given[name]
