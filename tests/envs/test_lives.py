@@ -12,6 +12,7 @@ from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.episodes import play
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.stream import EpisodeStream
+from tfagents_lite.envs.wrappers import LIFE_LOST
 
 GAME = "ALE/SpaceInvaders-v5"
 FIRE = np.array([1])
@@ -75,7 +76,9 @@ def test_evaluation_scores_whole_games_and_leaves_the_users_wrapper_as_it_was():
     env, scores = own_function(), []
     for game in (env, own_function(lives=False)):
         with batch_of(game) as envs:
-            scores.append(play(envs, lambda *_: FIRE, [0], 9999))
+            *score, (info,) = play(envs, lambda *_: FIRE, [0], 9999)
+        scores.append(score)
+        assert info["lives"] == 0 and LIFE_LOST not in info
     np.testing.assert_array_equal(*scores)
     assert env.get_wrapper_attr("terminal_on_life_loss")
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.envs.wrappers import LIFE_LOST
 from tfagents_lite.spaces.task import Arrays
 
 
@@ -78,6 +79,7 @@ def turns(
                     finished, steps = finished + (not playing[row]), steps + 1
                     if not playing[row]:
                         infos[wave + row] = dict(envs.infos[row] or {})
+                        infos[wave + row].pop(LIFE_LOST, None)
             if lockstep and ended:
                 envs.reset(ended, [0] * len(ended))
             progress(finished, steps)
