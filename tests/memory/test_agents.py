@@ -11,6 +11,7 @@ from gymnasium import spaces
 import tfagents_lite as tfl
 from tests.helpers.agents import ALL, ROOT, XLA, same_weights, small, train
 from tests.helpers.envs import UNIT, Cue, Random
+from tfagents_lite.compute import bridge
 
 MEMORY = {"memory": "gru", "memory_units": 4}
 BOTH = {"memory_inputs": ["action", "reward"]}
@@ -44,7 +45,7 @@ def test_the_defaults_learn_to_repeat_a_cue(name, steps, settings):
 
 @pytest.mark.parametrize("name", ALL)
 def test_a_resume_in_mid_episode_is_exact(name):
-    env = "tf/Pendulum-v1" if name == "A2C" else None
+    env = {"A2C": "tf/Pendulum-v1", "PGPE": "Pendulum-v1"}.get(name)
     extra = {"max_episode_steps": 4} if name == "PGPE" else {}
     agent = small(name, env, **MEMORY, **BOTH, **extra, **(XLA if name == "A2C" else {}))
     start = agent.encoder.get_weights()
@@ -87,11 +88,12 @@ def test_evaluation_and_video_hold_the_state_as_a_player_does():
     assert recorder.returns == pytest.approx(expected[:2], rel=1e-5)
 
 
-def test_a_population_scores_the_same_through_the_bridge_and_member_by_member():
+def test_a_population_scores_the_same_through_the_bridge_and_member_by_member(monkeypatch):
     env = functools.partial(gymnasium.make, "Pendulum-v1", max_episode_steps=5)
-    agents = [small("PGPE", env, **MEMORY, **BOTH, **x) for x in ({}, XLA)]
-    plain, bridged = (train(agent, 20)["train/return"] for agent in agents)
-    assert plain == pytest.approx(bridged, rel=1e-5)
+    agents = [small("PGPE", env, **MEMORY, **BOTH, **XLA) for _ in range(2)]
+    bridged = train(agents[0], 20)["train/return"]
+    monkeypatch.setattr(bridge, "available", lambda: False)
+    assert train(agents[1], 20)["train/return"] == pytest.approx(bridged, rel=1e-5)
     agents[0].ask()
     scores = [returns_of(agents[0].player(member=i), env(), [0], True)[0] for i in range(4)]
     assert len(set(scores)) == 4
