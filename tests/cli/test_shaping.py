@@ -36,5 +36,5 @@ def test_a_settings_file_holds_gymnasiums_wrappers_and_never_imports_one(capsys)
         run("train", "--config=s.toml")
     Path("s.toml").write_text(text % "TimeLimit(max_episode_steps=3)")
     assert run("train", "--config=s.toml", "--out=run", "--set=jit_compile=false") == 0
-    assert run("resume", "run", "--steps=128") == 0
+    assert run("resume", "run", "--steps=256") == 0
     assert capsys.readouterr().out.count("scores 3.00 ") == 2

@@ -137,7 +137,8 @@ def test_an_env_may_use_the_agent_and_a_resume_is_exact(rig, monkeypatch):
 def test_on_any_thread_errors_still_arrive_and_the_agent_is_off_limits(way):
     rig, threads = Rig("A2C", env_thread="any"), []
     rig.train(16, lambda _: threads.append(threading.get_ident()))
-    assert threads and threading.get_ident() not in threads
+    # The fallback's graph is fastest on the caller's thread, so it stays there.
+    assert {x == threading.get_ident() for x in threads} == {way == "fallback"}
     with pytest.raises(ZeroDivisionError):
         rig.train(16, lambda _: 1 / 0)
     with pytest.raises(KeyboardInterrupt):
