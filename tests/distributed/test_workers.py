@@ -21,6 +21,7 @@ from tests.helpers.agents import child_environment, python, small, train
 from tests.helpers.commands import run
 from tests.helpers.envs import Counter, die, hang, once
 from tests.helpers.goals import AGE, Errand, Scaled
+from tests.helpers.hazards import clock, warnings_by_stage
 from tests.helpers.server import free_port
 from tfagents_lite.distributed import cluster
 
@@ -77,10 +78,16 @@ def test_synchronous_updates_do_not_depend_on_the_number_of_workers():
     cluster.connect()
     processes = ray_processes()
     try:
-        for name, env, workers in (("PPO", "Pendulum-v1", 3), ("PGPE", "CartPole-v1", 2)):
+        memory = {"memory": "gru", "memory_units": 4, "memory_inputs": ["action", "reward"]}
+        for name, env, workers, extra in (
+            ("PPO", "Pendulum-v1", 3, {}),
+            ("PGPE", "CartPole-v1", 2, {}),
+            ("A2C", "CartPole-v1", 2, memory),
+            ("PGPE", "CartPole-v1", 2, memory),
+        ):
             weights = []
             for count in (0, workers):
-                settings = {"workers": count, "encoder": Local}
+                settings = {"workers": count, "encoder": Local, **extra}
                 with small(name, env, num_envs=4, **settings) as agent:
                     train(agent, 1000 if name == "PPO" else 200)
                 weights.append(np.concatenate([w.ravel() for w in agent.get_weights()]))
@@ -118,6 +125,10 @@ def test_workers_get_the_shaped_env_and_a_curriculum_and_report_success():
         assert agent.envs.call("raise_level", 1) == (2, 4)
         logs = train(agent, 8)
     assert (logs["train/return"], logs["train/success"]) == ([24], [1])
+
+
+def test_narrow_values_on_a_worker_get_one_warning():
+    assert warnings_by_stage("float32 only", "A2C", clock("A2C"), workers=1) == (0, 1)
 
 
 def test_a_worker_that_keeps_failing_ends_the_run_after_a_checkpoint():
