@@ -58,6 +58,17 @@ class Counting(tfl.envs.CartPole):
         return super().observe(state[0])
 
 
+@pytest.mark.parametrize("name", ["DQN", "PPO"])
+@pytest.mark.filterwarnings("error:XLA cannot compile")
+def test_memory_needs_no_op_that_a_gpu_lacks(name):
+    memory = {"memory": "gru", "memory_units": 4, "memory_inputs": ["action", "reward"]}
+    with gpu.stand_in():
+        agent = small(name, task_for(name), device=gpu.DEVICE, **XLA, **memory)
+        assert_lives_on("CPU:1", agent)
+    programs = agent._parts.learner.runner.programs.values()
+    assert set().union(*map(gpu.ops_left_to_the_host, programs)) == {("PyFunc",)}
+
+
 def test_an_env_may_keep_int32_state():
     with gpu.stand_in():
         agent = small("A2C", Counting, device=gpu.DEVICE, **XLA)
