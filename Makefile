@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
-.PHONY: setup demo test lint docs defaults bench results test-examples test-ray test-types test-lowest test-old-server test-wheel pins
+.PHONY: setup demo test lint docs defaults bench results test-slow test-examples test-ray test-types test-lowest test-old-server test-wheel pins
 
 setup: .venv/ready
 
@@ -16,7 +16,11 @@ demo: setup
 	$(BIN)/tfagents-lite train dqn CartPole-v1 --seed 0
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/distributed --ignore tests/test_examples.py --ignore tests/typing
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow" --ignore tests/distributed --ignore tests/test_examples.py --ignore tests/typing
+
+# These take every agent through whole jobs, settings, devices and crashes.
+test-slow: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 # These train every example to its score.
 test-examples: setup
@@ -79,6 +83,7 @@ bench: .venv-peers/ready
 	$(BIN)/python benchmarks/speed_report.py
 
 results: setup
+	$(INSTALL) --python $(BIN)/python --constraint constraints.txt popgym
 	$(BIN)/python benchmarks/scores.py
 	$(BIN)/python benchmarks/scores_report.py
 

@@ -24,6 +24,7 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.slow
 def test_a_pages_code_runs(page):
     names = {"__name__": "page"}
     for language, code in blocks(page):

@@ -7,6 +7,8 @@ import tfagents_lite as tfl
 from tests.helpers.agents import ALL, same_weights, small, task_for, train
 from tests.helpers.commands import SMALL, run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ALL)
 def test_an_agent_trains_resumes_and_exports(name):

@@ -11,6 +11,8 @@ from tests.helpers.agents import CONTINUOUS, GRADIENT, XLA, actions_for, replaye
 from tests.helpers.envs import Bandit, Constant
 from tfagents_lite.schedules import Linear
 
+pytestmark = pytest.mark.slow
+
 QUICK = {
     "DQN": {"tau": 0.2},
     "DDPG": {"tau": 0.2},

@@ -12,6 +12,8 @@ from tests.helpers.agents import ALL, actions_for, small, train, whole_state
 from tests.helpers.envs import Ledger
 from tfagents_lite.settings import Kind
 
+pytestmark = pytest.mark.slow
+
 # Under these, every other setting has something to act on.
 BASE = {
     "run_eagerly": True,

@@ -46,6 +46,7 @@ def assert_resumes(agents):
         np.testing.assert_equal(dict(np.load(f"{steps}.npz")), whole_state(agent), repr(agent))
 
 
+@pytest.mark.slow
 def test_a_new_process_continues_every_agent_bit_for_bit():
     # The last ends at an episode's boundary.
     agents = {90: small("SAC", "Hopper-v5"), 400: small("A2C", "Pendulum-v1")}

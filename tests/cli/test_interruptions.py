@@ -17,6 +17,8 @@ from tfagents_lite.cli.progress_file import read_history
 from tfagents_lite.seeds import derive_seed
 from tfagents_lite.serving import extras
 
+pytestmark = pytest.mark.slow
+
 # Each kill costs a start of TensorFlow. `KILLS=20` gives the full trial.
 KILLS = int(os.environ.get("KILLS", 3))
 STEPS = 1000 * KILLS

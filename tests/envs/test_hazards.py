@@ -1,4 +1,3 @@
-
 import gymnasium
 
 from tests.helpers.envs import Counter

@@ -36,6 +36,7 @@ def returns_of(player, env, seeds, reward=False):
         ("PGPE", 8000, {"memory": "gru"}),
     ],
 )
+@pytest.mark.slow
 def test_the_defaults_learn_to_repeat_a_cue(name, steps, settings):
     agent = getattr(tfl, name)(Cue, seed=0, **settings)
     train(agent, steps)

@@ -12,6 +12,8 @@ from tests.helpers.agents import ALL, GRADIENT, XLA, actions_for, small, task_fo
 from tests.helpers.envs import Random
 from tests.helpers.gpu import assert_lives_on
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("twin", ["", "tf/"])

@@ -10,6 +10,8 @@ from tests.helpers.agents import ALL, XLA, replayed, same_weights, small, task_f
 from tests.helpers.gpu import assert_lives_on, devices_of
 from tfagents_lite.cli import process, sweeps
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_stand_in_has_a_gpus_limits():
     with gpu.stand_in(), tf.device(gpu.DEVICE):

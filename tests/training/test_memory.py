@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from tests.helpers.agents import python, small, train
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import gc, psutil, tfagents_lite as tfl
 from tests.helpers.agents import small, train
