@@ -35,4 +35,4 @@ if __name__ == "__main__":
     print(f"{score:.1f} of {TRIES} tries work. Guessing gets 10, and knowing the machine 18.")
 
     player = tfl.load_policy(agent.export("savedmodels/machines")).player()
-    print("After outcomes of 1, 1, 0, 0, 0 it tries", [player.act([x]) for x in (0, 1, 1, 0, 0, 0)])
+    print("Told failure, failure, success, it tries", [player.act([x]) for x in (0, 0, 0, 1)])
