@@ -60,7 +60,7 @@ test-old-server: .venv-old/ready
 # The lowest version of each dependency that pyproject.toml allows.
 .venv-lowest/ready: pyproject.toml | setup
 	$(BIN)/uv venv --quiet --clear --python $(or $(OLD_PYTHON),$(PYTHON)) .venv-lowest
-	$(BIN)/uv pip install --quiet --python .venv-lowest/bin/python --resolution lowest-direct --editable . \
+	$(BIN)/uv pip install --quiet --python .venv-lowest/bin/python --resolution lowest-direct --editable ".[box2d,mujoco]" \
 		"pytest>=8" "pytest-timeout>=2.3" "pytest-xdist>=3.6"
 	touch $@
 
