@@ -53,10 +53,11 @@ class Numbered(Counter):
 
 
 def assert_replay_is_whole(agent):
-    rows = agent.experience.buffer._read(tf.range(len(agent.experience.buffer)))
-    reward, before, after = (
-        rows[name].numpy().ravel() for name in ("reward", "before/observation", "after/observation")
-    )
+    buffer = agent.experience.buffer
+    slot, envs = tf.range(len(buffer), dtype=tf.int64), buffer.layout.num_envs
+    rows = buffer.steps(slot // envs, tf.cast(slot % envs, tf.int32))
+    seen = (rows.observation["observation"], rows.next_observation["observation"])
+    reward, before, after = (x.numpy().ravel() for x in (rows.reward, *seen))
     assert len(reward) == agent.steps
     # A doubled rollout would repeat within a few rows. Far apart, two episodes' numbers may clash.
     assert all(len(set(reward[at : at + 24])) == 24 for at in range(len(reward) - 24))
