@@ -83,13 +83,15 @@ def _idle_env(w: Workload) -> Any:
     import tfagents_lite as tfl
 
     real = _one_env(w)
+    first = real.reset(seed=0)[0]
+    first = first.astype("float32") if first.dtype.kind == "f" else first
 
     class Idle(tfl.envs.Environment):
         observation_space, action_space = real.observation_space, real.action_space
         max_episode_steps = 200
 
         def initial_state(self, key: Any) -> Any:
-            return tf.constant([real.reset(seed=0)[0]] * self.num_envs)
+            return tf.repeat(first[None], self.num_envs, axis=0)
 
         def advance(self, state: Any, action: Any, key: Any) -> Any:
             return state, tf.ones(self.num_envs), tf.zeros(self.num_envs, tf.bool)
