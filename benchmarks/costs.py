@@ -119,7 +119,7 @@ def watching() -> Figures:
 
     callbacks = [ProgressFile(Path()), tfl.callbacks.TensorBoard(), tfl.callbacks.Checkpoint("c")]
     for callback in callbacks:
-        for name in ("on_train_begin", "on_epoch_end", "on_train_end", "_store"):
+        for name in ("on_train_begin", "on_epoch_end", "on_train_stop", "on_train_end"):
             setattr(callback, name, timed(getattr(callback, name)))
     agent = tfl.DQN.from_preset("CartPole-v1", seed=0)
     agent.fit(2000, verbose=0)
