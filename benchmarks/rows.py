@@ -24,11 +24,11 @@ class Row:
 
     @property
     def task(self) -> str:
-        return self.env.removeprefix("tf/")
+        return self.env.removeprefix("tf/").rpartition(":")[2]
 
     @property
     def name(self) -> str:
-        parts = (self.agent, self.task.split("-")[0], self.variant)
+        parts = (self.agent, self.task.removeprefix("popgym-").split("-")[0], self.variant)
         return "-".join(filter(None, parts)).lower()
 
     @property
@@ -80,6 +80,22 @@ _DEFAULTS = [
     ("PGPE", _DISCRETE + _CONTINUOUS, 500_000),
     *((agent, _CONTINUOUS, 20_000) for agent in ("DDPG", "TD3", "SAC")),
 ]
+_FALLING = "learning_rate=linear(0.001, 0, 300k)"
+_WIDE = ("num_envs=32", "passes=3", "batch_size=1024", "learning_rate=0.002")
+# The agent, the env, the steps, the settings of both rows, and those of the one with memory.
+_MEMORY = [
+    ("PPO", "hidden:CartPoleNoVelocity-v1", 100_000, (), ()),
+    ("DQN", "hidden:CartPoleNoVelocity-v1", 100_000, (), ()),
+    (
+        "PPO",
+        "hidden:PendulumNoVelocity-v1",
+        300_000,
+        ("gamma=0.95", "gae_lambda=0.9", _FALLING),
+        ("memory_inputs=action",),
+    ),
+    ("SAC", "hidden:PendulumNoVelocity-v1", 50_000, ("gamma=0.95", "rollout_length=2"), ()),
+    ("PPO", "popgym:popgym-RepeatFirstEasy-v0", 1_000_000, _WIDE, ("sequence_length=64",)),
+]
 
 
 def _rows() -> list[Row]:
@@ -94,6 +110,11 @@ def _rows() -> list[Row]:
             Row("defaults", agent, f"tf/{task}", options=options, variant="defaults")
             for task in tasks
         ]
+    for agent, env, steps, shared, own in _MEMORY:
+        for variant, settings in (("gru", (*shared, *own, "memory=gru")), ("plain", shared)):
+            options = (f"--steps={steps}", f"--eval-every={steps // 10}")
+            options += tuple(f"--set={setting}" for setting in settings)
+            rows.append(Row("memory", agent, env, "", options, variant))
     return rows
 
 

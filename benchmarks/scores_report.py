@@ -25,7 +25,7 @@ def middle(row: Row, key: str) -> float:
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.1f}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{1 + (0 < abs(value) <= 1)}f}"
 
 
 def each_seed(row: Row) -> str:
@@ -53,6 +53,13 @@ def preset_line(row: Row) -> list[str]:
         f"{middle(row, 'seconds'):.0f} s ({middle(row, 'cpu_seconds'):.0f} s)",
         row.published,
     ]
+
+
+def memory_line(row: Row) -> list[str]:
+    plain = ROWS[row.name.replace("-gru", "-plain")]
+    changed = [f"`{x.removeprefix('--set=')}`" for x in row.options[2:-1]]
+    cost = [steps_of(row), f"{middle(row, 'cpu_seconds'):.0f} s"] if runs_of(row) else ["", ""]
+    return [row.agent, row.task, ", ".join(changed), *cost, summary(row), summary(plain)]
 
 
 def draw_curves(rows: list[Row]) -> None:
@@ -88,6 +95,10 @@ def main() -> None:
                 [task, *(summary(ROWS[name + kind]) for kind in ("", "-layer", "-none"))]
                 for task, name in names.items()
             ),
+        ),
+        memory=table(
+            ["Agent", "Task", "Settings", "Steps", "CPU", '`memory="gru"`', "No memory"],
+            (memory_line(row) for row in ROWS.values() if row.variant == "gru"),
         ),
         defaults=table(
             ["Agent", "Task", "Steps", "Median (each seed)"],
