@@ -124,3 +124,16 @@ def test_a_burn_in_brings_a_stale_state_up_to_date():
     for weight in agent.encoder.weights:
         weight.assign(weight * -0.5)
     assert_true(agent, [agent.encoder(batch.observation) for batch in agent.batches])
+
+
+def test_a_long_sequence_gives_the_same_features_and_gradients_in_pieces(monkeypatch):
+    encoder = small("DQN", ENV, memory="lstm", memory_units=3).encoder
+    seen, found = tf.random.stateless_normal((10, 2), [0, 0]), []
+    for longest in (5, 2):
+        monkeypatch.setattr("tfagents_lite.networks.recurrent._LONGEST_SCAN", longest)
+        with tf.GradientTape() as tape:
+            tape.watch(seen)
+            features = encoder(Sequences(seen, tf.zeros((10, 6)), tf.zeros((2, 5))))
+            last = features[4::5]
+        found.append(np.hstack([features, tape.gradient(last, seen)]))
+    np.testing.assert_allclose(*found, atol=1e-6)

@@ -10,6 +10,9 @@ from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.networks.builders import serializable
 from tfagents_lite.networks.models import layers_in
 
+# In XLA, the time for a scan's gradient grows faster than its length.
+_LONGEST_SCAN = 128
+
 
 class Outcomes(NamedTuple):
     """The observations that follow steps of some `Sequences`, a row each.
@@ -144,9 +147,13 @@ class Recurrent(keras.Model):
         if steps.burn_in:
             start = tf.stop_gradient(self._unroll(steps.burn_in, False)[1][:, -1])
         nothing = tf.zeros(self._advance(columns[0][0], start, False)[0].shape)
+        last, pieces = [nothing, start], []
+        for at in range(0, length, _LONGEST_SCAN):
+            piece = [x[at : at + _LONGEST_SCAN] for x in columns]
+            pieces.append(tf.scan(advance, piece, last, parallel_iterations=1))
+            last = [x[-1] for x in pieces[-1]]
         outputs, cores = (
-            tf.transpose(x, [1, 0, 2])
-            for x in tf.scan(advance, columns, [nothing, start], parallel_iterations=1)
+            tf.transpose(tf.concat(x, axis=0), [1, 0, 2]) for x in zip(*pieces, strict=True)
         )
         return tf.concat([features, tf.reshape(outputs, [count * length, -1])], axis=1), cores
 
