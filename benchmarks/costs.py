@@ -151,10 +151,11 @@ def export() -> Figures:
         files = (path for path in version.rglob("*") if path.is_file())
         figures[f"{name} kilobytes"] = sum(path.stat().st_size for path in files) / 1000
         for size in (1, 256):
-            batch = np.zeros((size, *policy.card["inputs"]["observation"]["shape"][1:]), np.float32)
+            shapes = {key: spec["shape"][1:] for key, spec in policy.card["inputs"].items()}
+            batch = {key: np.zeros((size, *shape), np.float32) for key, shape in shapes.items()}
 
             def ask(run: Any = policy._run, batch: Any = batch) -> None:
-                run("serving_default", {"observation": batch})
+                run("serving_default", batch)
 
             figures[f"{name} {size}"] = 1e6 * median(seconds(ask) for _ in range(500))
     return figures

@@ -13,6 +13,7 @@ SHIPPED = {
     "ddpg_pendulum": ("Pendulum-v1", 40, -200),
     "dqn_cartpole": ("CartPole-v1", 5, 475),
     "pgpe_mountaincarcontinuous": ("MountainCarContinuous-v0", 10, 90),
+    "ppo_cartpole_memory": ("benchmarks.hidden:CartPoleNoVelocity-v1", 5, 475),
     "ppo_lunarlander": ("LunarLander-v3", 20, 200),
     "sac_halfcheetah": ("HalfCheetah-v5", 3, 5000),
     "td3_pendulum": ("Pendulum-v1", 40, -200),
@@ -27,7 +28,7 @@ def test_a_shipped_policy_is_small_servable_and_good(name):
     assert tfl.load_policy(FOLDER / name).evaluate(env, episodes, seed=0).mean_return >= least
 
 
-def test_the_servers_config_lists_one_policy_per_agent():
+def test_the_servers_config_lists_every_policy_and_every_agent_has_one():
     config = (FOLDER / "models.config").read_text()
     assert set(re.findall(r'name: "(\w+)" base_path: "/models/\1"', config)) == set(SHIPPED)
     assert {name.split("_")[0].upper() for name in SHIPPED} == set(ALL)
