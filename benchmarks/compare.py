@@ -110,7 +110,7 @@ if __name__ == "__main__":
     parser.add_argument("workloads", nargs="*", default=[*WORKLOADS, "race"])
     parser.add_argument("--peers", required=True, help="a Python with benchmarks/requirements.txt")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=2)
+    parser.add_argument("--seconds", type=float, default=1.5)
     parser.add_argument("--keep-threads", action="store_true", help="as the peers had last time")
     given = parser.parse_args()
     for name in given.workloads:

@@ -181,8 +181,8 @@ def worker_lines() -> list[list[str]]:
 def draw_chart() -> None:
     figure = Figure(figsize=(8, 7.5), layout="constrained")
     axes, place, ticks = figure.subplots(), 0, []
-    for name, measured in SPEED.items():
-        libraries = [library for library in NAMES if library in measured]
+    for name in AGAINST:
+        libraries = [library for library in NAMES if library in SPEED[name]]
         ticks.append(place + (len(libraries) - 1) / 2)
         for library in libraries:
             color = ["#e8710a", "#a34d00", "#f6b26b", "#5f6368", "#4285f4", "#a8c7fa"][
@@ -195,10 +195,10 @@ def draw_chart() -> None:
         place += 1
     axes.set(xscale="log", xlabel="steps per second, as a multiple of Stable-Baselines3's")
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.set_yticks(ticks, list(SPEED))
+    axes.set_yticks(ticks, list(AGAINST))
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
+    figure.legend(frameon=False, loc="outside lower center", ncols=2)
     save_figure(figure, DOCS / "images" / "speed.png")
 
 
