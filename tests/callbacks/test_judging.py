@@ -91,3 +91,7 @@ def test_evaluations_come_at_the_interval_that_was_asked_for():
 def test_scores_print_with_three_significant_digits():
     shown = map(score_text, (0.0312, 0.96, -12.34, 99.99, 5631.2))
     assert list(shown) == ["0.0312", "0.960", "-12.3", "100", "5631"]
+
+
+def test_the_spread_of_equal_returns_prints_as_zero():
+    assert score_text(2.2e-16) == "0.00"

@@ -15,7 +15,7 @@ _BAR_WIDTH = 24
 
 def score_text(score: float) -> str:
     """At least three significant digits, and every digit before the point."""
-    return f"{score:.0f}" if abs(score) >= 99.95 else f"{score:#.3g}"
+    return f"{score:.0f}" if abs(score) >= 99.95 else f"{round(score, 12):#.3g}"
 
 
 def to_stderr(text: str) -> None:
