@@ -6,6 +6,7 @@ from types import MappingProxyType, ModuleType
 
 __all__ = [
     "CapacityError",
+    "DataError",
     "DependencyError",
     "DivergedError",
     "EnvError",
@@ -35,6 +36,10 @@ class SettingsError(Error, ValueError):
 
 class SpaceError(Error, ValueError):
     """A space is not supported, or a value does not belong to its space."""
+
+
+class DataError(SpaceError):
+    """A dataset has a bad row, or does not fit the agent."""
 
 
 class EnvError(Error, ValueError):

@@ -177,32 +177,37 @@ class Actions:
             return None
         return np.asarray((2 * values - low - high) / np.maximum(high - low, 1), np.float32)
 
-    def encode(self, action: Any) -> np.ndarray:
-        """An env's action as the agent holds it, with shape `[size]`."""
-        if self.halves and self.nesting:
-            row = np.split(self.nesting.row(action), [self.halves[0].size])
-            try:
-                return np.concatenate(list(map(Actions.encode, self.halves, row)), dtype=np.float32)
-            except SpaceError:
-                raise self._outside(action) from None
-        try:
-            values = self.nesting.row(action) if self.nesting else np.asarray(action, np.float64)
-            values = values.reshape(self.size)
-        except (TypeError, ValueError):
-            values = np.full(self.size, np.nan)
+    def encode_rows(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`encode` for `[rows, size]` values, and which of the rows are in the space."""
+        values = values.astype(np.float64)
+        if self.halves:
+            parts = np.split(values, [self.halves[0].size], axis=1)
+            held, inside = zip(*map(Actions.encode_rows, self.halves, parts), strict=True)
+            return np.concatenate(held, axis=1, dtype=np.float32), inside[0] & inside[1]
         if self.discrete:
             index = values - self.starts
-            if ((index >= 0) & (index < self.counts) & (index == np.round(index))).all():
-                return index.astype(np.int32)
-        elif self.integer_box:
-            if np.isfinite(values).all() and (held := self._encode_integers(action)) is not None:
-                return held
-        else:
-            slack = 1e-5 * (self.radius + np.abs(self.center))
-            inside = (values >= self.low - slack) & (values <= self.high + slack)
-            if (inside & np.isfinite(values)).all():
-                radius = np.where(self.radius > 0, self.radius, 1.0)
-                return ((values - self.center) / radius).astype(np.float32)
+            valid = (index >= 0) & (index < self.counts) & (index == np.round(index))
+            return np.where(valid, index, 0).astype(np.int32), valid.all(axis=1)
+        slack = 0.0 if self.integer_box else 1e-5 * (self.radius + np.abs(self.center))
+        valid = (values >= self.low - slack) & (values <= self.high + slack) & np.isfinite(values)
+        scaled = np.where(valid, values - self.center, 0) / np.where(
+            self.radius > 0, self.radius, 1
+        )
+        return scaled.astype(np.float32), valid.all(axis=1)
+
+    def encode(self, action: Any) -> np.ndarray:
+        """An env's action as the agent holds it, with shape `[size]`."""
+        try:
+            values = self.nesting.row(action) if self.nesting else np.asarray(action, np.float64)
+            values = values.reshape(1, self.size)
+        except (TypeError, ValueError):
+            raise self._outside(action) from None
+        if not self.integer_box:
+            rows, inside = self.encode_rows(values)
+            if inside[0]:
+                return np.asarray(rows[0])
+        elif np.isfinite(values).all() and (held := self._encode_integers(action)) is not None:
+            return held
         raise self._outside(action)
 
     def _outside(self, action: Any) -> SpaceError:

@@ -1,0 +1,1 @@
+"""Logged steps: reading them, checking them against a task, and storing them."""

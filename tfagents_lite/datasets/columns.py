@@ -1,0 +1,159 @@
+"""Whatever holds a log's column, as arrays with a row per step."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tfagents_lite.errors import DataError
+from tfagents_lite.spaces.paths import Path, label
+
+_BLOCK_BYTES = 2**23
+
+
+class Table(dict):
+    """A DataFrame's columns: the keys of a Dict space, or side by side the entries of a Box."""
+
+
+def blocks(count: int, row_bytes: int) -> Iterator[slice]:
+    """Ranges of rows that are small enough to copy."""
+    size = max(1, _BLOCK_BYTES // max(1, row_bytes))
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def leaves(column: Any, path: Path = ()) -> Iterator[tuple[Path, np.ndarray]]:
+    if isinstance(column, dict | tuple):
+        for key, part in column.items() if isinstance(column, dict) else enumerate(column):
+            yield from leaves(part, (*path, key))
+    else:
+        yield path, column
+
+
+def mapped(function: Callable[..., Any], *columns: Any) -> Any:
+    """`function` of the matching arrays of columns that are nested alike."""
+    first = columns[0]
+    if isinstance(first, dict):
+        return type(first)({key: mapped(function, *(x[key] for x in columns)) for key in first})
+    if isinstance(first, tuple):
+        return tuple(mapped(function, *parts) for parts in zip(*columns, strict=True))
+    return function(*columns)
+
+
+def part_of(column: Any, path: Path, rows: Any, name: str) -> np.ndarray:
+    """Some rows of the leaf of a space at `path`."""
+    for depth, key in enumerate(path):
+        if isinstance(column, Table) and key not in column:
+            column = tuple(column.values())
+        try:
+            place: Any = (slice(None), key) if isinstance(column, np.ndarray) else key
+            column = column[place]
+        except (LookupError, TypeError):
+            raise DataError(f"The dataset has no {label(name, path[: depth + 1])}.") from None
+    if isinstance(column, Table | tuple):
+        parts = [x[rows] for _, x in leaves(column)]
+        return np.concatenate([x.reshape(len(x), -1) for x in parts], axis=1)
+    if isinstance(column, dict):
+        raise DataError(f"{label(name, path)} has the keys {list(column)}, but its space has none.")
+    return np.asarray(column[rows])
+
+
+def _row_by_row(rows: list[Any], name: str) -> np.ndarray:
+    """The slow way, which finds the row at fault."""
+    read: list[np.ndarray] = []
+    for index, row in enumerate(rows):
+        word = str(row).strip().lower() if isinstance(row, str) else None
+        try:
+            read.append(np.array(word == "true" if word in ("true", "false") else row, float))
+        except (TypeError, ValueError):
+            raise DataError(f"Row {index:,}: {name} is {row!r:.60}, not numeric.") from None
+        if read[-1].shape != read[0].shape:
+            raise DataError(
+                f"Row {index:,}: {name} has shape {read[-1].shape}, but row 0 has {read[0].shape}."
+            )
+    return np.array(read)
+
+
+def _numeric(values: Any) -> np.ndarray | None:
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        return None
+    return array if array.dtype.kind in "fiub" else None
+
+
+def _transposed(rows: list[Any], name: str) -> Any:
+    """Rows that are dicts or tuples, as a dict or a tuple of columns."""
+
+    def keys_of(row: Any) -> Any:
+        if isinstance(row, Mapping):
+            return row.keys()
+        return range(len(row)) if isinstance(row, tuple | list) else None
+
+    keys = keys_of(rows[0])
+    for index, row in enumerate(rows):
+        if keys_of(row) != keys:
+            raise DataError(f"Row {index:,}: {name} has other parts than row 0, {list(keys)}.")
+    parts = {key: read([row[key] for row in rows], f"{name}[{key!r}]", len(rows)) for key in keys}
+    return parts if isinstance(rows[0], Mapping) else tuple(parts.values())
+
+
+def _are_columns(parts: tuple[Any, ...], count: int | None) -> bool:
+    """A tuple may hold the rows, or a column for each part of a Tuple space."""
+    whole = (isinstance(x, Mapping) or (hasattr(x, "__len__") and len(x) == count) for x in parts)
+    return bool(parts) and count not in (None, len(parts)) and all(whole)
+
+
+def read(given: Any, name: str, count: int | None = None) -> Any:
+    """Arrays, nested in dicts and tuples, that have `count` rows. A clean array is not copied."""
+    if isinstance(given, Mapping) or hasattr(given, "columns"):
+        parts = {key: read(part, f"{name}[{key!r}]", count) for key, part in given.items()}
+        return (
+            parts if isinstance(given, Mapping) and not isinstance(given, Table) else Table(parts)
+        )
+    if isinstance(given, tuple) and _are_columns(given, count):
+        return tuple(read(x, f"{name}[{index}]", count) for index, x in enumerate(given))
+    if isinstance(given, str) or not np.iterable(given):
+        raise DataError(f"{name} must have a row for each step, but is {given!r:.60}.")
+    given = given if hasattr(given, "__len__") else list(given)
+    if count not in (None, len(given)):
+        raise DataError(
+            f"{name} has {len(given):,} rows, but rewards has {count:,}. "
+            f"So row {min(len(given), count or 0):,} is incomplete."
+        )
+    array = _numeric(given)
+    if array is None:
+        rows = list(given)
+        array = _numeric(rows)
+        if array is None and isinstance(rows[0], Mapping | tuple):
+            return _transposed(rows, name)
+        array = _row_by_row(rows, name) if array is None else array
+    _require_finite(array, name)
+    return array
+
+
+def _require_finite(array: np.ndarray, name: str) -> None:
+    for block in blocks(len(array), array[:1].nbytes) if array.dtype.kind == "f" else ():
+        with np.errstate(over="ignore"):
+            bad = ~np.isfinite(array[block].astype(np.float32, copy=False))
+        if bad.any():
+            row, *place = np.argwhere(bad)[0].tolist()
+            value = array[(block.start + row, *place)]
+            raise DataError(
+                f"Row {block.start + row:,}: {name}{place or ''} is {value:g}, "
+                "which is not a finite float32."
+            )
+
+
+def single(given: Any, name: str, count: int | None = None) -> np.ndarray:
+    """A column of one number per step."""
+    array = part_of(read(given, name, count), (), slice(None), name)
+    if array.size != len(array):
+        raise DataError(f"{name} has shape {array.shape}, but needs one number for each step.")
+    return array.reshape(-1)
+
+
+def flags(given: Any, name: str, count: int) -> np.ndarray:
+    array = single(given, name, count)
+    for row in np.flatnonzero((array != 0) & (array != 1))[:1]:
+        raise DataError(f"Row {row:,}: {name} is {array[row]:g}, not true or false.")
+    return array.astype(bool, copy=False)
