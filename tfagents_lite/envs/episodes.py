@@ -1,6 +1,6 @@
 """Playing whole episodes, for evaluation and for PGPE."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,12 +45,14 @@ def turns(
     max_steps: int,
     stop: Callable[[], bool] = lambda: False,
     progress: Callable[[int, int], None] = lambda episodes, steps: None,
+    watch: Callable[[Mapping[int, Any]], None] = lambda outcomes: None,
 ) -> Generator[Turn, Any, Scores]:
     """Play one episode per seed, with the actions that are sent in for each turn.
 
     Episodes are dealt to the envs in advance. Taking the first to finish would favour short ones.
     `StoppedError` is raised within a step of `stop()` turning true. After each step, `progress`
-    gets the numbers of episodes finished and of steps taken.
+    gets the numbers of episodes finished and of steps taken. Before any reset, `watch` gets
+    each stepped row's reward and flags.
     """
     count, size, lockstep = len(seeds), envs.size, envs.pool.lockstep
     returns, lengths, capped = [0.0] * count, [0] * count, [False] * count
@@ -67,7 +69,9 @@ def turns(
             rows = everyone if lockstep else np.flatnonzero(playing).tolist()
             actions = (yield Turn(envs.observation, episode, playing, rewards, first))[rows]
             first[:], ended = 0, []
-            for row, (reward, *flags) in zip(rows, envs.step(rows, actions), strict=True):
+            outcomes = dict(zip(rows, envs.step(rows, actions), strict=True))
+            watch(outcomes)
+            for row, (reward, *flags) in outcomes.items():
                 rewards[row] = reward
                 if any(flags):
                     ended.append(row)

@@ -16,7 +16,7 @@ from tfagents_lite.envs.processes import ProcessPool
 from tfagents_lite.envs.recipe import Recipe, select_keys
 from tfagents_lite.envs.tensors import TensorPool
 from tfagents_lite.envs.unsaved import require_saved
-from tfagents_lite.envs.wrappers import normalizer_warning
+from tfagents_lite.envs.wrappers import layers, normalizer_warning
 from tfagents_lite.errors import EnvError
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.fields import MASK
@@ -162,6 +162,18 @@ class EnvMaker:
     def task(self, frame_stack: int) -> Task:
         observations = select_keys(self.spaces[0], self.recipe.observation_keys, MASK)
         return Task(observations, self.spaces[1], self.masked, frame_stack)
+
+    def method(self, name: str) -> Any:
+        """The method of that name of one env, or of any of its wrappers; None if it has none."""
+        env = self.tensor_env or self._vector
+        if isinstance(getattr(env, "unwrapped", None), AsyncVectorEnv):
+            raise EnvError(f"{name} cannot be reached in an AsyncVectorEnv. Use subprocess=True.")
+        if env is None:
+            if not self._objects and self.factory is not None:
+                self._objects = [self.factory()]
+            env = self._objects[0]
+        env = getattr(getattr(env, "unwrapped", env), "envs", [env])[0]
+        return next((getattr(x, name) for x in layers(env) if hasattr(x, name)), None)
 
     def pool(self, size: int, subprocess: bool = False) -> EnvPool:
         """`size` envs, or the user's own if their number is fixed."""

@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from tfagents_lite.datasets.dataset import Dataset
+from tfagents_lite.datasets.transitions import Transitions
 from tfagents_lite.envs.maker import EnvMaker
-from tfagents_lite.running.evaluation import Acting, Evaluator
+from tfagents_lite.running.collecting import collect
+from tfagents_lite.running.evaluation import Acting, Evaluator, require_same_task
 from tfagents_lite.running.player import Player, refuse_with_memory
 from tfagents_lite.running.recording import Recorder, renderable
 from tfagents_lite.spaces.memory import Memory
@@ -18,6 +21,10 @@ class Playable:
     def _env_for(self, env: Any, extra: Mapping[str, Any], **shaping: Any) -> tuple[EnvMaker, Task]:
         """The env, made with `extra` kwargs, and the task as this policy sees it."""
         raise NotImplementedError
+
+    def _own_task(self) -> Task | None:
+        """None for a server, which does not tell its spaces."""
+        return None
 
     def _actions(self, task: Task, fields: Arrays, draw: int | None) -> Arrays:
         raise NotImplementedError
@@ -47,6 +54,11 @@ class Playable:
     def _acting(self, task: Task) -> Acting:
         return Acting(functools.partial(self._actions, task), self._policy_memory())
 
+    def acting_on(self, dataset: Dataset) -> tuple[Transitions, Acting]:
+        """For tools such as `tfl.estimate_return`: the checked log, and how to act on its rows."""
+        steps = Transitions(dataset, self._own_task())
+        return steps, self._acting(steps.task)
+
     def _evaluator(self, maker: EnvMaker, task: Task) -> Evaluator:
         return Evaluator(maker, task, self._acting(task))
 
@@ -59,6 +71,26 @@ class Playable:
         `options` for `reset`, and `wrappers`, take the place of training's.
         """
         return self._evaluator(*self._env_for(env, env_kwargs or {}, **shaping))
+
+    def record(
+        self,
+        episodes: int,
+        env: Any = None,
+        seed: int | None = None,
+        max_steps: int | None = None,
+        deterministic: bool = True,
+        epsilon: float = 0.0,
+        env_kwargs: Mapping[str, Any] | None = None,
+        **shaping: Any,
+    ) -> Dataset:
+        """Play as `evaluate` does, and return the steps. Its training is not touched.
+
+        In the share `epsilon` of the steps, it takes a random legal action instead.
+        """
+        maker, task = self._env_for(env, env_kwargs or {}, **shaping)
+        options = {"max_steps": max_steps, "deterministic": deterministic, "epsilon": epsilon}
+        theirs = require_same_task(task, maker)
+        return collect(maker, theirs, self._acting(task), episodes, seed, options)
 
     def recorder(
         self,

@@ -45,6 +45,9 @@ class _FolderPolicy(ExportedPolicy):
             )
         return self._wire.send_observation(self._task.read(observation, mask, batched))
 
+    def _own_task(self) -> Task:
+        return self._task
+
     def _policy_memory(self) -> Memory | None:
         return self._wire.memory
 
