@@ -14,6 +14,8 @@ from tfagents_lite.networks.builders import serializable
 from tfagents_lite.spaces.actions import Actions
 
 _LOG_STDDEV_RANGE = (-20.0, 2.0)
+# A clone of a deterministic teacher keeps this much, so that it can still explore.
+_LEAST_CLONED_STDDEV = 0.2
 
 
 @serializable
@@ -27,6 +29,11 @@ class Clipped(Head):
 
     def best(self, output: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
         return output
+
+    def imitation_loss(
+        self, output: tf.Tensor, mask: tf.Tensor | None, action: tf.Tensor, unit: tf.Tensor
+    ) -> tf.Tensor:
+        return tf.reduce_mean(tf.square(self.best(output) - action), axis=-1)
 
     def _shaped(self, values: tf.Tensor) -> tf.Tensor:
         return tf.reshape(values, [-1, *self.actions.shape])
@@ -80,6 +87,12 @@ class Gaussian(Clipped):
 
     def best(self, output: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
         return self._parameters(output)[0]
+
+    def spread_loss(self, output: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+        error = tf.stop_gradient(tf.square(self.best(output) - action)) + _LEAST_CLONED_STDDEV**2
+        stddev = self._parameters(output)[1]
+        # Least where the variance is the mean error, and gentle enough not to swamp the means.
+        return 0.01 * tf.reduce_mean(tf.math.log(stddev) + error / (2 * tf.square(stddev)), axis=-1)
 
     def noise(self, shape: Any, key: tf.Tensor) -> tf.Tensor:
         return tf.random.stateless_normal([*shape, self.actions.size], key)

@@ -42,6 +42,13 @@ class Greedy(Head):
     def _real_entries(self) -> np.ndarray:
         return np.arange(self.actions.counts.max()) < self.actions.counts[:, None]
 
+    def imitation_loss(
+        self, output: tf.Tensor, mask: tf.Tensor | None, action: tf.Tensor, unit: tf.Tensor
+    ) -> tf.Tensor:
+        table = tf.nn.log_softmax(self.logits(output, mask))
+        chosen = tf.one_hot(tf.cast(action, tf.int32), table.shape[-1]) > 0
+        return -tf.reduce_sum(tf.where(chosen, table, 0.0), axis=list(range(1, len(table.shape))))
+
     def best(self, output: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
         return tf.argmax(self.logits(output, mask), axis=-1, output_type=tf.int32)
 

@@ -74,10 +74,28 @@ class Head:
         """What `predict` and an export's `details` give beside the action."""
         return {}
 
+    def imitation_loss(
+        self, output: tf.Tensor, mask: tf.Tensor | None, action: tf.Tensor, unit: tf.Tensor
+    ) -> tf.Tensor:
+        """For each row, how far `output` is from choosing `action`.
+
+        `unit` is the size of a typical reward, for a head whose outputs are values.
+        """
+        if self.stochastic:
+            return -self.distribution(output, mask).log_prob(action)
+        return tf.reduce_mean(tf.square(self.best(output, mask) - action), axis=-1)
+
+    def spread_loss(self, output: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+        """What `imitate` adds, to fit any spread that `imitation_loss` leaves alone."""
+        return tf.zeros_like(output[:, 0])
+
+    def from_encoded(self, rows: np.ndarray) -> np.ndarray:
+        """As the agent holds them, from `[rows, size]` indices or values between -1 and 1."""
+        return rows[:, 0] if self.actions.single else rows
+
     def from_env(self, action: Any) -> np.ndarray:
         """One of the env's actions, as the agent holds it."""
-        held = self.actions.encode(action)
-        return held.reshape(()) if self.actions.single else held
+        return np.asarray(self.from_encoded(self.actions.encode(action)[None])[0])
 
     def to_env(self, action: tf.Tensor) -> tf.Tensor:
         """Offset, scale, clip and shape a batch of actions for `env.step`."""

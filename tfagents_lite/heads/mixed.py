@@ -50,6 +50,17 @@ class GreedyClipped(Head):
         logits, means = self._halves(output)
         return self.choices.details(logits, mask) | self.levels.details(means, None)
 
+    def imitation_loss(
+        self, output: tf.Tensor, mask: tf.Tensor | None, action: tf.Tensor, unit: tf.Tensor
+    ) -> tf.Tensor:
+        (logits, means), count = self._halves(output), self.choices.actions.size
+        choices = self.choices.imitation_loss(logits, mask, action[:, :count], unit)
+        return choices + self.levels.imitation_loss(means, None, action[:, count:], unit)
+
+    def spread_loss(self, output: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+        levels = action[:, self.choices.actions.size :]
+        return self.levels.spread_loss(self._halves(output)[1], levels)
+
     def to_env(self, action: tf.Tensor) -> tf.Tensor:
         choices, levels = tf.split(action, [self.choices.actions.size, -1], axis=1)
         return self._joined(self.choices.to_env(choices), self.levels.to_env(levels))

@@ -1,7 +1,5 @@
 """Choosing an action by its value."""
 
-from typing import Any
-
 import gymnasium
 import numpy as np
 import tensorflow as tf
@@ -41,9 +39,16 @@ class QValues(Head):
         columns = self.actions.joint_table() + np.cumsum(counts) - counts
         return tf.reduce_min(tf.gather(tf.cast(flags, tf.float32), columns, axis=1), axis=-1) > 0
 
-    def from_env(self, action: Any) -> np.ndarray:
-        index = np.ravel_multi_index(tuple(self.actions.encode(action)), tuple(self.actions.counts))
-        return np.array(index, np.int32)
+    def imitation_loss(
+        self, output: tf.Tensor, mask: tf.Tensor | None, action: tf.Tensor, unit: tf.Tensor
+    ) -> tf.Tensor:
+        # The penalty of conservative Q-learning (Kumar et al., 2020).
+        values = self.q_values(output) / unit
+        legal = values if mask is None else tf.where(mask, values, -1e30)
+        return tf.reduce_logsumexp(legal, axis=-1) - ops.select(values, action)
+
+    def from_encoded(self, rows: np.ndarray) -> np.ndarray:
+        return np.asarray(np.ravel_multi_index(tuple(rows.T), tuple(self.actions.counts)), np.int32)
 
     def to_env(self, action: tf.Tensor) -> tf.Tensor:
         if self.actions.size > 1:
