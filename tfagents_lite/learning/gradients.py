@@ -25,6 +25,7 @@ def minimize(
     parts: Sequence[Trainable],
     optimizer: keras.Optimizer,
     max_norm: float | None,
+    extra_loss: Callable[[], tf.Tensor] | None = None,
 ) -> tuple[Any, tf.Tensor, tf.Tensor]:
     """Returns what `loss_function` did, the gradient's norm, and whether all was finite.
 
@@ -45,6 +46,7 @@ def minimize(
         if len(loss.shape):
             raise UsageError(f"A loss must be a scalar, but this one has shape {loss.shape}.")
         penalties = [tf.cast(penalty, tf.float32) for x in layers for penalty in x.losses]
+        penalties += [extra_loss()] if extra_loss else []
         loss = sum(penalties, tf.cast(loss, tf.float32))
         scaled = loss * (scale / replicas)
     found = tape.gradient(scaled, [w.value for w in weights])

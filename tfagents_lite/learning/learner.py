@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -13,10 +13,19 @@ from tfagents_lite.compute.runner import Runner
 from tfagents_lite.envs.batch import Totals
 from tfagents_lite.errors import DivergedError, UsageError
 from tfagents_lite.learning.attributes import Attributes
+from tfagents_lite.learning.gradients import Trainable, trainable_weights
 from tfagents_lite.learning.optimizers import Optimizers
 from tfagents_lite.learning.targets import Targets
 from tfagents_lite.ops.keys import stream_key
 from tfagents_lite.state import State
+
+
+class Penalty(NamedTuple):
+    """A term that keeps a policy near logged actions, for one update."""
+
+    policy: keras.Layer
+    loss: Callable[[], tf.Tensor]
+    weight: Any
 
 
 class Learner:
@@ -28,13 +37,18 @@ class Learner:
         self.runner = Runner(self.placement, settings)
         self.optimizers = Optimizers(settings)
         self.targets = Targets(self.placement, lambda: vars(algorithm))
-        self.steps, self.updates = self.placement.unreplicated(
-            lambda: [tf.Variable(0, dtype=tf.int64, trainable=False) for _ in range(2)]
+        self.steps, self.updates, self.offline_updates = self.placement.unreplicated(
+            lambda: [tf.Variable(0, dtype=tf.int64, trainable=False) for _ in range(3)]
         )
         with self.placement.scope():
             self.metrics = Metrics()
         self.preprocessor: keras.Layer | None = None
-        self.diverged = False
+        self.diverged = self.offline = False
+        self.penalty: Callable[[Any], Penalty] | None = None
+        """Given each update's batch. Programs must be dropped when it is set."""
+        self._penalty: Penalty | None = None
+        self._penalized = False
+        self.goals: Callable[[], Any] = lambda: None
         # The steps that callers have asked for, and the exploring actions that they have drawn.
         self.requested = self.draws = 0
         self._switches: list[tuple[Any, bool]] | None = None
@@ -59,7 +73,9 @@ class Learner:
 
     def update_inline(self, batch: Any) -> dict[str, tf.Tensor]:
         """One `train_step` with its bookkeeping. Returns its results, joined over replicas."""
-        self.optimizers.apply_schedules(self.steps)
+        self.optimizers.apply_schedules(
+            self.steps + self.offline_updates if self.offline else self.steps
+        )
         step = self.algorithm.train_step
         own = str(getattr(step, "__module__", "")).startswith("tfagents_lite.")
         if not (own or tf.executing_eagerly() or self.placement.strategy):
@@ -74,7 +90,14 @@ class Learner:
             return {k: tf.cast(v, tf.float32) for k, v in results.items()}
 
         key = stream_key(self.seed, "update", self.updates)
-        parts = self.placement.per_replica(logged, batch, key)
+        self._penalty, self._penalized = self.penalty and self.penalty(batch), False
+        try:
+            parts = self.placement.per_replica(logged, batch, key)
+            if self._penalty and self._penalty.policy.trainable_weights and not self._penalized:
+                name = "conservatism" if self.offline else "cloning_steps"
+                raise UsageError(f"{name} needs train_step to update the policy with minimize.")
+        finally:
+            self._penalty = None
         self.updates.assign_add(1)
         self.targets.after_update(self.updates)
         if len(parts) == 1:
@@ -84,6 +107,20 @@ class Learner:
             name: tf.reshape(x, [-1]) if name == "td_error" else tf.reduce_mean(x)
             for name, x in joined.items()
         }
+
+    def extra_loss(self, parts: Sequence[Trainable]) -> Callable[[], tf.Tensor] | None:
+        """The present update's penalty, if `parts` hold any of the policy's weights."""
+        penalty, held = self._penalty, set(map(id, trainable_weights(parts)))
+        if penalty is None or held.isdisjoint(map(id, penalty.policy.trainable_weights)):
+            return None
+        self._penalized = True
+
+        def weighted() -> tf.Tensor:
+            loss = penalty.loss()
+            self.metrics.add({"loss/imitation": loss})
+            return penalty.weight * loss
+
+        return weighted
 
     def run(self, work: Callable[[], Any]) -> tuple[Any, Totals]:
         """Call `work`, which may make updates. Returns its result and what they logged."""
@@ -116,7 +153,8 @@ class Learner:
         if self.diverged:
             raise DivergedError(
                 f"Cannot {doing}: {type(self.algorithm).__name__} diverged by step "
-                f"{self.steps.numpy():,}, when a loss or a gradient stopped being finite. That "
+                f"{self.steps.numpy() + self.offline_updates.numpy():,}, "
+                "when a loss or a gradient stopped being finite. That "
                 "update was not applied. Lower learning_rate, set max_gradient_norm, or normalise "
                 "observations and rewards; then start again, load a checkpoint, or call "
                 "set_weights."

@@ -1,5 +1,6 @@
 """What happens to rewards on their way to a loss. Logs and replay keep the raw ones."""
 
+import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.ops.returns import linear_scan
@@ -44,6 +45,11 @@ class RewardScaler:
             )[1:]
             carried.assign(returns[-1])
             self.variables["totals"].assign_add(moments(tf.reshape(returns, [-1, 1])))
+
+    def add_returns(self, returns: np.ndarray) -> None:
+        """Take in the running discounted returns of logged steps."""
+        if self._normalize:
+            self.variables["totals"].assign_add(moments(tf.constant(returns[:, None])))
 
     def __call__(self, reward: tf.Tensor) -> tf.Tensor:
         reward = self._clipped(reward)

@@ -38,6 +38,11 @@ class Targets:
         for target, model in self._pairs():
             follow(target, model, self.rate or 0.0)
 
+    def copy(self) -> None:
+        """Make each target equal to its network."""
+        for target, model in self._pairs():
+            follow(target, model, 1.0)
+
     def after_steps(self, before: tf.Tensor, after: tf.Tensor) -> None:
         if self.every_steps == 1:
             self._move()
