@@ -41,6 +41,9 @@ ADDED_SETTINGS: dict[str, Any] = {
     "memory_inputs": (),
     "sequence_length": None,
     "burn_in": None,
+    "hindsight": 0,
+    "conservatism": 0.4,
+    "cloning_steps": 50_000,
 }
 # Room for the slots of a new optimizer, and for models that are built twice.
 _ALLOWED_PER_BYTE, _LEAST_ALLOWED = 16, 32 * 2**20

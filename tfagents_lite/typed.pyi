@@ -43,6 +43,7 @@ class _GradientSettings(_AgentSettings, total=False):
     exact_resume: bool
     encoder: Callable[..., Any] | None
     sequence_length: int | None
+    cloning_steps: int
 
 class _ReplaySettings(_GradientSettings, total=False):
     batch_size: int
@@ -56,6 +57,8 @@ class _ReplaySettings(_GradientSettings, total=False):
     tau: float
     max_staleness: int
     burn_in: int | None
+    hindsight: int
+    conservatism: float
 
 class _DQN(_ReplaySettings, total=False):
     double: bool

@@ -11,12 +11,17 @@ import tensorflow as tf
 from gymnasium import Space
 
 from tfagents_lite import presets
+from tfagents_lite.agent import logs
 from tfagents_lite.agent.base import BaseAgent
+from tfagents_lite.agent.courses import FromData, Online
 from tfagents_lite.agent.envs import AgentEnvs
 from tfagents_lite.agent.live_envs import LiveEnvs
+from tfagents_lite.agent.offline import Lesson
 from tfagents_lite.agent.parts import Parts
+from tfagents_lite.datasets.dataset import Dataset
+from tfagents_lite.datasets.transitions import Transitions
 from tfagents_lite.errors import SettingsError, UsageError
-from tfagents_lite.experience import Experience
+from tfagents_lite.experience import Experience, Generations, Replay
 from tfagents_lite.exploration import Exploration
 from tfagents_lite.heads import Head
 from tfagents_lite.learning import gradients
@@ -122,7 +127,56 @@ class Agent(BaseAgent):
         if steps is None and parts.preset_steps is None:
             raise SettingsError("fit needs the number of steps, such as fit(50_000).")
         steps = whole_number("steps", parts.preset_steps if steps is None else steps, least=0)
-        return Fit(parts, steps, callbacks, verbose, steps_per_epoch).run()
+        return Fit(parts, Online(parts, steps), callbacks, verbose, steps_per_epoch).run()
+
+    def imitate(
+        self,
+        dataset: Dataset,
+        updates: int,
+        callbacks: Sequence[keras.callbacks.Callback] = (),
+        verbose: int | Literal["auto"] = "auto",
+        steps_per_epoch: int | None = None,
+        validation_split: float = 0.1,
+    ) -> History:
+        """Clone the dataset's actions for `updates` more updates. It needs no env.
+
+        It logs `loss/imitation`, and `loss/held_out` on the share `validation_split` of the
+        episodes. The other arguments are as in `fit`. A later `fit` goes on cloning, ever
+        less, for `cloning_steps`.
+        """
+        if isinstance(self._parts.require_whole().experience, Generations):
+            raise UsageError(f"{type(self).__name__} follows no gradient, so it cannot imitate.")
+        lesson = Lesson(Transitions(dataset, self._parts.envs.task), validation_split)
+        logs.split(lesson.steps, validation_split)
+        course = FromData(self._parts, lesson, whole_number("updates", updates, least=0))
+        return Fit(self._parts, course, callbacks, verbose, steps_per_epoch).run()
+
+    def fit_offline(
+        self,
+        dataset: Dataset,
+        updates: int,
+        callbacks: Sequence[keras.callbacks.Callback] = (),
+        verbose: int | Literal["auto"] = "auto",
+        steps_per_epoch: int | None = None,
+    ) -> History:
+        """Make `updates` more updates from the dataset alone, in an agent with replay.
+
+        The setting `conservatism` says how near to the logged actions the policy stays.
+        The other arguments are as in `fit`. The agent's own replay is not touched.
+        """
+        _replay_of(self._parts, "fit_offline")
+        lesson = Lesson(Transitions(dataset, self._parts.envs.task))
+        course = FromData(self._parts, lesson, whole_number("updates", updates, least=0))
+        return Fit(self._parts, course, callbacks, verbose, steps_per_epoch).run()
+
+    def remember(self, dataset: Dataset) -> None:
+        """Add the dataset to the replay. It counts no steps, so schedules do not move."""
+        replay, parts = _replay_of(self._parts, "remember"), self._parts
+        steps = Transitions(dataset, parts.envs.task)
+        replay.remember(steps)
+        parts.offline.take_in(steps)
+        parts.trainer.mark_break()
+        parts.own_loop.previous = {}
 
     def build(self) -> None:
         """Create the networks and optimizers, `policy`, `exploration` and `experience`.
@@ -232,11 +286,13 @@ class Agent(BaseAgent):
 
         That is a mean loss, or a tuple that starts with one. This adds the models' regularizers,
         scales the loss, sums over replicas, clips to any `max_gradient_norm`, and logs the norm.
-        A loss that is not finite leaves the weights alone and stops training.
+        A loss that is not finite leaves the weights alone and stops training. For a part of the
+        policy, it also adds the term that `conservatism` or `cloning_steps` asks for.
         """
         limit = getattr(self.settings, "max_gradient_norm", None)
+        parts = gradients.as_list(model)
         result, norm, finite = gradients.minimize(
-            loss_function, gradients.as_list(model), optimizer, limit
+            loss_function, parts, optimizer, limit, self._parts.learner.extra_loss(parts)
         )
         name = next((k for k, v in vars(self).items() if v is optimizer), "optimizer")
         prefix = name.removesuffix("optimizer").lstrip("_")
@@ -256,6 +312,16 @@ class Agent(BaseAgent):
             logged(*tensors)
         else:
             learner.placement.when(tf.equal((learner.updates + 1) % updates, 0), logged, *tensors)
+
+
+def _replay_of(parts: Parts, method: str) -> Replay:
+    agent, experience = parts.agent, parts.require_whole().experience
+    if not isinstance(experience, Replay):
+        raise UsageError(
+            f"{type(agent).__name__} has no replay, so it cannot {method}. "
+            "Use imitate, or DQN, DDPG, TD3 or SAC."
+        )
+    return experience
 
 
 def _caller() -> Any:

@@ -74,6 +74,16 @@ class BaseAgent(Playable):
         return int(self._parts.learner.updates.numpy())
 
     @property
+    def offline_updates(self) -> int:
+        """Updates that `imitate` and `fit_offline` have made. They leave `steps` as it is."""
+        return int(self._parts.learner.offline_updates.numpy())
+
+    @property
+    def timeline_step(self) -> int:
+        """`steps` plus `offline_updates`: what logs, checkpoints and callbacks count by."""
+        return self.steps + self.offline_updates
+
+    @property
     def device(self) -> str:
         """Where the networks are, such as `"GPU:0"`."""
         return str(self._parts.learner.placement)
@@ -151,6 +161,7 @@ class BaseAgent(Playable):
         """
         parts = self._parts.require_whole()
         parts.learner.require_health("train on")
+        parts.offline.go_online()
         return metrics.means(parts.learner.run(parts.experience.train)[1])
 
     def _batch(self, observations: Any, mask: Any, state: Any, reward: Any) -> Arrays:
@@ -206,6 +217,9 @@ class BaseAgent(Playable):
     def _env_for(self, env: Any, extra: Mapping[str, Any], **shaping: Any) -> tuple[EnvMaker, Task]:
         return self._parts.envs.separate(env, extra, **shaping), self._parts.envs.task
 
+    def _own_task(self) -> Task:
+        return self._parts.envs.task
+
     def _actions(self, task: Task, fields: Arrays, draw: int | None) -> Arrays:
         if draw is not None and not self.policy.head.stochastic:
             raise UsageError(
@@ -220,7 +234,7 @@ class BaseAgent(Playable):
                 "mean_return": result.mean_return,
                 "std_return": result.std_return,
                 "episodes": len(result.returns),
-                "updates": self.updates,
+                "updates": (self.updates, self.offline_updates),
             }
 
         return Evaluator(maker, task, self._acting(task), self._parts.settings.subprocess, note)

@@ -10,6 +10,7 @@ from gymnasium import Space
 
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.checking import warn_of_hazards
+from tfagents_lite.envs.goals import Goals
 from tfagents_lite.envs.maker import EnvMaker, is_same_task
 from tfagents_lite.envs.recipe import Recipe, select_keys
 from tfagents_lite.envs.stream import EpisodeStream
@@ -147,6 +148,17 @@ class AgentEnvs:
             require_same_task(self.task, maker)
             self._maker = maker
         return self._maker
+
+    @property
+    def at_hand(self) -> bool:
+        """Whether an env was given, rather than only named by a checkpoint."""
+        return self._maker is not None
+
+    def goals(self) -> Goals:
+        if self._maker is None and self.id is None:
+            raise UsageError("hindsight needs the agent to have an env, for its compute_reward.")
+        methods = map(self.maker.method, ("compute_reward", "compute_terminated"))
+        return Goals(self.task, self.maker.title, *methods)
 
     @property
     def any_thread(self) -> bool:

@@ -1,5 +1,6 @@
 """Putting an agent together from what its `build` chose."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,12 +9,12 @@ import tensorflow as tf
 
 from tfagents_lite.agent.envs import AgentEnvs, StoredEnv
 from tfagents_lite.agent.models import ModelMaker
+from tfagents_lite.agent.offline import Offline
 from tfagents_lite.agent.own_loop import OwnLoop
 from tfagents_lite.agent.searching import SearchTrainer
 from tfagents_lite.agent.stepping import StepTrainer
 from tfagents_lite.compute.calls import Calls, holding
 from tfagents_lite.compute.placement import Jit
-from tfagents_lite.envs.batch import Totals
 from tfagents_lite.errors import SpaceError, UsageError
 from tfagents_lite.experience import Experience, Generations
 from tfagents_lite.exploration import Exploration
@@ -41,6 +42,7 @@ class Parts:
     def assemble(self, agent: Any, envs: AgentEnvs, seed: int, reusable: Mapping[Any, Any]) -> None:
         self.agent, self.envs, self.settings = agent, envs, envs.settings
         self.learner = learner = Learner(agent, self.settings, seed)
+        learner.goals = functools.cache(envs.goals)
         self.chosen: dict[type, Any] = {}
         """The exploration and the experience that `build` has assigned."""
         self._trainer: StepTrainer | SearchTrainer | None = None
@@ -67,6 +69,11 @@ class Parts:
         self.actor = Actor(agent.policy, self.chosen.get(Exploration, Exploration()))
         self.experience.attach(learner, self.actor, self.call, self.models.once)
         self.own_loop = OwnLoop(learner, self.actor, self.call)
+        self.offline = Offline(learner, self.actor, self.experience)
+        if getattr(self.settings, "goals_per_real", 0) and (
+            self.envs.at_hand or not self.envs.name
+        ):
+            learner.goals()  # Fails now if the env lacks a part.
         resumed = self.stored_env is not None or bool(self.models.reusable)
         self.envs.require_shares(self.experience.staleness is not None, resumed)
         searches = isinstance(self.experience, Generations)
@@ -103,10 +110,6 @@ class Parts:
         if self.envs.maker.tensor_env is not None:
             return "inside the XLA program" if runner.jit == Jit.LOOP else "inside the graph"
         return "through the XLA bridge" if runner.can_call_python() else "through the fallback"
-
-    def advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
-        self.own_loop.previous = {}
-        return self.trainer.advance(steps, info_keys)
 
     def actions(self, fields: Arrays, draw: int | None = None) -> Arrays:
         """The results of the best action for each row, or with the number of a `draw` a sample."""
@@ -146,12 +149,12 @@ class Parts:
 
     def state(self, replay: bool) -> State:
         """All the state that the algorithm's attributes do not hold."""
-        running = self.trainer.state() | self.own_loop.state()
+        running = self.trainer.state() | self.own_loop.state() | self.offline.state(replay)
         return self.learner.state() | self.experience.state(replay) | running
 
     def restore(self, stored: Stored) -> None:
         stored.assign(self.learner.state())
-        for part in (self.trainer, self.own_loop, self.experience):
+        for part in (self.trainer, self.own_loop, self.experience, self.offline):
             part.restore(stored)
 
     def close(self) -> None:

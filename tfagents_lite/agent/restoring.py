@@ -75,7 +75,7 @@ def restore(
         _require_behaviour(parts, stored)
     before = manifest.settings | {"seed": manifest.seed, "env": manifest.env_name}
     after = saving.config(parts) | {"seed": agent.seed, "env": envs.name} if changed else {}
-    noted = changes.record(agent.steps, before, after, stored.changed)
+    noted = changes.record(agent.timeline_step, before, after, stored.changed)
     agent.setting_changes = [*manifest.setting_changes, *noted]
     if changed:
         parts.score = None

@@ -107,10 +107,10 @@ def save(parts: Parts, path: Path, replay: bool) -> Path:
 def card(parts: Parts) -> dict[str, Any]:
     """What an export says about where it came from."""
     agent = parts.agent
-    score, steps, best = None, agent.steps, agent.best
+    score, steps, best = None, agent.timeline_step, agent.best
     if best is not None and all(map(np.array_equal, best.weights, agent.get_weights())):
         score, steps = {"mean_return": best.mean_return}, best.steps
-    if parts.score is not None and parts.score["updates"] == agent.updates:
+    if parts.score is not None and parts.score["updates"] == (agent.updates, agent.offline_updates):
         score = {name: value for name, value in parts.score.items() if name != "updates"}
     return {
         "agent": type(agent).__name__,

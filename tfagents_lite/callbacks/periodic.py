@@ -17,7 +17,7 @@ class Periodic(Callback):
         self._seen = self._changes = 0
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        self._seen, self._changes = self.model.steps, len(self._setting_changes)
+        self._seen, self._changes = self.model.timeline_step, len(self._setting_changes)
 
     @property
     def _setting_changes(self) -> list[dict[str, Any]]:
@@ -29,7 +29,7 @@ class Periodic(Callback):
         return self._setting_changes[before:]
 
     def _due(self, default: int) -> bool:
-        period, before, self._seen = self.every or default, self._seen, self.model.steps
+        period, before, self._seen = self.every or default, self._seen, self.model.timeline_step
         return bool(
             self._seen // period > before // period or self._seen >= self.params["last_step"]
         )

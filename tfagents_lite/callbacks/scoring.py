@@ -91,7 +91,7 @@ class Evaluate(Periodic):
             raise SettingsError(f"{name}'s policy is deterministic, so Evaluate cannot sample it.")
         self._greedy_and_training, self._played, self._seen_monitor = None, False, False
         self._open()
-        self.overdue = self.model.unscored_step == self.model.steps
+        self.overdue = self.model.unscored_step == self.model.timeline_step
 
     def _open(self) -> None:
         self.release()
@@ -102,7 +102,7 @@ class Evaluate(Periodic):
             return
         agent = self.model
         # Stays set if the evaluation is cut short, so that the next fit makes up for it.
-        agent.unscored_step, self.overdue = agent.steps, False
+        agent.unscored_step, self.overdue = agent.timeline_step, False
         with contextlib.suppress(StoppedError):
             logs.update(_scores(self._compete()))
             if "train/return" in logs and self.env is None and self.options is None:
@@ -115,7 +115,9 @@ class Evaluate(Periodic):
         self.rescore_best()
         result = self._play()
         if agent.best is None or self._rank(result) >= self._ranks["scored"]:
-            self._set_best(Best(result.mean_return, agent.steps, agent.get_weights()), result)
+            self._set_best(
+                Best(result.mean_return, agent.timeline_step, agent.get_weights()), result
+            )
         return result
 
     def _rank(self, result: Evaluation) -> tuple[float, float]:

@@ -55,7 +55,7 @@ class Checkpoint(Periodic):
         for draft in self.directory.glob(f"{PARTIAL}*"):
             draft.unlink()
         for steps, path in checkpoints_in(self.directory):
-            if steps > self.model.steps and _is_whole(path):
+            if steps > self.model.timeline_step and _is_whole(path):
                 raise StorageError(
                     f"{self.directory} holds a later checkpoint than this agent, {path.name}. "
                     "Load that one to go on, or choose another directory."
@@ -66,7 +66,7 @@ class Checkpoint(Periodic):
             self.on_train_stop()
 
     def on_train_stop(self) -> None:
-        steps, began = self.model.steps, time.monotonic()
+        steps, began = self.model.timeline_step, time.monotonic()
         weights = self.model.named_weights().values()
         if not all(np.isfinite(w.numpy()).all() for w in weights if w.trainable):
             warnings.warn(
@@ -84,7 +84,7 @@ class Checkpoint(Periodic):
         self._next_time = now + max(_LEAST_SECONDS, (now - began) / _MOST_SHARE_OF_TIME)
 
     def on_train_error(self) -> None:
-        steps = self.model.steps
+        steps = self.model.timeline_step
         path = self.directory / checkpoint_name(steps)
         changed = any(change["step"] == steps for change in self._setting_changes)
         # One saved before the failure is better: it can continue the episodes in progress.
@@ -153,7 +153,7 @@ class Export(Periodic):
             except StoppedError:
                 return
         best = agent.best if self.best else None
-        version = (agent.steps, None) if best is None else (best.steps, best.mean_return)
+        version = (agent.timeline_step, None) if best is None else (best.steps, best.mean_return)
         if version != self._published:
             with contextlib.nullcontext() if best is None else agent.using_best():
                 self.path = agent.export(self.base_path, self.format, self.keep)

@@ -73,15 +73,16 @@ class TensorBoard(Periodic):
             self._writer = RecordWriter((self.log_dir / name).open("xb"))
         self._write(0, file_version="brain.Event:2")
         # Tells TensorBoard to forget what an earlier process logged beyond this step.
-        self._write(agent.steps + 1, session_log=SessionLog(status=SessionLog.START))
+        self._write(agent.timeline_step + 1, session_log=SessionLog(status=SessionLog.START))
         values = {
             name: value if isinstance(value, bool | int | float | str) else json.dumps(value)
             for name, value in (agent.describe() | readable(agent.get_config())).items()
         }
         self._write(
-            agent.steps, summary=hparams_pb(values, trial_id="/".join(self.log_dir.parts[-2:]))
+            agent.timeline_step,
+            summary=hparams_pb(values, trial_id="/".join(self.log_dir.parts[-2:])),
         )
-        self._write_changes([x for x in self._setting_changes if x["step"] == agent.steps])
+        self._write_changes([x for x in self._setting_changes if x["step"] == agent.timeline_step])
 
     def _write_changes(self, changes: Sequence[dict[str, Any]]) -> None:
         for change in changes:
@@ -102,7 +103,7 @@ class TensorBoard(Periodic):
                 if weight.trainable and not name.startswith(("target_", "mean")):
                     histogram = histogram_pb(f"weights/{name}_{weight.name}", np.asarray(weight))
                     summary.MergeFromString(histogram.SerializeToString())
-        self._write(self.model.steps, summary=summary)
+        self._write(self.model.timeline_step, summary=summary)
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         if self._unseen and self._epochs:
@@ -122,7 +123,7 @@ class TensorBoard(Periodic):
             metadata=create_summary_metadata(None, None),
             tensor=make_tensor_proto(np.array([width, height, gif], object)),
         )
-        self._write(self.model.steps, summary=summary)
+        self._write(self.model.timeline_step, summary=summary)
 
     def release(self) -> None:
         writer, self._writer = self._writer, None

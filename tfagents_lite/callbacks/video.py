@@ -65,7 +65,7 @@ class Video(Periodic):
         for board in self._boards:
             board.add_gif("eval/episode", gif)
         if self.directory is not None:
-            with atomic_write(self.directory / f"step-{agent.steps:012d}.gif") as file:
+            with atomic_write(self.directory / f"step-{agent.timeline_step:012d}.gif") as file:
                 file.write(gif)
 
     def _frames(self, recorder: Recorder) -> Iterator[Any]:

@@ -1,8 +1,9 @@
 """How steps become batches for `train_step`, and when an update is due."""
 
+from tfagents_lite.experience.batches import ReplayBatch
 from tfagents_lite.experience.experience import Experience
 from tfagents_lite.experience.generations import Generation, Generations
-from tfagents_lite.experience.replay import Replay, ReplayBatch
+from tfagents_lite.experience.replay import Replay
 from tfagents_lite.experience.rollout import Rollout
 from tfagents_lite.experience.rollouts import Advantages, RolloutBatch, Rollouts, Steps
 from tfagents_lite.networks.recurrent import Sequences

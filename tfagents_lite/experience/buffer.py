@@ -148,6 +148,11 @@ class Buffer:
         sample = Sample(before, start.action, reward, discount, after, slot, None)
         return sample, tf.cast(ahead, tf.int32)
 
+    def breaks(self, rows: tf.Tensor, env: tf.Tensor) -> tf.Tensor:
+        """1 where a step does not follow from the one before it, or is not stored yet."""
+        first = self._tables["float32"].column(self.slots(rows, env), self.layout.column("first"))
+        return tf.maximum(first, tf.cast(rows >= self.span()[1], tf.float32))
+
     def steps(self, row: tf.Tensor, env: tf.Tensor) -> Rollout:
         """Single steps as they were stored, with one leading axis."""
         slot = self.slots(row, env)

@@ -56,8 +56,12 @@ class Experience:
 
     def adapt(self, rollout: Rollout) -> None:
         """Add a rollout to the statistics that normalise observations and rewards."""
-        self.policy.preprocessor.adapt(self.policy.preprocessor.moments(rollout.observation))
+        self.adapt_observations(rollout)
         self.scale_reward.adapt(rollout.reward, rollout.first)
+
+    def adapt_observations(self, rollout: Rollout) -> None:
+        """`adapt`, without the rewards."""
+        self.policy.preprocessor.adapt(self.policy.preprocessor.moments(rollout.observation))
 
     def receive(self, rollout: Rollout) -> None:
         """Count a rollout from the loop, and learn from it."""

@@ -28,7 +28,7 @@ class Layout:
         self._capacity = capacity
         self.rows = max(-(-capacity // num_envs), rollout_length)
         self.stack = task.frame_stack
-        self.shared = [f for f in task.inputs if self._is_shared(f)]
+        self.shared = [f for f in task.inputs if self.is_shared(f)]
         self.frames = math.ceil(self.rows * (1 + _SPARE_FRAMES)) + (self.stack + 1) * rollout_length
         self.tables: dict[str, dict[str, tuple[int, ...]]] = {
             "float32": {"action": tuple(action.shape), "reward": (), "terminated": (), "first": ()}
@@ -52,7 +52,7 @@ class Layout:
         return sum(map(math.prod, list(shapes.values())[: list(shapes).index(name)]))
 
     @staticmethod
-    def _is_shared(field: Field) -> bool:
+    def is_shared(field: Field) -> bool:
         return field.stack > 1 or field.size * field.dtype.itemsize >= _SHARE_FROM_BYTES
 
     @property

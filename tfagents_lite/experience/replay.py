@@ -1,18 +1,25 @@
 """Learning from a replay of past transitions."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.compute.compiling import repeat
 from tfagents_lite.compute.placement import HOST, Jit
-from tfagents_lite.errors import UsageError
-from tfagents_lite.experience import carrying
-from tfagents_lite.experience.buffer import Buffer, Sample
+from tfagents_lite.datasets.dataset import Dataset
+from tfagents_lite.datasets.transitions import Transitions
+from tfagents_lite.errors import CapacityError, UsageError
+from tfagents_lite.experience import carrying, logged
+from tfagents_lite.experience.batches import Sampler
+from tfagents_lite.experience.buffer import Buffer
 from tfagents_lite.experience.experience import Experience
+from tfagents_lite.experience.hindsight import Hindsight
 from tfagents_lite.experience.layout import Layout
 from tfagents_lite.experience.rollout import Rollout
-from tfagents_lite.experience.windows import sample_windows
+from tfagents_lite.experience.windows import Sizes
+from tfagents_lite.learning.learner import Learner
 from tfagents_lite.ops.keys import stream_key
 from tfagents_lite.schedules import value_at
 from tfagents_lite.settings import ReplaySettings
@@ -22,22 +29,13 @@ from tfagents_lite.state import State, Stored, as_array, prefixed
 _LARGEST_ON_DEVICE = 2**30
 
 
-class ReplayBatch(NamedTuple):
-    """Transitions from replay. Observations are preprocessed, ready for the encoder.
-
-    `reward` sums up to `n_step` steps, and `discount` is the factor for the value of
-    `next_observation`: zero after a termination. `weight` corrects for priorities.
-    With memory the two observations are `Sequences`, and the rest has a row for each step.
-    """
-
-    observation: Any
-    action: tf.Tensor
-    reward: tf.Tensor
-    discount: tf.Tensor
-    next_observation: Any
-    weight: tf.Tensor
-    action_mask: tf.Tensor | None
-    next_action_mask: tf.Tensor | None
+def placed_buffer(layout: Layout, learner: Learner) -> Callable[[], Buffer]:
+    """What makes a buffer, on the device if it is small enough."""
+    placement = learner.placement
+    on_host = placement.device != HOST and layout.bytes > _LARGEST_ON_DEVICE
+    if on_host:
+        learner.runner.limit_to(Jit.UPDATE)
+    return lambda: placement.unreplicated(lambda: Buffer(layout), HOST if on_host else None)
 
 
 class Replay(Experience):
@@ -49,20 +47,37 @@ class Replay(Experience):
         settings, placement = self.settings, self._learner.placement
         self.staleness, self.warmup_steps = settings.max_staleness, settings.warmup_steps
         placement.require_even_split("batch_size", settings.batch_size)
-        memory = self.policy.memory
+        memory, sizes = (
+            self.policy.memory,
+            Sizes(settings.batch_size, settings.n_step, settings.gamma),
+        )
         if memory:
-            placement.require_even_split("The number of sequences", settings.sequences_per_update())
+            sizes = sizes._replace(length=settings.steps_per_sequence(), burn_in=settings.burn_in)
+            placement.require_even_split("The number of sequences", sizes.rows // sizes.length)
+        self._hindsight = self._make_hindsight() if settings.goals_per_real else None
+        self.sampler = Sampler(self.policy, sizes, self.scale_reward, self._hindsight)
         state_size = memory.size if memory else 0
         layout = Layout(self.policy.task, self._actor.action_spec, dict(settings), state_size)
-        on_host = placement.device != HOST and layout.bytes > _LARGEST_ON_DEVICE
-        if on_host:
-            self._learner.runner.limit_to(Jit.UPDATE)
         self.buffer: Buffer = self._once(
-            ("replay", layout.key),
-            lambda: placement.unreplicated(lambda: Buffer(layout), HOST if on_host else None),
+            ("replay", layout.key), placed_buffer(layout, self._learner)
         )
         # The steps that the targets' schedule has counted, and when replay was last empty.
         self._clock = placement.unreplicated(lambda: tf.Variable([0, 0], dtype=tf.int64))
+
+    def _make_hindsight(self) -> Hindsight:
+        learner = self._learner
+        learner.runner.limit_to(Jit.UPDATE)  # The env's compute_reward is Python.
+        hindsight: Hindsight = learner.placement.unreplicated(
+            lambda: Hindsight(self.policy.task, self.settings.goals_per_real, learner.goals)
+        )
+        return hindsight
+
+    def adapt_observations(self, rollout: Rollout) -> None:
+        super().adapt_observations(rollout)
+        if self._hindsight:
+            super().adapt_observations(
+                rollout._replace(observation=self._hindsight.typical(rollout))
+            )
 
     def learn(self, rollout: Rollout) -> None:
         self.buffer.add(rollout)
@@ -79,37 +94,33 @@ class Replay(Experience):
         repeat(tf.where(ready, updates, 0), self._sample_and_update)
 
     def _sample_and_update(self) -> None:
-        settings, policy, learner = self.settings, self.policy, self._learner
+        learner = self._learner
         key = stream_key(learner.seed, "replay", learner.updates)
-        if policy.memory:
-            windows = sample_windows(self.buffer, policy, settings, key, self.scale_reward)
-            drawn, before, after, real = windows
-            weight = tf.reshape(real * self._importance(drawn)[:, None], [-1])
-        else:
-            drawn = self.buffer.sample(
-                settings.batch_size, key, settings.n_step, settings.gamma, self.scale_reward
-            )
-            before, after = map(
-                policy.preprocessor.apply, (drawn.observation, drawn.next_observation)
-            )
-            weight = self._importance(drawn)
-        masks = map(policy.mask_of, (drawn.observation, drawn.next_observation))
-        results = self.update(
-            ReplayBatch(before, drawn.action, drawn.reward, drawn.discount, after, weight, *masks)
-        )
-        if drawn.priority is not None:
+        exponent = value_at(self.settings.importance_exponent, learner.steps)
+        drawn = self.sampler.draw(self.buffer, key, exponent)
+        results = self.update(drawn.batch)
+        if drawn.sample.priority is not None:
             errors = results.get("td_error")
-            if errors is None or errors.shape != weight.shape:
+            if errors is None or errors.shape != drawn.batch.weight.shape:
                 raise UsageError("With priorities, train_step must return a td_error per sample.")
-            self.buffer.set_priorities(
-                drawn.slot, windows.errors(errors) if policy.memory else errors
-            )
+            self.buffer.set_priorities(drawn.sample.slot, drawn.errors(errors))
 
-    def _importance(self, drawn: Sample) -> tf.Tensor:
-        if drawn.priority is None:
-            return tf.ones(drawn.slot.shape)
-        exponent = value_at(self.settings.importance_exponent, self._learner.steps)
-        return tf.pow(tf.reduce_min(drawn.priority) / drawn.priority, exponent)
+    def remember(self, steps: Transitions) -> None:
+        """Store logged steps, for `Agent.remember`. They count towards the first update."""
+        rows = np.arange(len(steps.dataset))
+        if (needed := logged.room_for(steps, rows)) > self.settings.replay_capacity:
+            raise CapacityError(
+                f"This dataset needs a replay_capacity of {needed:,}, not "
+                f"{self.settings.replay_capacity:,}. Raise it with agent.configure."
+            )
+        logged.fill(self.buffer, steps, self.policy, rows)
+        self._clock.assign_sub([0, len(rows)])
+
+    def dataset(self) -> Dataset:
+        """A copy of the steps that it holds."""
+        if not len(self.buffer):
+            raise UsageError("The replay is empty, so it gives no dataset.")
+        return logged.dataset_of(self.buffer, self.policy)
 
     def add(self, step: Rollout) -> None:
         def store(step: Rollout) -> None:
@@ -131,10 +142,14 @@ class Replay(Experience):
 
     def state(self, replay: bool) -> State:
         steps = prefixed("replay", carrying.state_of(self.buffer)) if replay else {}
+        if self._hindsight:
+            steps["goals/endings"] = self._hindsight.endings
         return {"state/clock": self._clock} | super().state(replay) | steps
 
     def restore(self, stored: Stored) -> None:
         super().restore(stored)
+        if self._hindsight and "goals/endings" in stored and "env" not in stored.changed:
+            stored.assign({"goals/endings": self._hindsight.endings})
         steps = int(self._learner.steps.numpy())
         # In a file of format 1, a subclass's own `clock` may have taken its place.
         clock, emptied = as_array(stored.state.get("state/clock", (steps, 0)))

@@ -127,7 +127,7 @@ class Rollouts(Experience):
         if self._afterwards is not None:
             self._learner.placement.per_replica(self._afterwards, batch)
         # Last, so that the updates saw the observations as the acting policy did.
-        self.policy.preprocessor.adapt(self.policy.preprocessor.moments(rollout.observation))
+        self.adapt_observations(rollout)
 
     def _steps_of(self, rollout: Rollout) -> Steps:
         policy, envs = self.policy, rollout.first.shape[1]

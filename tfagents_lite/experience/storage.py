@@ -40,6 +40,10 @@ class Table:
             rows = tf.gather(rows, np.argsort(self._order), axis=1)
         self.variable.scatter_nd_update(tf.reshape(index, [-1, 1]), rows)
 
+    def column(self, index: tf.Tensor, place: int) -> tf.Tensor:
+        """One number of each row, without reading the others."""
+        return tf.gather_nd(self.variable, tf.stack([index, tf.fill(index.shape, place)], axis=-1))
+
     def read(self, index: tf.Tensor) -> dict[str, tf.Tensor]:
         rows = tf.gather(self.variable, index)
         if self._order is not None:

@@ -14,6 +14,16 @@ from tfagents_lite.policies.policy import Policy
 _OF_LARGEST = 0.9
 
 
+class Sizes(NamedTuple):
+    """A batch has about `rows` steps. With memory they come in sequences of `length`."""
+
+    rows: int
+    n_step: int
+    gamma: float
+    length: int = 1
+    burn_in: int = 0
+
+
 class Windows(NamedTuple):
     """`sample` has a row per step. `real` is `[sequences, length]`, and 0 before the oldest."""
 
@@ -32,12 +42,12 @@ class Windows(NamedTuple):
 def sample_windows(
     buffer: Buffer,
     policy: Policy,
-    settings: Any,
+    sizes: Sizes,
     key: tf.Tensor,
     scale_reward: Callable[[tf.Tensor], tf.Tensor],
 ) -> Windows:
     """Each sequence ends at a drawn step, whose `slot` and `priority` stand for all of it."""
-    count, length = settings.sequences_per_update(), settings.steps_per_sequence()
+    count, length = sizes.rows // sizes.length, sizes.length
     drawn, env, priority = buffer.draw(count, key)
     oldest, end = buffer.span()
 
@@ -55,17 +65,17 @@ def sample_windows(
 
     start = 1 - length
     wanted, rows, envs = rows_at(start, 1)
-    sample, ahead = buffer.transitions(rows, envs, settings.n_step, settings.gamma, scale_reward)
+    sample, ahead = buffer.transitions(rows, envs, sizes.n_step, sizes.gamma, scale_reward)
     last = buffer.steps(rows + tf.cast(ahead, tf.int64), envs)
     outcomes = Outcomes(
         policy.preprocessor.apply(last.next_observation),
         policy.state_after(last.action, last.reward),
         tf.reshape(ahead + tf.cast(rows - tf.reshape(wanted, [-1]), tf.int32), wanted.shape),
     )
-    burn_in = sequences(start - settings.burn_in, start) if settings.burn_in else ()
+    burn_in = sequences(start - sizes.burn_in, start) if sizes.burn_in else ()
     return Windows(
         sample._replace(slot=buffer.slots(drawn, env), priority=priority),
         sequences(start, 1, burn_in=burn_in),
-        sequences(start, settings.n_step, burn_in=burn_in, outcomes=outcomes),
+        sequences(start, sizes.n_step, burn_in=burn_in, outcomes=outcomes),
         tf.cast(wanted >= oldest, tf.float32),
     )

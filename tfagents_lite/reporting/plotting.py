@@ -101,6 +101,10 @@ def plot(groups: Mapping[str, Sequence[History]], path: str | os.PathLike[str] |
         several = any(len(runs) > 1 for runs in groups.values())
         title = "lines: median of the seeds; bands: lowest to highest" if several else None
         panels[0].legend(frameon=False, fontsize="small", title=title, title_fontsize="small")
+    if lower and not panels[0].lines:  # Trained from a log, and never evaluated.
+        panels[1].set_title(panels[0].get_title())
+        panels[0].remove()
+        panels[1].get_gridspec().set_height_ratios([1e-3, *[1] * len(lower)])
     panels[-1].set_xlabel("steps")
     if path is not None:
         save_figure(figure, Path(path))

@@ -40,8 +40,8 @@ class EpisodeProgress:
 
 
 class Display:
-    def __init__(self, title: str, first: int, last: int, plain: bool) -> None:
-        self._first, self._last = first, last
+    def __init__(self, title: str, first: int, last: int, plain: bool, unit: str = "steps") -> None:
+        self._first, self._last, self._unit = first, last, unit
         self._notebook = not plain and "ipykernel" in sys.modules
         self._started: tuple[float, int] | None = None
         self._shown = (time.monotonic(), 0)
@@ -61,7 +61,7 @@ class Display:
 
     def _describe(self, steps: int, score: float | None, now: float) -> str:
         parts = [
-            f"{steps:,}/{self._last:,} steps",
+            f"{steps:,}/{self._last:,} {self._unit}",
             f"return {'-' if score is None else score_text(score)}",
         ]
         # Timed from the first report, which comes after compiling.
@@ -69,7 +69,7 @@ class Display:
         if steps > before and now > began:
             speed = (steps - before) / (now - began)
             left = datetime.timedelta(seconds=round(max(self._last - steps, 0) / speed))
-            parts += [f"{speed:,.0f} steps/s", f"{left} left"]
+            parts += [f"{speed:,.0f} {self._unit}/s", f"{left} left"]
         return "  ".join(parts)
 
     def show(self, steps: int, score: float | None) -> None:

@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from tfagents_lite.compute import metrics
 from tfagents_lite.envs.batch import Totals
@@ -37,27 +37,37 @@ def default_epoch(steps: int, periods: Sequence[int | None] = ()) -> int:
     return period // next((n for n in range(least, 4 * least) if period % n == 0), 1)
 
 
+class Course(Protocol):
+    """What is trained on. It counts as the agent's `timeline_step` does, and ends at `last`."""
+
+    last: int
+    unit: str
+
+    @property
+    def warmup(self) -> int: ...
+    def begin(self, info_keys: Sequence[str]) -> None: ...
+    def describe(self) -> tuple[str, str]: ...
+    def advance(self, steps: int, info_keys: Sequence[str]) -> Totals: ...
+    def gauges(self) -> dict[str, float]: ...
+    def finish(self) -> None: ...
+
+
 class Fit:
     """One call of `fit`. `configure` may replace the members of `parts` between any two calls."""
 
     def __init__(
-        self, parts: Any, steps: int, callbacks: Any, verbose: Any, steps_per_epoch: Any
+        self, parts: Any, course: Course, callbacks: Any, verbose: Any, steps_per_epoch: Any
     ) -> None:
         self._parts, self._agent, self._verbose = parts, parts.agent, verbose
-        agent, last_step = parts.agent, parts.learner.requested + steps
+        self._course, self._last, first = course, course.last, parts.agent.timeline_step
         parts.learner.require_health("train on")
-        in_graph = parts.envs.maker.tensor_env is not None
         if verbose not in ("auto", 0, 1, 2):
             raise SettingsError(f"verbose is 'auto', 0, 1 or 2, not {verbose!r}.")
         self._hooks = Hooks(callbacks, parts)
-        if in_graph and self._hooks.info_keys:
-            raise SettingsError("info_keys needs a Gymnasium env: a TensorFlow env has no info.")
-        self._last = last_step
-        parts.envs.warn_of_lost_changes()
-        self._period = default_epoch(last_step - agent.steps, [x.every for x in self._hooks.ours])
+        self._period = default_epoch(self._last - first, [x.every for x in self._hooks.ours])
         if steps_per_epoch is not None:
             self._period = whole_number("steps_per_epoch", steps_per_epoch)
-        self._steps, self._stride, self._calls = agent.steps, 1, 0
+        self._steps, self._stride, self._calls = first, 1, 0
         self._score: float | None = None
         self._display: Display | None = None
 
@@ -67,8 +77,9 @@ class Fit:
 
     def run(self) -> History:
         parts, agent, hooks, history = self._parts, self._agent, self._hooks, History()
+        self._course.begin(hooks.info_keys)
         parts.experience.before_policy_changes()
-        parts.learner.requested, parts.score, agent.stop_training = self._last, None, False
+        parts.score, agent.stop_training = None, False
         hooks.tell("set_model", agent)
         hooks.tell(
             "set_params",
@@ -101,10 +112,10 @@ class Fit:
         agent, hooks = self._agent, self._hooks
         logs: dict[str, float] = {}
         if self._verbose:
-            task = f"{type(agent).__name__} on {self._parts.envs.title}"
-            title = f"{task}, seed {agent.seed}, on {agent.device}"
-            title += f", stepping envs {self._parts.describe_loop()}"
-            self._display = Display(title, agent.steps, self._last, plain=self._verbose == 2)
+            what, how = self._course.describe()
+            title = f"{type(agent).__name__} {what}, seed {agent.seed}, on {agent.device}{how}"
+            plain = self._verbose == 2
+            self._display = Display(title, self._steps, self._last, plain, self._course.unit)
         try:
             if any(callback.overdue for callback in hooks.ours):
                 logs, epoch = {"train/steps": self._steps}, (self._steps - 1) // self._period
@@ -114,7 +125,7 @@ class Fit:
                 logs = self._epoch(self._steps // self._period)
                 history.add(self._steps, logs)
             hooks.wind_up("on_train_stop")
-            agent.use_averages()
+            self._course.finish()
         except DivergedError as error:
             # It is not saved, since that would push out a checkpoint that can still be trained.
             if not keras_callbacks.stops_on_nan(hooks.all):
@@ -140,8 +151,8 @@ class Fit:
             began = time.perf_counter()
             more: Totals = {}
             with contextlib.suppress(StoppedError):
-                more = self._parts.advance(min(self._stride, end - steps), hooks.info_keys)
-            self._steps = agent.steps
+                more = self._course.advance(min(self._stride, end - steps), hooks.info_keys)
+            self._steps = agent.timeline_step
             elapsed, done, steps = time.perf_counter() - began, self._steps - steps, self._steps
             spent += elapsed
             self._pace(done, elapsed, steps)
@@ -152,10 +163,12 @@ class Fit:
                 self._display.show(steps, self._score)
             hooks.tell("on_train_batch_end", self._calls, so_far)
             self._calls += 1
-        logs = {"train/steps": steps, **metrics.means(totals), **self._parts.trainer.gauges(steps)}
+        logs = {"train/steps": steps, **metrics.means(totals), **self._course.gauges()}
         if spent:
             logs["train/steps_per_second"] = (steps - first) / spent
         hooks.end_epoch(epoch, logs, self._parts.learner.metrics.tags)
+        if self._course.unit == "updates":
+            self._score = logs.get("eval/return", self._score)
         return logs
 
     def _pace(self, done: int, elapsed: float, steps: int) -> None:
@@ -163,6 +176,6 @@ class Fit:
         fitting = int(done * _SECONDS_PER_CALL / max(elapsed, 1e-6))
         self._stride = max(1, min(fitting, _MOST_GROWTH * max(done, self._stride // _MOST_GROWTH)))
         # Warm-up is far quicker than what follows, so it says nothing of the speed after it.
-        warmup = self._parts.experience.warmup_steps
+        warmup = self._course.warmup
         if steps - done <= warmup:
             self._stride = max(1, min(self._stride, warmup - steps))

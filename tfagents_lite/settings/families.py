@@ -15,7 +15,7 @@ from tfagents_lite.settings.types import (
     Rate,
     ScheduledFraction,
 )
-from tfagents_lite.values import Count, Flag, Fraction, Positive, Sizes, Whole
+from tfagents_lite.values import Count, Flag, Fraction, NonNegative, Positive, Sizes, Whole
 
 
 class GradientSettings(AgentSettings):
@@ -29,6 +29,7 @@ class GradientSettings(AgentSettings):
     exact_resume: Free[Flag] = True
     encoder: Fixed[Model] = None
     sequence_length: Free[Count | None] = None
+    cloning_steps: Free[Whole] = 50_000
 
     def longest_sequence(self) -> dict[str, int]:
         """The settings that `sequence_length` cannot exceed, and under `""` its default."""
@@ -70,12 +71,24 @@ class ReplaySettings(GradientSettings):
     tau: Free[Fraction] = 0.005
     max_staleness: Free[Whole] = 8
     burn_in: Free[Whole | None] = None
+    hindsight: Free[Whole] = 0
+    conservatism: Free[NonNegative] = 0.4
+
+    @property
+    def goals_per_real(self) -> int:
+        return 0 if self._is_own("hindsight") else self.hindsight
+
+    @pydantic.model_validator(mode="after")
+    def _goals_agree(self) -> Self:
+        if self.goals_per_real and self.has_memory:
+            raise ValueError(
+                "hindsight cannot go with memory, whose stored states depend on the real goal. "
+                "Use frame_stack instead"
+            )
+        return self
 
     def longest_sequence(self) -> dict[str, int]:
         return {"": 16, "batch_size": self.batch_size}
-
-    def sequences_per_update(self) -> int:
-        return self.batch_size // self.steps_per_sequence()
 
     def rows_per_update(self) -> int:
         return self.batch_size

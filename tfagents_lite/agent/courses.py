@@ -1,0 +1,71 @@
+"""What `fit`, `imitate` and `fit_offline` each give the one loop of epochs."""
+
+from collections.abc import Sequence
+
+from tfagents_lite.agent.offline import Lesson
+from tfagents_lite.agent.parts import Parts
+from tfagents_lite.envs.batch import Totals
+from tfagents_lite.errors import SettingsError
+
+
+class Online:
+    unit = "steps"
+
+    def __init__(self, parts: Parts, steps: int) -> None:
+        self._parts, self._offset = parts, parts.agent.offline_updates
+        self.last = self._offset + parts.learner.requested + steps
+
+    @property
+    def warmup(self) -> int:
+        return int(self._offset + self._parts.experience.warmup_steps)
+
+    def begin(self, info_keys: Sequence[str]) -> None:
+        parts = self._parts
+        if parts.envs.maker.tensor_env is not None and info_keys:
+            raise SettingsError("info_keys needs a Gymnasium env: a TensorFlow env has no info.")
+        parts.envs.warn_of_lost_changes()
+        parts.learner.requested = self.last - self._offset
+
+    def describe(self) -> tuple[str, str]:
+        return f"on {self._parts.envs.title}", f", stepping envs {self._parts.describe_loop()}"
+
+    def advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
+        parts = self._parts
+        parts.own_loop.previous = {}
+        cloning = parts.offline.go_online()
+        return parts.trainer.advance(min(steps, cloning or steps), info_keys)
+
+    def gauges(self) -> dict[str, float]:
+        return self._parts.trainer.gauges(self._parts.agent.steps)
+
+    def finish(self) -> None:
+        self._parts.agent.use_averages()
+
+
+class FromData:
+    unit, warmup = "updates", 0
+
+    def __init__(self, parts: Parts, lesson: Lesson, updates: int) -> None:
+        self._parts, self._lesson = parts, lesson
+        self.last = parts.agent.timeline_step + updates
+
+    def begin(self, info_keys: Sequence[str]) -> None:
+        if info_keys:
+            raise SettingsError("info_keys needs an env: a dataset has no info.")
+        self._parts.offline.require_suitable(self._lesson)
+
+    def describe(self) -> tuple[str, str]:
+        doing = "offline, from" if self._lesson.validation_split is None else "imitating"
+        return f"{doing} {len(self._lesson.steps.dataset):,} logged steps", ""
+
+    def advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
+        return self._parts.offline.advance(self._lesson, steps)
+
+    def gauges(self) -> dict[str, float]:
+        return self._parts.offline.gauges(self._lesson)
+
+    def finish(self) -> None:
+        if self._lesson.validation_split is None:
+            self._parts.agent.use_averages()
+        else:
+            self._parts.offline.imitation.use_averages()
