@@ -24,9 +24,12 @@ if _TYPE_CHECKING:
         settings,
     )
     from tfagents_lite.agent.agent import Agent
+    from tfagents_lite.datasets.dataset import Dataset
     from tfagents_lite.envs.checking import check_env
+    from tfagents_lite.estimation.returns import Estimate, estimate_return
     from tfagents_lite.loading import load
     from tfagents_lite.policies.policy import Policy
+    from tfagents_lite.running.collecting import record
     from tfagents_lite.running.player import Player
     from tfagents_lite.serving.client import load_policy
     from tfagents_lite.typed import A2C, DDPG, DQN, PGPE, PPO, SAC, TD3
@@ -41,13 +44,16 @@ __all__ = [
     "SAC",
     "TD3",
     "Agent",
+    "Dataset",
     "Error",
+    "Estimate",
     "Player",
     "Policy",
     "callbacks",
     "check_env",
     "envs",
     "errors",
+    "estimate_return",
     "experience",
     "exploration",
     "heads",
@@ -56,6 +62,7 @@ __all__ = [
     "losses",
     "networks",
     "ops",
+    "record",
     "schedules",
     "settings",
 ]
@@ -65,6 +72,10 @@ _find = _lazy_attributes(
     {
         **{name: f"algorithms.{name.lower()}" for name in __all__ if name.isupper()},
         **{name: name for name in __all__ if name.islower()},
+        "Dataset": "datasets.dataset",
+        "Estimate": "estimation.returns",
+        "estimate_return": "estimation.returns",
+        "record": "running.collecting",
         "Player": "running.player",
         "Policy": "policies.policy",
         "Agent": "agent.agent",

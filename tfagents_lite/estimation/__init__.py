@@ -1,0 +1,1 @@
+"""Judging a policy from a log, without running it."""
