@@ -64,8 +64,7 @@ def _build(
 ) -> tuple[Any, int | None]:
     manifest = _newest_manifest(run)
     if manifest is None:
-        env = runs.prepare(plan)
-        return getattr(tfl, plan.agent)(env, seed=plan.seed, **plan.settings), None
+        return runs.new_agent(plan), None
     _require_same_agent(plan, manifest.agent.rpartition(">")[2])
     edits = _edits(plan, given, manifest)
     env = runs.prepare(plan)

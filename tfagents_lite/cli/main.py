@@ -121,6 +121,10 @@ def train(
     wrappers: Wrappers = None,
     sample: Annotated[bool | None, Option(help="Sample actions in evaluations.")] = None,
     best_by: Annotated[str | None, Option(help="return, success, length or return_std.")] = None,
+    data: Annotated[
+        str | None, Option(metavar="FILE.npz|ID", help="Learn from a log; --steps counts updates.")
+    ] = None,
+    imitate: Annotated[bool | None, Option(help="Clone the actions of --data.")] = None,
 ) -> None:
     """Train an agent, and export its best policy."""
     for key in (key for key in info_key or () if "," in key):
@@ -142,6 +146,8 @@ def train(
         wrappers=wrappers or None,
         sample=sample,
         best_by=best_by,
+        data=data,
+        imitate=imitate,
     )
     prepare_process()
     from tfagents_lite.cli import runs
@@ -209,6 +215,29 @@ def play(
     viewing.play(
         source, viewing.where(env, given, wrappers), out, episodes, seed, max_steps, not sample
     )
+
+
+@app.command()
+def record(
+    source: Annotated[str, Argument(help="As for evaluate, or random.")],
+    env: Env,
+    out: Annotated[str, Option(metavar="FILE.npz|ID", help="A new file, or a new Minari id.")],
+    episodes: Episodes = "100",
+    epsilon: Annotated[float, Option(help="The share of steps with a random action.")] = 0.0,
+    seed: Seed = None,
+    max_steps: MaxSteps = None,
+    sets: EnvSets = None,
+    wrappers: Wrappers = None,
+    sample: Sample = False,
+) -> None:
+    """Play a policy, and store its steps for train --data."""
+    given = _env_settings(sets)
+    prepare_process()
+    from tfagents_lite.cli import viewing
+
+    options = {"episodes": episodes, "seed": seed, "max_steps": max_steps, "epsilon": epsilon}
+    place = viewing.where(env, given, wrappers)
+    viewing.record(source, place, out.strip(), deterministic=not sample, **options)
 
 
 @app.command()
@@ -294,6 +323,8 @@ def sweep(
     plan = _plan(config, sets, preset, agent=agent, env=env, steps=steps, wrappers=wrappers or None)
     if plan.seed is not None and "seed" not in plan.sources:
         raise SettingsError("A sweep takes its seeds from --seeds, not from --set seed.")
+    if not plan.env:
+        raise SettingsError("A sweep compares scores, so it needs an env beside the data.")
     prepare_process()
     from tfagents_lite.cli import sweeps
 

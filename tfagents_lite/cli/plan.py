@@ -21,7 +21,9 @@ from tfagents_lite.values import parse_number, whole_number
 _DEFAULT_STEPS = 100_000
 _COUNTS = {"steps": 1, "seed": 0, "eval_every": 1, "eval_episodes": 1, "checkpoint_every": 1}
 _BEST_BY = ("return", "success", "length", "return_std")
-_OPTIONAL = ("seed", "eval_every", "checkpoint_every", "stop_at")
+_OPTIONAL = ("seed", "eval_every", "checkpoint_every", "stop_at", "data")
+# Without an env nothing is evaluated, so these could not take effect.
+_NEED_ENV = ("eval_every", "eval_episodes", "stop_at", "video", "sample", "best_by", "info_keys")
 
 
 def agent_name(text: Any) -> str:
@@ -79,7 +81,7 @@ def _run_value(name: str, value: Any) -> Any:
         if tag not in _BEST_BY:
             raise SettingsError(f"best_by is one of {', '.join(_BEST_BY)}, not {value!r}.")
         return tag
-    if name in ("video", "sample"):
+    if name in ("video", "sample", "imitate"):
         if str(value).strip().lower() not in ("true", "false"):
             raise SettingsError(f"{name} must be true or false, not {value!r}.")
         return str(value).strip().lower() == "true"
@@ -89,7 +91,7 @@ def _run_value(name: str, value: Any) -> Any:
 @dataclasses.dataclass
 class Plan:
     agent: str
-    env: str
+    env: str = ""
     steps: int = _DEFAULT_STEPS
     seed: int | None = None
     eval_every: int | None = None
@@ -99,6 +101,8 @@ class Plan:
     video: bool = False
     sample: bool = False
     best_by: str = "return"
+    data: str | None = None
+    imitate: bool = False
     info_keys: list[str] = dataclasses.field(default_factory=list)
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Not recorded: whether a preset was used, and the file and line that each value came from.
@@ -128,14 +132,33 @@ class Plan:
                 raise (
                     SettingsError(f"{sources[name]}: {error}") if name in sources else error
                 ) from None
-        if not {"agent", "env"} <= run.keys():
+        if "agent" not in run or not (run.get("env") or run.get("data")):
             raise SettingsError(
                 "Name an agent and an env, as in: tfagents-lite train dqn CartPole-v1"
             )
-        preset = presets.lookup(run["agent"], run["env"]) if use_preset and not recorded else None
+        # Presets are tuned for learning from the env.
+        use_preset = use_preset and not recorded and not run.get("data")
+        preset = presets.lookup(run["agent"], run["env"]) if use_preset else None
         if preset is not None:
             run, settings = preset.run | run, preset.with_overrides(settings)
-        return cls(**run, settings=settings, preset=preset is not None, sources=sources)
+        plan = cls(**run, settings=settings, preset=preset is not None, sources=sources)
+        if "imitate" in sources and "data" in given:
+            plan.imitate &= plan.data is not None
+        plan.require_agreement()
+        return plan
+
+    def require_agreement(self) -> None:
+        if self.imitate and self.data is None:
+            raise SettingsError("imitate needs the demonstrations. Name them with --data.")
+        usual = Plan(self.agent)
+        idle = [name for name in _NEED_ENV if getattr(self, name) != getattr(usual, name)]
+        if idle and not self.env:
+            raise SettingsError(f"{', '.join(idle)} would have no effect without an env. Name one.")
+
+    @property
+    def subject(self) -> str:
+        """The env, or else the data."""
+        return self.env or Path(self.data or "").stem
 
     def trusted_env(self) -> str:
         """The env's name, unless it came from a file and would import code."""
@@ -155,7 +178,8 @@ class Plan:
         return SettingsError("\n".join(reversed(lines))) if lines else error
 
     def write(self, path: Path, versions: Mapping[str, str]) -> None:
-        run = {name: getattr(self, name) for name in RUN_KEYS if getattr(self, name) is not None}
+        run = {name: getattr(self, name) for name in RUN_KEYS}
+        run = {name: value for name, value in run.items() if value not in (None, "")}
         settings = {name: "none" if x is None else x for name, x in self.settings.items()}
         record = {
             "format_version": FORMAT_VERSION,

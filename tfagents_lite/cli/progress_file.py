@@ -60,7 +60,9 @@ class ProgressFile(Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         if self._path.exists():
-            self._rows = [row for row in _rows(self._path) if row[_STEPS] <= self.model.steps]
+            self._rows = [
+                row for row in _rows(self._path) if row[_STEPS] <= self.model.timeline_step
+            ]
 
     def _text(self, rows: list[dict[str, float]], header: bool) -> bytes:
         text = io.StringIO()

@@ -27,8 +27,8 @@ def _require_effect(names: set[str], plan: Plan, agent: Any, complete: bool) -> 
     idle = sorted(names - _HOW - (set() if complete else _ENDING))
     if idle and not runs.steps_left(plan, agent):
         way = (
-            f"has no steps left at step {agent.steps:,}. Add --steps with a larger total"
-            if agent.steps >= plan.steps
+            f"has no steps left at step {agent.timeline_step:,}. Add --steps with a larger total"
+            if agent.timeline_step >= plan.steps
             else f"has reached its stop_at of {plan.stop_at:g}. Raise it, or --set stop_at=none"
         )
         raise SettingsError(f"A change of {', '.join(idle)} would have no effect: the run {way}.")
@@ -55,7 +55,7 @@ def _new_changes(before: Plan, plan: Plan, agent: Any, known: int | None) -> lis
     changes = [] if known is None else list(map(Change.of, agent.setting_changes[known:]))
     noted = {change.setting for change in changes}
     return changes + [
-        Change.of({"step": agent.steps, "setting": name, "before": old, "after": new})
+        Change.of({"step": agent.timeline_step, "setting": name, "before": old, "after": new})
         for name, (old, new) in differences(before, plan).items()
         if name not in noted and (name in _OWN or known is None)
     ]
@@ -64,7 +64,7 @@ def _new_changes(before: Plan, plan: Plan, agent: Any, known: int | None) -> lis
 def _all_changes(run: Path, agent: Any, new: list[Change]) -> list[Change]:
     """The checkpoint's own list counts, since a kill can undo what the file says of a setting."""
     kept = [
-        change._replace(step=min(change.step, agent.steps))
+        change._replace(step=min(change.step, agent.timeline_step))
         for change in read_changes(run)
         if change.setting in _OWN or change.step == 0
     ]
@@ -95,16 +95,18 @@ def _continue(
     replay: bool | None,
     verbose: Any,
 ) -> int:
-    new = _new_changes(before, plan, agent, known)
+    new, step = _new_changes(before, plan, agent, known), agent.timeline_step
     if replay is False and known is not None and "replay_capacity" in plan.settings:
-        new.append(Change(agent.steps, "replay", "kept", "dropped"))
+        new.append(Change(step, "replay", "kept", "dropped"))
     names, complete = {change.setting for change in new}, (run / runs.RESULT).exists()
     if names_code(plan.env) and len(agent.setting_changes) == known:
         names.discard("env")  # The same class, by another path.
-    if plan.steps < agent.steps and ("steps" in names or plan.steps < agent.requested_steps):
+    if plan.steps < step and (
+        "steps" in names or plan.steps < agent.requested_steps + agent.offline_updates
+    ):
         _require_effect(names - {"steps"}, plan, agent, True)
         print(
-            f"{run} is at step {agent.steps:,}, already past {plan.steps:,}, so nothing was "
+            f"{run} is at step {step:,}, already past {plan.steps:,}, so nothing was "
             "changed. Steps count from the run's start: give a larger total with --steps."
         )
         return 0
@@ -119,7 +121,7 @@ def _continue(
         if new or differences(runs.read_plan(run), plan):
             runs.write_plan(plan, run / runs.SETTINGS)
         if known is not None and (len(agent.setting_changes) > known or replay is False):
-            agent.save(run / "checkpoints" / checkpoint_name(agent.steps))
+            agent.save(run / "checkpoints" / checkpoint_name(step))
         if changes != read_changes(run):
             write_changes(run, changes)
         if new:
@@ -130,12 +132,12 @@ def _continue(
     if idle:
         if names:
             record()
-        print(f"{run} is complete at step {agent.steps:,}. To train on, give a larger --steps.")
+        print(f"{run} is complete at step {step:,}. To train on, give a larger --steps.")
         return 0
     if known is None:
         print(f"{run} has no checkpoint yet, so it starts again from step 0.")
     elif runs.steps_left(plan, agent):
-        print(f"Resuming {run} at step {agent.steps:,} of {plan.steps:,}.")
+        print(f"Resuming {run} at step {step:,} of {plan.steps:,}.")
     else:
-        print(f"{run} has done its training, at step {agent.steps:,}. The export is left to do.")
+        print(f"{run} has done its training, at step {step:,}. The export is left to do.")
     return runs.carry_out(plan, agent, run, verbose, record)

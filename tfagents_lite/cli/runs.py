@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import re
@@ -13,6 +14,7 @@ from typing import Any
 import tfagents_lite as tfl
 from tfagents_lite.agent.saving import versions
 from tfagents_lite.checkpoints.settings import readable
+from tfagents_lite.cli import data
 from tfagents_lite.cli.assignments import TABLES, Patch
 from tfagents_lite.cli.changes_file import read_changes
 from tfagents_lite.cli.config import Config
@@ -57,7 +59,8 @@ def as_built(plan: Plan, agent: Any) -> Plan:
     settings = readable(agent.get_config()) | {
         name: getattr(agent.settings, name) for name in TABLES
     }
-    return dataclasses.replace(plan, seed=agent.seed, settings=settings)
+    name = plan.data and data.lasting_name(plan.data)
+    return dataclasses.replace(plan, seed=agent.seed, settings=settings, data=name)
 
 
 def _quoted(path: Path) -> str:
@@ -89,14 +92,35 @@ def open_env(plan: Plan) -> tuple[Any, EnvMaker]:
 
 
 def prepare(plan: Plan) -> Any:
-    """Check the settings and choose the threads, before TensorFlow starts. Returns the env."""
-    (env, maker), settings = open_env(plan), check_settings(plan)
-    with contextlib.closing(maker):
-        images = any(field.image_axes for field in maker.task(1).inputs)
+    """Check the settings and choose the threads, before TensorFlow starts. Returns any env."""
+    env = None
+    if plan.env:
+        env, maker = open_env(plan)
+        with contextlib.closing(maker):
+            task = maker.task(1)
+    else:
+        task = data.read(str(plan.data)).task()
+    settings, images = check_settings(plan), any(field.image_axes for field in task.inputs)
     set_threads(threads_for(settings.hidden_units, settings.rows_per_update(), images))
     if settings.device is None:
         explain_missing_gpu()
     return env
+
+
+def new_agent(plan: Plan) -> Any:
+    env, kind = prepare(plan), getattr(tfl, plan.agent)
+    if env is not None:
+        return kind(env, seed=plan.seed, **plan.settings)
+    task = data.read(str(plan.data)).task()
+    spaces = {"observation_space": task.env_space, "action_space": task.actions.space}
+    return kind(seed=plan.seed, masked=task.masked, **spaces, **plan.settings)
+
+
+def _method(plan: Plan, agent: Any, dataset: Any) -> Any:
+    """`fit`, or what takes its place with data."""
+    if dataset is None:
+        return agent.fit
+    return functools.partial(agent.imitate if plan.imitate else agent.fit_offline, dataset)
 
 
 def _require_unused(out: Path) -> None:
@@ -111,7 +135,7 @@ def _require_unused(out: Path) -> None:
 
 
 def new_folder(plan: Plan, kind: str = "") -> Path:
-    env = re.sub(r"[^a-z0-9]+", "-", plan.env.rpartition(":")[2].lower()).strip("-")
+    env = re.sub(r"[^a-z0-9]+", "-", plan.subject.rpartition(":")[2].lower()).strip("-")
     for number in itertools.count(1):
         out = Path("runs") / f"{kind}{plan.agent.lower()}-{env}-{number}"
         try:
@@ -134,9 +158,11 @@ def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
     """Returns the exit status."""
     if out is not None:
         _require_unused(out)
-    env = prepare(plan)
-    with getattr(tfl, plan.agent)(env, seed=plan.seed, **plan.settings) as agent:
-        agent.evaluator().close()  # Fails now if the env cannot be copied.
+    with new_agent(plan) as agent:
+        if plan.env:
+            agent.evaluator().close()  # Fails now if the env cannot be copied.
+        if plan.data:
+            _method(plan, agent, data.read(plan.data))(0, verbose=0)  # Or if the data is unfit.
         if plan.sample and not agent.policy.head.stochastic:
             raise SettingsError(f"{plan.agent}'s policy is deterministic, so it cannot --sample.")
         out = out or new_folder(plan)
@@ -146,7 +172,9 @@ def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
             print(f"Using {source}. The run is in {out}.")
             epoch = default_epoch(plan.steps)
             every = plan.eval_every or epoch * max(1, round(plan.steps / _EVALUATIONS / epoch))
-            plan = dataclasses.replace(as_built(plan, agent), eval_every=every)
+            plan = dataclasses.replace(
+                as_built(plan, agent), eval_every=every if plan.env else None
+            )
             write_plan(plan, out / SETTINGS)
             write_plan(plan, out / APPLIED)
             return carry_out(plan, agent, out, verbose)
@@ -154,7 +182,10 @@ def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
 
 def steps_left(plan: Plan, agent: Any) -> int:
     reached = plan.stop_at is not None and agent.best and agent.best.mean_return >= plan.stop_at
-    return 0 if reached or agent.steps >= plan.steps else int(plan.steps - agent.requested_steps)
+    if reached or agent.timeline_step >= plan.steps:
+        return 0
+    done = agent.timeline_step if plan.data else agent.requested_steps + agent.offline_updates
+    return int(plan.steps - done)
 
 
 class _Accepted(Callback):
@@ -175,37 +206,56 @@ def carry_out(
 ) -> int:
     """Train for the steps that are left, if any, then score and export. Returns the exit status."""
     signals, steps = Signals(agent), steps_left(plan, agent)
+    dataset = data.read(plan.data) if plan.data else None
+    scoring: dict[str, Any] = {"deterministic": not plan.sample, "monitor": plan.best_by}
+
+    def begin() -> None:
+        accepted()
+        if dataset is not None:
+            data.note_use(run, plan, dataset, agent)
+
     callbacks = [
         signals,
         ProgressFile(run),
-        tfl.callbacks.Evaluate(
-            every=plan.eval_every,
-            episodes=plan.eval_episodes,
-            deterministic=not plan.sample,
-            monitor=plan.best_by,
+        *(
+            [tfl.callbacks.Evaluate(every=plan.eval_every, episodes=plan.eval_episodes, **scoring)]
+            if plan.env
+            else []
         ),
         tfl.callbacks.TensorBoard(run, plan.info_keys),
         tfl.callbacks.Checkpoint(run / "checkpoints", plan.checkpoint_every),
         *([tfl.callbacks.Video(run / "videos")] if plan.video else []),
         *([] if plan.stop_at is None else [tfl.callbacks.StopAtReturn(plan.stop_at)]),
-        _Accepted(accepted),
+        _Accepted(begin),
     ]
     epoch = default_epoch(plan.steps, [plan.eval_every, plan.checkpoint_every])
     with signals.caught():
         # Also with no steps left, to make up for an evaluation that a signal cut short.
-        agent.fit(steps, callbacks, verbose if steps else 0, epoch)
+        _method(plan, agent, dataset)(steps, callbacks, verbose if steps else 0, epoch)
         signals.saved()
         _finish(plan, agent, run)
     if signals.received:
-        print(
-            f"Stopped and saved at step {agent.steps:,}. Continue with: {resume_command(run, plan)}"
-        )
+        command = resume_command(run, plan)
+        print(f"Stopped and saved at step {agent.timeline_step:,}. Continue with: {command}")
         return 128 + signals.received
     print(f"See its curves with: tensorboard --logdir {_quoted(run)}")
     return 0
 
 
 def _finish(plan: Plan, agent: Any, run: Path) -> None:
+    if plan.env:
+        result = _export_best(plan, agent, run)
+    else:
+        result = {"mean_return": None, "steps": agent.timeline_step}
+        print(f"Exported the last policy to {agent.export(run / 'savedmodel')}")
+        print("With no env it was not scored. tfl.estimate_return judges it from the data.")
+    if (run / PROGRESS).is_file() and (history := read_history(run)).history:
+        plot({f"{plan.agent} on {plan.subject}": [history]}, run / "curve.png")
+    with atomic_write(run / RESULT) as file:
+        file.write(json.dumps(result).encode())
+
+
+def _export_best(plan: Plan, agent: Any, run: Path) -> dict[str, Any]:
     with agent.using_best():
         # New episodes, since the best of many evaluations flatters the policy on its own.
         score = agent.evaluate(
@@ -214,7 +264,7 @@ def _finish(plan: Plan, agent: Any, run: Path) -> None:
             deterministic=not plan.sample,
         )
         version = agent.export(run / "savedmodel")
-    steps = agent.best.steps if agent.best else agent.steps
+    steps = agent.best.steps if agent.best else agent.timeline_step
     mean, spread, rate = (
         score_text(score.mean_return),
         score_text(score.std_return),
@@ -225,14 +275,11 @@ def _finish(plan: Plan, agent: Any, run: Path) -> None:
         f"{plan.eval_episodes} fresh episodes{', sampled' * plan.sample}"
         f"{'' if rate is None else f', and succeeds in {rate:.0%}'}.\nExported to {version}"
     )
-    changed = max((x.step for x in read_changes(run) if x.step < agent.steps), default=0)
+    changed = max((x.step for x in read_changes(run) if x.step < agent.timeline_step), default=0)
     if 0 < steps <= changed:
         print(
             f"The training after step {changed:,} found nothing better, so this export is still "
             "the old policy. To publish the latest one instead: tfagents-lite export "
             f"{_quoted(run)} {_quoted(run / 'savedmodel')} --last"
         )
-    if (run / PROGRESS).is_file() and (history := read_history(run)).history:
-        plot({f"{plan.agent} on {plan.env}": [history]}, run / "curve.png")
-    with atomic_write(run / RESULT) as file:
-        file.write(json.dumps({"mean_return": score.mean_return, "steps": steps}).encode())
+    return {"mean_return": score.mean_return, "steps": steps}

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import tfagents_lite as tfl
+from tfagents_lite.cli import data
 from tfagents_lite.cli.envs import resolve_env, resolve_wrappers
 from tfagents_lite.cli.process import has_display
 from tfagents_lite.cli.progress_file import read_history
 from tfagents_lite.cli.runs import SETTINGS, read_plan
+from tfagents_lite.errors import SettingsError
 from tfagents_lite.reporting.plotting import plot
 from tfagents_lite.reporting.progress import score_text
 from tfagents_lite.running import recording
@@ -82,6 +84,20 @@ def play(
     print("Returns: " + ", ".join(map(score_text, recorder.returns)))
 
 
+def record(source: str, place: Mapping[str, Any], out: str, **options: Any) -> None:
+    data.require_free(out)
+    if source.strip().lower() != "random":
+        with _open(source) as policy:
+            dataset = policy.record(**place, **options)
+    elif place["options"] or place["wrappers"] or not options.pop("deterministic"):
+        raise SettingsError("Random actions take no reset_options, --wrapper or --sample.")
+    else:
+        dataset = tfl.record(None, place["env"], env_kwargs=place["env_kwargs"], **options)
+    data.write(dataset, out)
+    mean, episodes = score_text(dataset.returns().mean()), len(dataset.episodes)
+    print(f"Wrote {out}: {len(dataset):,} steps in {episodes:,} episodes, mean return {mean}.")
+
+
 def export(run: Path, base: Path, kind: Any, keep: Any, last: bool) -> None:
     with tfl.load(run) as agent, contextlib.nullcontext() if last else agent.using_best():
         which = "latest" if last or agent.best is None else "best"
@@ -99,6 +115,6 @@ def plot_runs(runs: Sequence[Path], out: Path) -> None:
     for plan, history in zip(plans, histories, strict=True):
         alike = [p.settings for p in plans if (p.agent, p.env) == (plan.agent, plan.env)]
         varied = [f"{k}={v}" for k, v in plan.settings.items() if any(s.get(k) != v for s in alike)]
-        groups[", ".join([f"{plan.agent} on {plan.env}", *varied])].append(history)
+        groups[", ".join([f"{plan.agent} on {plan.subject}", *varied])].append(history)
     plot(groups, out)
     print(f"Wrote {out}")

@@ -1,0 +1,64 @@
+"""`record` and `train --data`."""
+
+from pathlib import Path
+
+import pytest
+
+import tfagents_lite as tfl
+from tests.helpers.agents import ROOT, same_weights
+from tests.helpers.commands import SMALL, run
+
+pytestmark = pytest.mark.slow
+
+TINY = ["--set=hidden_units=8", "--set=jit_compile=false", "--seed=0"]
+
+
+@pytest.fixture(autouse=True)
+def log(in_scratch_folder):
+    assert run("record", "random", "CartPole-v1", "--out=log.npz", "--episodes=10", "--seed=0") == 0
+
+
+def test_a_run_without_an_env_resumes_exactly_from_another_folder_and_exports(monkeypatch):
+    assert run("train", "dqn", "--data=log.npz", "--steps=40", "--out=whole", *TINY) == 0
+    assert run("train", "dqn", "--data=log.npz", "--steps=20", "--out=halves", *TINY) == 0
+    monkeypatch.chdir("halves")
+    assert run("resume", ".", "--steps=40") == 0
+    assert same_weights(tfl.load("."), tfl.load("../whole"))
+    assert tfl.load_policy(".").act([0, 0, 0, 0]) in (0, 1)
+    assert Path("curve.png").is_file()
+
+
+def test_a_recorded_export_is_cloned_and_scored_on_the_env(capsys, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("minari").resolve()))
+    teacher, data = ROOT / "savedmodels/dqn_cartpole", "cart/teacher-v0"
+    assert run("record", teacher, "CartPole-v1", f"--out={data}", "--episodes=2") == 0
+    assert (
+        run("train", "ppo", "CartPole-v1", f"--data={data}", "--imitate", "--steps=20", *SMALL) == 0
+    )
+    assert "fresh episodes" in capsys.readouterr().out
+    assert "loss/held_out" in next(Path("runs").glob("*/progress.csv")).read_text()
+
+
+def test_resuming_on_changed_data_warns():
+    assert run("train", "dqn", "--data=log.npz", "--steps=10", "--out=run", *TINY) == 0
+    tfl.record(None, "CartPole-v1", 3, seed=1).save("log.npz")
+    with pytest.warns(UserWarning, match="log.npz has changed"):
+        assert run("resume", "run", "--steps=20") == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("record random CartPole-v1 --out=log.npz", "never overwrites"),
+        ("train dqn --data=log.csv", "neither an .npz file nor a Minari id"),
+        ("train dqn --data=other.npz", "no dataset at"),
+        ("train ppo --data=log.npz", "no replay"),
+        ("train dqn --data=log.npz --stop-at=3", "stop_at would have no effect"),
+        ("train dqn CartPole-v1 --imitate", "--data"),
+        ("train sac Pendulum-v1 --data=log.npz", "dataset's actions"),
+    ],
+)
+def test_a_mistake_is_named_before_a_run_is_made(arguments, message):
+    with pytest.raises(tfl.Error, match=message):
+        run(*arguments.split())
+    assert not Path("runs").exists()
