@@ -43,3 +43,30 @@ class Scaled(gymnasium.RewardWrapper):
 
 
 AGE = {"observation_keys": ["age"]}
+LENGTH, PLACE = 5, spaces.Box(0, 1e6, (1,))
+
+
+class March(gymnasium.Env):
+    """Each episode counts up from its own multiple of 10, and meets its goal only if `near`."""
+
+    observation_space = spaces.Dict(achieved_goal=PLACE, desired_goal=PLACE)
+
+    def __init__(self, action_space=None, near=False, ends=False):
+        self.action_space, self.near, self.ends = action_space or spaces.Discrete(2), near, ends
+
+    def look(self):
+        return {"achieved_goal": np.float32([self.at]), "desired_goal": np.float32([self.goal])}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at = 10 * int(self.np_random.integers(1, 10**4))
+        self.goal = self.at + 4 if self.near else 0
+        return self.look(), {}
+
+    def step(self, action):
+        self.at += 1
+        met = self.at == self.goal
+        return self.look(), met - 1.0, met and self.ends, self.at % 10 == LENGTH, {}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(axis=-1) - 1.0
