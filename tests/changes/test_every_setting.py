@@ -8,8 +8,9 @@ import pytest
 import tensorflow as tf
 
 import tfagents_lite as tfl
-from tests.helpers.agents import ALL, actions_for, small, train, whole_state
+from tests.helpers.agents import ALL, actions_for, same_weights, small, train, whole_state
 from tests.helpers.envs import Ledger
+from tests.helpers.goals import March
 from tfagents_lite.settings import Kind
 
 pytestmark = pytest.mark.slow
@@ -117,6 +118,8 @@ BESIDE = {
     "worker_timeout": {"workers": 1},
     "double": {"target_update_steps": 1000, "learning_rate": 2.0, "updates_per_rollout": 3},
 }
+# These act only on a log or on goals.
+APART = {"cloning_steps": 0, "conservatism": 9.0, "hindsight": 2}
 WITH_MEMORY = ("burn_in", "memory_inputs", "memory_units", "sequence_length")
 
 
@@ -209,6 +212,17 @@ def assert_matters_with_memory(checkpoint, kind, setting):
             load()
 
 
+def assert_matters_apart(name, setting):
+    env = functools.partial(March, actions_for(name))
+    first, log = small(name, env, run_eagerly=True, hidden_units=(4,)), tfl.record(None, env, 2, 0)
+    if setting == "cloning_steps":
+        first.imitate(log, 1, verbose=0)
+    agents = first, tfl.load(first.save("apart.tfl"), env, **{setting: APART[setting]})
+    for agent in agents:
+        agent.fit_offline(log, 2, verbose=0) if setting == "conservatism" else train(agent, 24)
+    assert not same_weights(*agents), setting
+
+
 @pytest.mark.filterwarnings("ignore:The saved episodes")
 @pytest.mark.parametrize("name", ALL)
 def test_a_change_alters_what_the_agent_does_or_is_refused(name, trained, shortcuts, monkeypatch):
@@ -220,6 +234,10 @@ def test_a_change_alters_what_the_agent_does_or_is_refused(name, trained, shortc
     for index, setting in enumerate([*kind.model_fields, "seed"]):
         if setting in WITH_MEMORY:
             assert_matters_with_memory(trained(name, "gru"), kind, setting)
+            continue
+        if setting in APART:
+            assert kind.declared_kind(setting) == Kind.FREE
+            assert_matters_apart(name, setting)
             continue
         declared = Kind.FREE if setting == "seed" else kind.declared_kind(setting)
         assert declared is not None, f"declare {setting} as Free, Converted or Fixed"

@@ -1,0 +1,33 @@
+"""Small logs whose right answers are known."""
+
+import numpy as np
+from gymnasium import spaces
+
+import tfagents_lite as tfl
+
+SPACES = {"observation_space": spaces.Box(0, 99, (2,)), "action_space": spaces.Discrete(2)}
+
+
+def walk():
+    """Three episodes of four steps. A step sees its episode and its age, and pays its row."""
+    rows = np.arange(12)
+    seen = np.stack([rows // 4, rows % 4], axis=1).astype(np.float32)
+    return {
+        "observations": seen,
+        "actions": rows % 2,
+        "rewards": rows.astype(np.float32),
+        "next_observations": seen + np.float32([0, 1]),
+        "terminated": rows == 3,
+        "truncated": (rows == 7) | (rows == 11),
+    }
+
+
+def bandit(action_space, choose, pay, count=600):
+    """Episodes of one step, which show a number from -1 to 1."""
+    seen = np.random.default_rng(0).uniform(-1, 1, (count, 1)).astype(np.float32)
+    actions, ended = choose(seen[:, 0]), np.ones(count, bool)
+    task = {"observation_space": spaces.Box(-1, 1, (1,)), "action_space": action_space}
+    log = tfl.Dataset.from_arrays(
+        seen, actions, pay(seen[:, 0], actions), seen, ended, ~ended, **task
+    )
+    return log, task
