@@ -32,7 +32,11 @@ def run(name):
 
 
 def test_every_example_is_tested():
-    assert {path.stem for path in ROOT.glob("examples/*.py")} == {*LEAST, "inventory"}
+    assert {path.stem for path in ROOT.glob("examples/*.py")} == {
+        *LEAST,
+        "inventory",
+        "inventory_logs",
+    }
 
 
 @pytest.mark.parametrize("name", LEAST)
@@ -53,3 +57,9 @@ def test_the_inventory_agent_beats_the_rule_and_its_export_makes_the_same_decisi
     batch = {key: np.array([row[key] for row in seen]) for key in observation}
     assert Graph(names["version"]).run(batch)["action"].tolist() == decisions
     assert len(set(decisions)) > 2
+
+
+def test_the_policy_from_logs_beats_the_rule_as_its_estimate_says():
+    names = run("inventory_logs")
+    assert names["score"] > names["rule_score"] + 5
+    assert names["estimate"] == pytest.approx(names["score"], rel=0.15)
