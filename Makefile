@@ -83,9 +83,11 @@ bench: .venv-peers/ready
 	$(BIN)/python benchmarks/speed_report.py
 
 results: setup
-	$(INSTALL) --python $(BIN)/python --constraint constraints.txt popgym
+	$(INSTALL) --python $(BIN)/python --constraint constraints.txt popgym gymnasium-robotics
 	$(BIN)/python benchmarks/scores.py
 	$(BIN)/python benchmarks/scores_report.py
+	$(BIN)/python benchmarks/logs.py
+	$(BIN)/python benchmarks/logs_report.py
 
 pins: setup
 	$(INSTALL) --python $(BIN)/python --upgrade --editable ".[dev]"
