@@ -24,6 +24,7 @@ nav:
   - Agents: [agents/dqn.md, agents/a2c-ppo.md, agents/ddpg-td3-sac.md, agents/pgpe.md]
   - own-envs.md
   - memory.md
+  - logs.md
   - own-models.md
   - own-algorithms.md
   - command-line.md
