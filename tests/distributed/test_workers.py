@@ -220,14 +220,17 @@ def test_training_goes_on_when_a_cluster_loses_a_node(tmp_path, monkeypatch):
     assert_replay_is_whole(agent)
 
 
-def test_a_sweep_reports_and_picks_up_where_it_stopped(capsys):
+def test_a_sweep_reports_and_picks_up_where_it_stopped(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "30")
     command = ["sweep", "a2c", "CartPole-v1", "--steps=64", "--no-preset", "--out=s"]
     command += ["--set=jit_compile=false", "--set=eval_episodes=2", "--seeds=0"]
     assert run(*command, "--grid=gamma=0.5") == 0
     (result,) = Path("s").glob("*/seed-0/result.json")
     written = result.stat().st_mtime_ns
     assert run(*command, "--grid=gamma=0.5,0.9") == 0
-    assert "1 of 2 runs to do" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "1 of 2 runs to do" in printed
+    assert "│ gamma=0.9 │" in printed
     assert result.stat().st_mtime_ns == written
     with Path("s/results.csv").open() as file:
         assert {row["settings"] for row in csv.DictReader(file)} == {"gamma=0.5", "gamma=0.9"}

@@ -209,16 +209,16 @@ def _report(folders: dict[str, Path], seeds: Sequence[int], out: Path, title: st
             curves[label or title] = [read_history(run) for run in done]
     rows.sort(key=lambda row: -row[3])
     table = Table(title=Text(title), caption="Scores of each run's best policy, on fresh episodes.")
-    table.add_column(header[0], overflow="fold")
+    table.add_column(header[0])
     for name in header[1:]:
-        table.add_column(name, justify="right", overflow="fold")
+        table.add_column(name, justify="right")
     for label, count, *numbers in rows:
         table.add_row(
             Text(label.replace(" ", "\n") if label != title else label),
             str(count),
             *map(score_text, numbers),
         )
-    Console().print(table)
+    Console(width=10_000).print(table)  # A narrow one would break a value in two.
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([header, *rows])
     with atomic_write(out / "results.csv") as file:
