@@ -11,6 +11,7 @@ import tfagents_lite as tfl
 from tests.helpers.agents import (
     CONTINUOUS,
     GRADIENT,
+    ROOT,
     XLA,
     actions_for,
     replayed,
@@ -183,3 +184,13 @@ def test_callbacks_count_updates_and_the_result_exports():
 def test_what_cannot_work_is_refused_by_name(name, settings, call, message):
     with pytest.raises(tfl.Error, match=message):
         call(small(name, **SPACES, **settings), tfl.Dataset.from_arrays(**walk()))
+
+
+@pytest.mark.slow
+def test_a_cloned_dqn_keeps_its_score_while_its_values_catch_up():
+    teacher, agent = (
+        tfl.load_policy(ROOT / "savedmodels/dqn_cartpole"),
+        tfl.DQN("CartPole-v1", seed=0),
+    )
+    agent.imitate(teacher.record(50, "CartPole-v1", 0), 10_000, verbose=0)
+    assert min(train(agent, 24_000, tfl.callbacks.Evaluate(every=6000))["eval/return"]) > 400

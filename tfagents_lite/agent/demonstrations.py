@@ -10,6 +10,7 @@ from tfagents_lite.agent.logs import Units
 from tfagents_lite.datasets.transitions import Transitions
 from tfagents_lite.experience import Experience, carrying, logged
 from tfagents_lite.experience.buffer import Buffer
+from tfagents_lite.heads import QValues
 from tfagents_lite.learning.learner import Learner, Penalty
 from tfagents_lite.ops.keys import stream_key
 from tfagents_lite.policies.actor import Actor
@@ -19,6 +20,8 @@ from tfagents_lite.state import State, Stored, prefixed
 _MOST_BYTES = 2**25
 # The cloning term's weight falls geometrically from the one to the other.
 _FIRST_WEIGHT, _LAST_WEIGHT = 10.0, 0.01
+# A Q-network is its own critic, and its first errors dwarf the gaps between its actions.
+_FOR_VALUES = 100.0
 
 
 class Demonstrations:
@@ -56,6 +59,7 @@ class Demonstrations:
         shown = logs.cloning_sampler(experience).draw(self._buffer, key).batch
         done = tf.cast(learner.steps - self._began, tf.float32) / learner.settings.cloning_steps
         weight = _FIRST_WEIGHT * tf.pow(_LAST_WEIGHT / _FIRST_WEIGHT, done)
+        weight *= _FOR_VALUES if isinstance(experience.policy.head, QValues) else 1.0
         return Penalty(
             experience.policy,
             lambda: logs.cloning_loss(experience, shown, self._units, False)[0],
