@@ -49,6 +49,16 @@ def test_dicts_read_the_same_by_row_by_column_and_as_a_table():
     assert len(found) == 1
 
 
+@pytest.mark.parametrize("names", [["a", "b"], ["next_a", "next_b"]])
+def test_the_next_table_may_have_another_order_or_other_names(names):
+    after = pd.DataFrame(walk()["next_observations"], columns=names)
+    tables = {
+        "observations": pd.DataFrame(walk()["observations"], columns=["a", "b"]),
+        "next_observations": after[["b", "a"]] if "a" in names else after,
+    }
+    assert fingerprint(walk() | tables) == fingerprint(walk())
+
+
 def changed(name, value):
     columns = walk()
     columns[name] = columns[name].tolist()

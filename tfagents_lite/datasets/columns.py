@@ -15,6 +15,12 @@ class Table(dict):
     """A DataFrame's columns: the keys of a Dict space, or side by side the entries of a Box."""
 
 
+def in_order_of(first: Any, second: Any) -> Any:
+    """`second`, with its columns in the order of `first` if they are tables of the same names."""
+    alike = isinstance(first, Table) and isinstance(second, Table) and first.keys() == second.keys()
+    return Table({key: second[key] for key in first}) if alike else second
+
+
 def blocks(count: int, row_bytes: int) -> Iterator[slice]:
     """Ranges of rows that are small enough to copy."""
     size = max(1, _BLOCK_BYTES // max(1, row_bytes))

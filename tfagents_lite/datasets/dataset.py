@@ -68,6 +68,9 @@ class Dataset:
             name: None if x is None and "mask" in name else columns.read(x, name, len(paid))
             for name, x in zip(_NESTED, given, strict=True)
         }
+        nested["next_observations"] = columns.in_order_of(
+            nested["observations"], nested["next_observations"]
+        )
         dataset = cls(
             rewards=paid,
             terminated=columns.flags(terminated, "terminated", len(paid)),
@@ -117,8 +120,12 @@ class Dataset:
         """The rows that do not follow from the one before: after an episode's end, or a gap."""
         broken = self.terminated | self.truncated
         seen = dict(columns.leaves(self.observations))
+        following = self.next_observations
+        tables = all(isinstance(x, columns.Table) for x in (self.observations, following))
+        if tables and len(following) == len(self.observations):  # Its names may differ.
+            following = dict(zip(self.observations, following.values(), strict=True))
         for path in seen:
-            after = columns.part_of(self.next_observations, path, slice(None), "next_observations")
+            after = columns.part_of(following, path, slice(None), "next_observations")
             before = seen[path]
             if before.size != after.size:
                 raise DataError(
