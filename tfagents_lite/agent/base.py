@@ -311,4 +311,5 @@ class BaseAgent(Playable):
 
     def __repr__(self) -> str:
         env = self._parts.envs.title or "no env"
-        return f"<{type(self).__name__} on {env}, {self.steps:,} steps>"
+        with tf.init_scope():  # AutoGraph's warnings ask for this while it traces.
+            return f"<{type(self).__name__} on {env}, {self.steps:,} steps>"
