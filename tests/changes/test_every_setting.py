@@ -212,12 +212,15 @@ def assert_matters_with_memory(checkpoint, kind, setting):
             load()
 
 
-def assert_matters_apart(name, setting):
+def assert_matters_apart(name, setting, path):
     env = functools.partial(March, actions_for(name))
-    first, log = small(name, env, run_eagerly=True, hidden_units=(4,)), tfl.record(None, env, 2, 0)
+    first, log = (
+        small(name, env, run_eagerly=True, normalize_observations=True),
+        tfl.record(None, env, 2, 0),
+    )
     if setting == "cloning_steps":
         first.imitate(log, 1, verbose=0)
-    agents = first, tfl.load(first.save("apart.tfl"), env, **{setting: APART[setting]})
+    agents = first, tfl.load(first.save(path), env, **{setting: APART[setting]})
     for agent in agents:
         agent.fit_offline(log, 2, verbose=0) if setting == "conservatism" else train(agent, 24)
     assert not same_weights(*agents), setting
@@ -237,7 +240,7 @@ def test_a_change_alters_what_the_agent_does_or_is_refused(name, trained, shortc
             continue
         if setting in APART:
             assert kind.declared_kind(setting) == Kind.FREE
-            assert_matters_apart(name, setting)
+            assert_matters_apart(name, setting, path.with_name("apart.tfl"))
             continue
         declared = Kind.FREE if setting == "seed" else kind.declared_kind(setting)
         assert declared is not None, f"declare {setting} as Free, Converted or Fixed"

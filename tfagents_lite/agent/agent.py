@@ -311,6 +311,9 @@ class Agent(BaseAgent):
         if updates == 1:
             logged(*tensors)
         else:
+            learner.penalized |= (
+                tf.executing_eagerly()
+            )  # It may be skipped, and then shows nothing.
             learner.placement.when(tf.equal((learner.updates + 1) % updates, 0), logged, *tensors)
 
 

@@ -47,7 +47,7 @@ class Learner:
         self.penalty: Callable[[Any], Penalty] | None = None
         """Given each update's batch. Programs must be dropped when it is set."""
         self._penalty: Penalty | None = None
-        self._penalized = False
+        self.penalized = False
         self.goals: Callable[[], Any] = lambda: None
         # The steps that callers have asked for, and the exploring actions that they have drawn.
         self.requested = self.draws = 0
@@ -90,10 +90,10 @@ class Learner:
             return {k: tf.cast(v, tf.float32) for k, v in results.items()}
 
         key = stream_key(self.seed, "update", self.updates)
-        self._penalty, self._penalized = self.penalty and self.penalty(batch), False
+        self._penalty, self.penalized = self.penalty and self.penalty(batch), False
         try:
             parts = self.placement.per_replica(logged, batch, key)
-            if self._penalty and self._penalty.policy.trainable_weights and not self._penalized:
+            if self._penalty and self._penalty.policy.trainable_weights and not self.penalized:
                 name = "conservatism" if self.offline else "cloning_steps"
                 raise UsageError(f"{name} needs train_step to update the policy with minimize.")
         finally:
@@ -110,10 +110,13 @@ class Learner:
 
     def extra_loss(self, parts: Sequence[Trainable]) -> Callable[[], tf.Tensor] | None:
         """The present update's penalty, if `parts` hold any of the policy's weights."""
-        penalty, held = self._penalty, set(map(id, trainable_weights(parts)))
-        if penalty is None or held.isdisjoint(map(id, penalty.policy.trainable_weights)):
+        penalty = self._penalty
+        if penalty is None:
             return None
-        self._penalized = True
+        held = {id(weight) for weight in trainable_weights(parts)}
+        if held.isdisjoint([id(weight) for weight in penalty.policy.trainable_weights]):
+            return None
+        self.penalized = True
 
         def weighted() -> tf.Tensor:
             loss = penalty.loss()
