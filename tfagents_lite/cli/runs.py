@@ -91,7 +91,12 @@ def open_env(plan: Plan) -> tuple[Any, EnvMaker]:
     return env, EnvMaker(env, settings.env_kwargs, Recipe.of(settings))
 
 
-def prepare(plan: Plan) -> Any:
+def _dataset(plan: Plan, known: Any = None) -> Any:
+    """The plan's data, if it has any. It is read unless already `known`."""
+    return data.read(plan.data) if plan.data and known is None else known
+
+
+def prepare(plan: Plan, dataset: Any = None) -> Any:
     """Check the settings and choose the threads, before TensorFlow starts. Returns any env."""
     env = None
     if plan.env:
@@ -99,7 +104,7 @@ def prepare(plan: Plan) -> Any:
         with contextlib.closing(maker):
             task = maker.task(1)
     else:
-        task = data.read(str(plan.data)).task()
+        task = _dataset(plan, dataset).task()
     settings, images = check_settings(plan), any(field.image_axes for field in task.inputs)
     set_threads(threads_for(settings.hidden_units, settings.rows_per_update(), images))
     if settings.device is None:
@@ -107,11 +112,11 @@ def prepare(plan: Plan) -> Any:
     return env
 
 
-def new_agent(plan: Plan) -> Any:
-    env, kind = prepare(plan), getattr(tfl, plan.agent)
+def new_agent(plan: Plan, dataset: Any = None) -> Any:
+    env, kind = prepare(plan, dataset), getattr(tfl, plan.agent)
     if env is not None:
         return kind(env, seed=plan.seed, **plan.settings)
-    task = data.read(str(plan.data)).task()
+    task = _dataset(plan, dataset).task()
     spaces = {"observation_space": task.env_space, "action_space": task.actions.space}
     return kind(seed=plan.seed, masked=task.masked, **spaces, **plan.settings)
 
@@ -158,11 +163,12 @@ def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
     """Returns the exit status."""
     if out is not None:
         _require_unused(out)
-    with new_agent(plan) as agent:
+    dataset = _dataset(plan)
+    with new_agent(plan, dataset) as agent:
         if plan.env:
             agent.evaluator().close()  # Fails now if the env cannot be copied.
         if plan.data:
-            _method(plan, agent, data.read(plan.data))(0, verbose=0)  # Or if the data is unfit.
+            _method(plan, agent, dataset)(0, verbose=0)  # Or if the data is unfit.
         if plan.sample and not agent.policy.head.stochastic:
             raise SettingsError(f"{plan.agent}'s policy is deterministic, so it cannot --sample.")
         out = out or new_folder(plan)
@@ -177,7 +183,7 @@ def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
             )
             write_plan(plan, out / SETTINGS)
             write_plan(plan, out / APPLIED)
-            return carry_out(plan, agent, out, verbose)
+            return carry_out(plan, agent, out, verbose, dataset=dataset)
 
 
 def steps_left(plan: Plan, agent: Any) -> int:
@@ -202,11 +208,16 @@ class _Accepted(Callback):
 
 
 def carry_out(
-    plan: Plan, agent: Any, run: Path, verbose: Any, accepted: Callable[[], None] = lambda: None
+    plan: Plan,
+    agent: Any,
+    run: Path,
+    verbose: Any,
+    accepted: Callable[[], None] = lambda: None,
+    dataset: Any = None,
 ) -> int:
     """Train for the steps that are left, if any, then score and export. Returns the exit status."""
     signals, steps = Signals(agent), steps_left(plan, agent)
-    dataset = data.read(plan.data) if plan.data else None
+    dataset = _dataset(plan, dataset)
     scoring: dict[str, Any] = {"deterministic": not plan.sample, "monitor": plan.best_by}
 
     def begin() -> None:
