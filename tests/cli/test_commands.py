@@ -85,7 +85,8 @@ def test_every_agent_trains_and_trains_further(name):
 def test_play_records_without_a_display(monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
     monkeypatch.delenv("WAYLAND_DISPLAY", raising=False)
-    run("play", CARTPOLE, "tf/CartPole-v1", "--max-steps=20")
+    # Seeded, since a GIF merges equal frames, and from some starts the pole barely moves.
+    run("play", CARTPOLE, "tf/CartPole-v1", "--max-steps=20", "--seed=1")
     assert Image.open("episode-1.gif").n_frames > 3
     run("play", CARTPOLE, "CartPole-v1", "--max-steps=20", "--out=e.mp4")
     assert imageio_ffmpeg.count_frames_and_secs("e.mp4")[0] == 20
