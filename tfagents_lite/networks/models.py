@@ -92,7 +92,7 @@ class Shadow(keras.Model):
         model = self._model()
         pairs = [(w, copy.value) for w, copy in zip(model.weights, self.copies, strict=True)]
         with keras.StatelessScope(pairs):
-            return model(inputs, training=False)
+            return model(inputs, training=training)
 
 
 def target_of(name: str, model: keras.Layer, recipe: Recipe, inputs: Any) -> keras.Layer:
