@@ -107,3 +107,9 @@ def test_folded_keys_differ_by_label_and_order():
     a, b = ops.fold_key(key, "a"), ops.fold_key(key, "b")
     keys = [key, a, b, ops.fold_key(a, "b"), ops.fold_key(b, "a")]
     assert len({float(ops.normal_like(tf.zeros(1), k)[0]) for k in keys}) == 5
+
+
+def test_projection_shares_mass_between_neighbours_and_keeps_it_at_the_ends(run):
+    values, chances = [[-9, 0, 0.5], [2, 2, 7]], [[0.2, 0.4, 0.4], [0.1, 0.2, 0.7]]
+    found = run(ops.project, values, chances, [-2, 0, 2])
+    assert found == pytest.approx(np.array([[0.2, 0.7, 0.1], [0, 0, 1]]))

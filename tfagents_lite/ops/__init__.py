@@ -1,6 +1,7 @@
 """Pure batched maths. Each function runs eagerly, in a graph and under XLA."""
 
 from tfagents_lite.ops.averages import moving_average
+from tfagents_lite.ops.distributions import project
 from tfagents_lite.ops.evolution import centered_ranks, pgpe_gradients
 from tfagents_lite.ops.keys import fold_key, normal_like
 from tfagents_lite.ops.returns import gae, n_step_return
@@ -17,6 +18,7 @@ __all__ = [
     "n_step_return",
     "normal_like",
     "pgpe_gradients",
+    "project",
     "q_target",
     "select",
 ]
