@@ -13,8 +13,13 @@ Normalization = Literal["batch", "renorm", "layer", "none"]
 serializable = keras.saving.register_keras_serializable("tfagents_lite")
 
 
-def _fan_in() -> keras.Initializer:
-    return keras.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
+def _kernel(initializer: keras.Initializer | None, unit_norm: bool) -> dict[str, Any]:
+    """The arguments of a `Dense` layer that say how its kernel starts, and how it may move."""
+    usual = keras.initializers.VarianceScaling(1.0 if unit_norm else 1 / 3, "fan_in", "uniform")
+    return {
+        "kernel_initializer": initializer or usual,
+        "kernel_constraint": keras.constraints.UnitNorm() if unit_norm else None,
+    }
 
 
 def _normalizers(kind: Normalization) -> list[keras.Layer]:
@@ -34,26 +39,35 @@ def _input_normalizers(kind: Normalization) -> list[keras.Layer]:
 
 
 def hidden_layers(
-    units: Sequence[int], activation: str, normalization: Normalization, orthogonal: bool = False
+    units: Sequence[int],
+    activation: str,
+    normalization: Normalization,
+    orthogonal: bool = False,
+    unit_norm: bool = False,
+    input_gain: float | None = None,
 ) -> list[keras.Layer]:
     """The layers of an `mlp` before its last."""
-    layers = []
+    layers: list[keras.Layer] = []
     for size in units:
-        start = keras.initializers.Orthogonal(math.sqrt(2)) if orthogonal else _fan_in()
+        start = keras.initializers.Orthogonal(math.sqrt(2)) if orthogonal else None
+        kernel = _kernel(start, unit_norm)
+        if input_gain is not None and not layers:
+            kernel["kernel_initializer"] = keras.initializers.VarianceScaling(input_gain**2)
+            kernel["bias_initializer"] = keras.initializers.RandomNormal(stddev=input_gain**0.5)
         if normalization == "none":
-            layers.append(keras.layers.Dense(size, activation, kernel_initializer=start))
+            layers.append(keras.layers.Dense(size, activation, **kernel))
             continue
         # Batch statistics would cancel a bias.
-        dense = keras.layers.Dense(
-            size, use_bias=normalization == "layer", kernel_initializer=start
-        )
+        dense = keras.layers.Dense(size, use_bias=normalization == "layer", **kernel)
         layers += [dense, *_normalizers(normalization), keras.layers.Activation(activation)]
     return layers
 
 
-def _output_layer(size: int, initializer: keras.Initializer | None) -> keras.Layer:
+def _output_layer(
+    size: int, initializer: keras.Initializer | None, unit_norm: bool = False
+) -> keras.Layer:
     # float32 even under mixed precision, since values and targets need the digits.
-    return keras.layers.Dense(size, kernel_initializer=initializer or _fan_in(), dtype="float32")
+    return keras.layers.Dense(size, dtype="float32", **_kernel(initializer, unit_norm))
 
 
 def mlp(
@@ -64,6 +78,8 @@ def mlp(
     normalization: Normalization = "none",
     output_initializer: keras.Initializer | None = None,
     orthogonal: bool = False,
+    unit_norm: bool = False,
+    input_gain: float | None = None,
 ) -> keras.Sequential:
     """A stack of dense layers that ends in `outputs` linear units.
 
@@ -75,12 +91,18 @@ def mlp(
             normalise the input.
         output_initializer: The last kernel's initializer.
         orthogonal: Start hidden kernels orthogonal, not uniform within 1/sqrt(inputs).
+        unit_norm: Rescale each unit's incoming weights to length 1 after every update. A last
+            layer with an `output_initializer` is left free.
+        input_gain: Start the first hidden layer with this gain and with random biases. Small
+            weights and no biases leave a tanh network nearly linear, which it is slow to unlearn.
     """
     return keras.Sequential(
         [
             *_input_normalizers(normalization),
-            *hidden_layers(hidden_units, activation, normalization, orthogonal),
-            _output_layer(outputs, output_initializer),
+            *hidden_layers(
+                hidden_units, activation, normalization, orthogonal, unit_norm, input_gain
+            ),
+            _output_layer(outputs, output_initializer, unit_norm and not output_initializer),
         ]
     )
 
@@ -119,12 +141,20 @@ def cnn(image_shape: Sequence[int], features: int | None = None) -> keras.Sequen
 
 
 def squashed_actor(
-    outputs: int, hidden_units: Sequence[int], activation: str, normalization: Normalization
+    outputs: int,
+    hidden_units: Sequence[int],
+    activation: str,
+    normalization: Normalization,
+    unit_norm: bool = False,
 ) -> keras.Sequential:
     """An `mlp` whose outputs start near zero, where a tanh after them is not saturated."""
-    small = keras.initializers.RandomUniform(-0.003, 0.003)
     return mlp(
-        outputs, hidden_units, activation, normalization=normalization, output_initializer=small
+        outputs,
+        hidden_units,
+        activation,
+        normalization=normalization,
+        output_initializer=keras.initializers.RandomUniform(-0.003, 0.003),
+        unit_norm=unit_norm,
     )
 
 
@@ -134,6 +164,7 @@ def action_critic(
     hidden_units: Sequence[int],
     activation: str,
     normalization: Normalization,
+    unit_norm: bool = False,
 ) -> keras.Model:
     """Q(features, action). The action joins the first layer without being normalised.
 
@@ -146,7 +177,8 @@ def action_critic(
     for layer in _input_normalizers(normalization):
         x = layer(x)
     x = keras.layers.Concatenate()([x, inputs[1]])
-    for layer in [*hidden_layers(hidden_units, activation, normalization), _output_layer(1, None)]:
+    hidden = hidden_layers(hidden_units, activation, normalization, unit_norm=unit_norm)
+    for layer in [*hidden, _output_layer(1, None)]:
         x = layer(x)
     return keras.Model(inputs, x)
 
