@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.errors import UsageError
@@ -38,10 +39,23 @@ class Exploration:
 
 
 class EpsilonGreedy(Exploration):
-    """Any legal action with chance `epsilon`, and always during the first `warmup_steps`."""
+    """Any legal action in the share `epsilon` of steps, and always during `warmup_steps`.
 
-    def __init__(self, epsilon: float | Schedule, warmup_steps: int = 0) -> None:
+    A random action is held for up to `longest_repeat` steps, n of them with a chance in
+    proportion to 1/n (after Dabney et al., 2021). Single ones would mostly cancel out.
+    """
+
+    def __init__(
+        self, epsilon: float | Schedule, warmup_steps: int = 0, longest_repeat: int = 1
+    ) -> None:
         self.epsilon, self.warmup_steps = epsilon, warmup_steps
+        self.longest_repeat = longest_repeat
+
+    def initial_state(self, head: Head, envs: int) -> Any:
+        """How many more steps the random scores are held, and those scores."""
+        if self.longest_repeat == 1 or not isinstance(head, QValues):
+            return ()
+        return tf.zeros((envs, 1)), tf.zeros((envs, head.count))
 
     def draw(self, head: Head, steps: tf.Tensor, key: tf.Tensor) -> Any:
         if not isinstance(head, QValues):
@@ -49,12 +63,22 @@ class EpsilonGreedy(Exploration):
         epsilon = tf.where(steps < self.warmup_steps, 1.0, value_at(self.epsilon, steps))
         uniform = tf.random.stateless_uniform([*steps.shape[:2], 1 + head.count], key)
         coin, scores = tf.split(uniform, [1, head.count], axis=-1)
-        return coin < epsilon, scores
+        if self.longest_repeat == 1:
+            return coin < epsilon, scores
+        at_least = np.cumsum(1 / np.arange(self.longest_repeat, 0, -1))
+        mean_length = float(self.longest_repeat / at_least[-1])
+        # Longer runs start less often, so that epsilon stays the share of random steps.
+        start = epsilon / (epsilon + mean_length * (1.0 - epsilon))
+        reached = coin < start * (at_least / at_least[-1]).astype(np.float32)
+        return tf.reduce_sum(tf.cast(reached, tf.float32), axis=-1, keepdims=True), scores
 
     def choose(
         self, head: Any, output: tf.Tensor, mask: tf.Tensor | None, state: Any, draws: Any
     ) -> tuple[tf.Tensor, Any]:
         at_random, scores = draws
+        if self.longest_repeat > 1:
+            left, scores = (tf.where(state[0] > 0, *x) for x in zip(state, draws, strict=True))
+            at_random, state = left > 0, (tf.maximum(left - 1.0, 0.0), scores)
         return head.greedy(tf.where(at_random, scores, head.q_values(output)), mask), state
 
     def gauges(self, steps: int) -> dict[str, float]:
@@ -65,6 +89,12 @@ class EpsilonGreedy(Exploration):
 def _uniform(normal: tf.Tensor) -> tf.Tensor:
     """Standard normal numbers as uniform ones from -1 to 1, which saves a second draw."""
     return tf.math.erf(normal * 0.5**0.5)
+
+
+def _drift(state: tf.Tensor, normal: tf.Tensor, theta: float) -> tf.Tensor:
+    """One step of Ornstein-Uhlenbeck noise, whose spread settles at that of `normal`."""
+    kept = 1.0 - theta
+    return kept * state + math.sqrt(1.0 - kept**2) * normal
 
 
 class ActionNoise(Exploration):
@@ -92,17 +122,30 @@ class ActionNoise(Exploration):
     ) -> tuple[tf.Tensor, Any]:
         warming_up, uniform, offset = draws
         if self.theta is not None:
-            kept = 1.0 - self.theta
-            offset = state = kept * state + math.sqrt(1.0 - kept**2) * offset
+            offset = state = _drift(state, offset, self.theta)
         action = tf.clip_by_value(head.best(output, mask) + offset, -1.0, 1.0)
         return tf.where(warming_up, uniform, action), state
 
 
 class Sampling(Exploration):
-    """A sample from a stochastic head, and uniform actions during `warmup_steps`."""
+    """A sample from a stochastic head, and uniform actions during `warmup_steps`.
 
-    def __init__(self, warmup_steps: int = 0) -> None:
-        self.warmup_steps = warmup_steps
+    With a `theta` below 1 the noise of a continuous head drifts, as in `ActionNoise`, which only
+    an algorithm that learns off-policy can bear. `None` chooses it by the action's size.
+    """
+
+    def __init__(self, warmup_steps: int = 0, theta: float | None = 1.0) -> None:
+        self.warmup_steps, self.theta = warmup_steps, theta
+
+    def _theta(self, head: Head) -> float:
+        # One motor needs a lasting push to get anywhere. Many of them would topple their body.
+        return min(0.05 * head.actions.size**2, 1.0) if self.theta is None else self.theta
+
+    def initial_state(self, head: Head, envs: int) -> Any:
+        if self._theta(head) == 1:
+            return ()
+        head.actions.require_continuous()
+        return tf.zeros((envs, head.actions.size))
 
     def draw(self, head: Head, steps: tf.Tensor, key: tf.Tensor) -> Any:
         if self.warmup_steps and head.actions.halves:
@@ -113,9 +156,11 @@ class Sampling(Exploration):
     def choose(
         self, head: Head, output: tf.Tensor, mask: tf.Tensor | None, state: Any, draws: Any
     ) -> tuple[tf.Tensor, Any]:
+        noise, warming_up = draws[0], draws[-1]
+        if (theta := self._theta(head)) < 1:
+            noise = state = _drift(state, noise, theta)
         if not self.warmup_steps:
-            return head.sample(output, mask, draws[0]), state
-        noise, warming_up = draws
+            return head.sample(output, mask, noise), state
         if head.actions.discrete:
             return head.sample(tf.where(warming_up, 0.0, output), mask, noise), state
         return tf.where(warming_up, _uniform(noise), head.sample(output, mask, noise)), state
