@@ -73,6 +73,7 @@ def test_an_episode_that_cannot_be_replayed_is_dropped_with_one_warning(cause):
     agent = tfl.load(agent.save("agent.tfl"), drifting)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "DQN made no update")
         train(agent, 8), train(agent, 8)
     assert [cause in str(w.message) for w in caught if w.category is UserWarning] == [True]
     drawn = replayed(agent, n_step=3)

@@ -1,5 +1,6 @@
 """What `fit`, `imitate` and `fit_offline` each give the one loop of epochs."""
 
+import warnings
 from collections.abc import Sequence
 
 from tfagents_lite.agent.offline import Lesson
@@ -14,6 +15,7 @@ class Online:
     def __init__(self, parts: Parts, steps: int) -> None:
         self._parts, self._offset = parts, parts.agent.offline_updates
         self.last = self._offset + parts.learner.requested + steps
+        self._before = parts.agent.steps, parts.agent.updates
 
     @property
     def warmup(self) -> int:
@@ -39,7 +41,17 @@ class Online:
         return self._parts.trainer.gauges(self._parts.agent.steps)
 
     def finish(self) -> None:
-        self._parts.agent.use_averages()
+        agent, (steps, updates) = self._parts.agent, self._before
+        agent.use_averages()
+        if agent.steps > steps and agent.updates == updates and not agent.stop_training:
+            warmup = self._parts.experience.warmup_steps
+            cause = f": its first comes after warmup_steps={warmup:,}" if warmup else ""
+            warnings.warn(
+                f"{type(agent).__name__} made no update in these {agent.steps - steps:,} steps, "
+                f"so it has learnt nothing from them yet{cause}. Train for longer"
+                f"{', or lower that' if warmup else ''}.",
+                stacklevel=5,
+            )
 
 
 class FromData:
