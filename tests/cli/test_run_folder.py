@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import tfagents_lite as tfl
-from tests.helpers.commands import SMALL, run
+from tests.helpers.commands import SMALL, JobsHere, run
 from tfagents_lite.cli.progress_file import read_history
 
 ENV = """
@@ -40,10 +40,7 @@ def test_env_kwargs_come_back_as_they_went_in():
 
 
 def test_a_sweep_hands_its_runs_the_env_kwargs_as_typed(monkeypatch):
-    def run_here(jobs):
-        return sum(run(*command[3:]) for command in jobs.values())
-
-    monkeypatch.setattr("tfagents_lite.cli.sweeps._run_all", run_here)
+    monkeypatch.setattr("tfagents_lite.cli.sweeps.RayJobs", JobsHere)
     shared = ["--set=env_kwargs.start=2020-01-01", "--set=jit_compile=false", "--steps=40"]
     grid = ["--seeds=0", "--grid=env_kwargs.limit=inf", "--set=eval_episodes=1"]
     assert run("sweep", "a2c", "mine.py:make", *shared, *grid) == 0

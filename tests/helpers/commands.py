@@ -1,5 +1,6 @@
 """The command line, in this process or in one of its own."""
 
+import importlib
 import subprocess
 import sys
 import time
@@ -30,3 +31,23 @@ def wait_for(pattern, process):
     while not any(Path().glob(pattern)):
         assert process.poll() is None, process.stdout.read()
         time.sleep(0.01)
+
+
+class JobsHere:
+    """Stands in for processes and for Ray, and runs each job in this process as it starts."""
+
+    slots = 1
+
+    def __init__(self, slots):
+        self.ended = {}
+
+    def start(self, arguments, log):
+        program = importlib.import_module(arguments[0]).app if "." in arguments[0] else app
+        self.ended[log] = not program(arguments[1:], standalone_mode=False)
+
+    def wait(self, timeout=None):
+        ended, self.ended = self.ended, {}
+        return ended
+
+    def close(self):
+        pass

@@ -19,7 +19,8 @@ from tfagents_lite.cli.assignments import (
 from tfagents_lite.errors import FormatError, NotFoundError, SettingsError
 from tfagents_lite.values import read_float
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_VERSIONS = {str(number): number for number in range(1, FORMAT_VERSION + 1)}
 MAX_BYTES = 64 * 1024
 MAX_LINES = 500
 # TOML has no null, so a record spells one of env_kwargs that is None this way.
@@ -102,7 +103,8 @@ class Config:
         self.values.pop("versions", None)
         self.is_record = "format_version" in self.values
         version = self.values.pop("format_version", FORMAT_VERSION)
-        if str(version).strip() not in (str(FORMAT_VERSION), f"{FORMAT_VERSION}.0"):
+        self.version = _VERSIONS.get(str(version).strip().removesuffix(".0"), 0)
+        if not self.version:
             raise FormatError(
                 f"{self.where('format_version')}: the format is {version!r}, and this release "
                 f"reads up to {FORMAT_VERSION}. If the file is newer, upgrade tfagents_lite."

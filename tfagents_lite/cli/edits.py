@@ -15,7 +15,7 @@ from tfagents_lite.cli import runs
 from tfagents_lite.cli.plan import RUN_KEYS, Plan
 from tfagents_lite.envs.maker import canonical_id
 from tfagents_lite.errors import Error, SettingsError
-from tfagents_lite.loading import ADDED_SETTINGS
+from tfagents_lite.releases import ADDED_SETTINGS
 
 
 def _newest_manifest(run: Path) -> Manifest | None:

@@ -16,6 +16,7 @@ from tfagents_lite.cli.config import FORMAT_VERSION, NONE, Config
 from tfagents_lite.cli.envs import names_code
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.files import atomic_write
+from tfagents_lite.releases import format_1_defaults
 from tfagents_lite.values import parse_number, whole_number
 
 _DEFAULT_STEPS = 100_000
@@ -105,21 +106,32 @@ class Plan:
     imitate: bool = False
     info_keys: list[str] = dataclasses.field(default_factory=list)
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
-    # Not recorded: whether a preset was used, and the file and line that each value came from.
+    # Says which release's defaults a record of this plan implies.
+    format_version: int = FORMAT_VERSION
+    # Not recorded: whether a preset was used, what the user named, and where in which file.
     preset: bool = False
+    given: frozenset[str] = frozenset()
     sources: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def gather(cls, config: Config | None, given: Mapping[str, Any], use_preset: bool) -> "Plan":
-        """`given` wins over the file, and the file over the preset."""
+    def gather(
+        cls,
+        config: Config | None,
+        given: Mapping[str, Any],
+        use_preset: bool,
+        resuming: bool = False,
+    ) -> "Plan":
+        """`given` wins over the file, and the file over the preset.
+
+        When `resuming`, a setting that the file leaves out is the checkpoint's to decide.
+        """
         stored = dict(config.values) if config else {}
         recorded = config is not None and config.is_record
         if recorded and stored.get("stop_at") == math.inf:
             del stored["stop_at"]  # An earlier release recorded this for "never".
         sources = {name: config.where(name) for name in stored if config and name not in given}
         settings = {**stored, **given}
-        if recorded:  # A record that lacks it is from a release that had no other way.
-            settings.setdefault("env_thread", "caller")
+        named = frozenset(settings)
         for name in TABLES:
             if all(isinstance(x.get(name), dict) for x in (stored, given)):
                 settings[name] = stored[name] | given[name]
@@ -136,12 +148,16 @@ class Plan:
             raise SettingsError(
                 "Name an agent and an env, as in: tfagents-lite train dqn CartPole-v1"
             )
+        if config is not None and config.version == 1:
+            settings = format_1_defaults(run["agent"], settings, resuming) | settings
         # Presets are tuned for learning from the env.
         use_preset = use_preset and not recorded and not run.get("data")
         preset = presets.lookup(run["agent"], run["env"]) if use_preset else None
         if preset is not None:
             run, settings = preset.run | run, preset.with_overrides(settings)
-        plan = cls(**run, settings=settings, preset=preset is not None, sources=sources)
+        plan = cls(
+            **run, settings=settings, preset=preset is not None, given=named, sources=sources
+        )
         if "imitate" in sources and "data" in given:
             plan.imitate &= plan.data is not None
         plan.require_agreement()
@@ -182,7 +198,7 @@ class Plan:
         run = {name: value for name, value in run.items() if value not in (None, "")}
         settings = {name: "none" if x is None else x for name, x in self.settings.items()}
         record = {
-            "format_version": FORMAT_VERSION,
+            "format_version": self.format_version,
             **run,
             "settings": _spell_none(settings),
             "versions": dict(versions),
@@ -195,6 +211,5 @@ class Plan:
             file.write(content)
 
 
-RUN_KEYS = [
-    f.name for f in dataclasses.fields(Plan) if f.name not in ("settings", "preset", "sources")
-]
+_NOT_RUN_KEYS = ("settings", "format_version", "preset", "given", "sources")
+RUN_KEYS = [field.name for field in dataclasses.fields(Plan) if field.name not in _NOT_RUN_KEYS]

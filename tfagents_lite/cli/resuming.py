@@ -48,7 +48,7 @@ def _read(run: Path, given: Mapping[str, Any]) -> tuple[Plan, Plan]:
             f"{runs.resume_command(run, plan)}"
         )
     last = run / (runs.APPLIED if (run / runs.APPLIED).is_file() else runs.SETTINGS)
-    return Plan.gather(Config(last), {}, use_preset=False), plan
+    return Plan.gather(Config(last), {}, use_preset=False, resuming=True), plan
 
 
 def _new_changes(before: Plan, plan: Plan, agent: Any, known: int | None) -> list[Change]:

@@ -47,7 +47,7 @@ def read_plan(run: Path, /, **given: Any) -> Plan:
     for name in TABLES:
         if name in given and not isinstance(given[name], Patch):
             config.values.pop(name, None)
-    return Plan.gather(config, given, use_preset=False)
+    return Plan.gather(config, given, use_preset=False, resuming=True)
 
 
 def write_plan(plan: Plan, path: Path) -> None:
@@ -63,7 +63,7 @@ def as_built(plan: Plan, agent: Any) -> Plan:
     return dataclasses.replace(plan, seed=agent.seed, settings=settings, data=name)
 
 
-def _quoted(path: Path) -> str:
+def quoted(path: Path) -> str:
     return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
 
 
@@ -71,7 +71,7 @@ def resume_command(run: Path, plan: Plan) -> str:
     again = ["--env", plan.env] * names_code(plan.env) + wrapper_flags(
         plan.settings.get("wrappers")
     )
-    return " ".join(["tfagents-lite resume", _quoted(run), *map(shlex.quote, again)])
+    return " ".join(["tfagents-lite resume", quoted(run), *map(shlex.quote, again)])
 
 
 def check_settings(plan: Plan) -> Any:
@@ -159,18 +159,22 @@ def new_folder(plan: Plan, kind: str = "") -> Path:
     raise StorageError("Cannot make the folder runs. Choose one with --out.")
 
 
+def require_scorable(plan: Plan, agent: Any) -> None:
+    if plan.env:
+        agent.evaluator().close()  # Fails now if the env cannot be copied.
+    if plan.sample and not agent.policy.head.stochastic:
+        raise SettingsError(f"{plan.agent}'s policy is deterministic, so it cannot --sample.")
+
+
 def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
     """Returns the exit status."""
     if out is not None:
         _require_unused(out)
     dataset = _dataset(plan)
     with new_agent(plan, dataset) as agent:
-        if plan.env:
-            agent.evaluator().close()  # Fails now if the env cannot be copied.
+        require_scorable(plan, agent)
         if plan.data:
-            _method(plan, agent, dataset)(0, verbose=0)  # Or if the data is unfit.
-        if plan.sample and not agent.policy.head.stochastic:
-            raise SettingsError(f"{plan.agent}'s policy is deterministic, so it cannot --sample.")
+            _method(plan, agent, dataset)(0, verbose=0)  # Fails now if the data is unfit.
         out = out or new_folder(plan)
         with lock_folder(out):
             _require_unused(out)
@@ -249,7 +253,7 @@ def carry_out(
         command = resume_command(run, plan)
         print(f"Stopped and saved at step {agent.timeline_step:,}. Continue with: {command}")
         return 128 + signals.received
-    print(f"See its curves with: tensorboard --logdir {_quoted(run)}")
+    print(f"See its curves with: tensorboard --logdir {quoted(run)}")
     return 0
 
 
@@ -291,6 +295,6 @@ def _export_best(plan: Plan, agent: Any, run: Path) -> dict[str, Any]:
         print(
             f"The training after step {changed:,} found nothing better, so this export is still "
             "the old policy. To publish the latest one instead: tfagents-lite export "
-            f"{_quoted(run)} {_quoted(run / 'savedmodel')} --last"
+            f"{quoted(run)} {quoted(run / 'savedmodel')} --last"
         )
     return {"mean_return": score.mean_return, "steps": steps}

@@ -1,0 +1,107 @@
+"""Training several plans on several seeds, and comparing their scores."""
+
+import csv
+import hashlib
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tfagents_lite.cli import runs
+from tfagents_lite.cli.envs import wrapper_flags
+from tfagents_lite.cli.jobs import Jobs, run_all
+from tfagents_lite.cli.plan import Plan
+from tfagents_lite.cli.progress_file import read_history
+from tfagents_lite.files import atomic_write
+from tfagents_lite.reporting.plotting import plot
+from tfagents_lite.reporting.progress import score_text
+from tfagents_lite.reporting.statistics import Summary, summarize
+
+PLAN = "plan.toml"
+
+
+def write_table(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    with atomic_write(path) as file:
+        file.write(text.getvalue().encode())
+
+
+def _folder_name(label: str) -> str:
+    safe = re.sub(r"[^\w.=+-]+", "_", label).strip("._")[:80]
+    return (
+        f"{safe}-{hashlib.blake2b(label.encode(), digest_size=3).hexdigest()}" if label else "base"
+    )
+
+
+def _arguments(plan: Plan, folder: Path, seed: int) -> list[str]:
+    run, wrappers = folder / f"seed-{seed}", wrapper_flags(plan.settings.get("wrappers"))
+    if (run / runs.SETTINGS).exists():
+        return ["tfagents_lite", "resume", str(run), f"--env={plan.env}", *wrappers]
+    options = [f"--config={folder / PLAN}", f"--seed={seed}", f"--out={run}", *wrappers]
+    return ["tfagents_lite", "train", *options, "--", plan.agent, plan.env]
+
+
+class Comparison:
+    """A folder under `out` for each label's plan, with a run in it for each seed."""
+
+    def __init__(self, plans: Mapping[str, Plan], seeds: Sequence[int], out: Path) -> None:
+        self._seeds, self._folders = seeds, {label: out / _folder_name(label) for label in plans}
+        for label, folder in self._folders.items():
+            plans[label].write(folder / PLAN, {})
+        self.todo = {
+            folder / f"seed-{seed}.log": _arguments(plans[label], folder, seed)
+            for (label, folder), seed in itertools.product(self._folders.items(), seeds)
+            if not (folder / f"seed-{seed}" / runs.RESULT).exists()
+        }
+
+    def train(self, jobs: Jobs) -> bool:
+        """Do the runs that are not complete. Returns whether all of them succeeded."""
+        failures = 0
+        for count, (log, succeeded) in enumerate(run_all(jobs, self.todo), 1):
+            failures += not succeeded
+            status = "done" if succeeded else f"failed; see {log}"
+            print(f"[{count}/{len(self.todo)}] {log.parent.name}/{log.stem} {status}", flush=True)
+        return not failures
+
+    def report(self, out: Path, title: str) -> dict[str, Summary]:
+        """Print a table, and write `results.csv` and `curves.png`. Returns each label's scores."""
+        done = {
+            label or title: complete
+            for label, folder in self._folders.items()
+            if (complete := self._complete(folder))
+        }
+        found = {label: summarize(list(map(_score, x))) for label, x in done.items()}
+        header = ["settings", "seeds", "median", "interquartile mean", "95% low", "95% high"]
+        order = sorted(found, key=lambda label: -found[label].interquartile_mean)
+        table = Table(
+            title=Text(title), caption="Scores of each run's best policy, on fresh episodes."
+        )
+        table.add_column(header[0])
+        for name in header[1:]:
+            table.add_column(name, justify="right")
+        for label in order:
+            shown = Text(label.replace(" ", "\n") if label != title else label)
+            table.add_row(shown, str(len(done[label])), *map(score_text, found[label]))
+        Console(width=10_000).print(table)  # A narrow one would break a value in two.
+        write_table(out / "results.csv", [header, *([x, len(done[x]), *found[x]] for x in order)])
+        if done:
+            plot(
+                {label: list(map(read_history, x)) for label, x in done.items()}, out / "curves.png"
+            )
+        return found
+
+    def _complete(self, folder: Path) -> list[Path]:
+        found = (folder / f"seed-{seed}" for seed in self._seeds)
+        return [run for run in found if (run / runs.RESULT).exists()]
+
+
+def _score(run: Path) -> float:
+    return float(json.loads((run / runs.RESULT).read_text("utf-8"))["mean_return"])
