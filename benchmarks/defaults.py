@@ -7,6 +7,7 @@ AGENTS_OF_PAGE = {
     "agents/dqn.md": ["DQN"],
     "agents/a2c-ppo.md": ["A2C", "PPO"],
     "agents/ddpg-td3-sac.md": ["DDPG", "TD3", "SAC"],
+    "agents/xqc.md": ["XQC"],
     "agents/pgpe.md": ["PGPE"],
 }
 

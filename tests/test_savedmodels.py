@@ -17,6 +17,7 @@ SHIPPED = {
     "ppo_lunarlander": ("LunarLander-v3", 20, 200),
     "sac_halfcheetah": ("HalfCheetah-v5", 3, 5000),
     "td3_pendulum": ("Pendulum-v1", 40, -200),
+    "xqc_pendulum": ("Pendulum-v1", 40, -200),
 }
 
 

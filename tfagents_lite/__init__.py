@@ -32,7 +32,7 @@ if _TYPE_CHECKING:
     from tfagents_lite.running.collecting import record
     from tfagents_lite.running.player import Player
     from tfagents_lite.serving.client import load_policy
-    from tfagents_lite.typed import A2C, DDPG, DQN, PGPE, PPO, SAC, TD3
+    from tfagents_lite.typed import A2C, DDPG, DQN, PGPE, PPO, SAC, TD3, XQC
 
 __version__ = _VERSION
 __all__ = [
@@ -43,6 +43,7 @@ __all__ = [
     "PPO",
     "SAC",
     "TD3",
+    "XQC",
     "Agent",
     "Dataset",
     "Error",

@@ -16,34 +16,20 @@ from tfagents_lite.agent.agent import Agent
 from tfagents_lite.agent.changes import Request
 from tfagents_lite.agent.envs import StoredEnv
 from tfagents_lite.agent.parts import Parts
-from tfagents_lite.algorithms import a2c, ddpg, dqn, pgpe, ppo, sac, td3
+from tfagents_lite.algorithms import a2c, ddpg, dqn, pgpe, ppo, sac, td3, xqc
 from tfagents_lite.checkpoints.archive import Archive, DamagedError, checkpoints_in
 from tfagents_lite.checkpoints.manifest import Manifest
 from tfagents_lite.checkpoints.settings import decode_settings, encode_settings
 from tfagents_lite.envs.maker import canonical_id
 from tfagents_lite.errors import Error, FormatError, NotFoundError, SettingsError
 from tfagents_lite.networks.models import seeded
+from tfagents_lite.releases import ADDED_SETTINGS
 from tfagents_lite.spaces.task import Task
 from tfagents_lite.state import MisfitError
 
 _BUILT_IN = {
     f"tfagents_lite>{kind.__name__}": kind
-    for kind in (a2c.A2C, ddpg.DDPG, dqn.DQN, pgpe.PGPE, ppo.PPO, sac.SAC, td3.TD3)
-}
-# For a file that lacks a setting, the value that behaves as its release did.
-ADDED_SETTINGS: dict[str, Any] = {
-    "env_thread": "caller",
-    "wrappers": [],
-    "reset_options": None,
-    "observation_keys": None,
-    "memory": None,
-    "memory_units": None,
-    "memory_inputs": (),
-    "sequence_length": None,
-    "burn_in": None,
-    "hindsight": 0,
-    "conservatism": 0.4,
-    "cloning_steps": 50_000,
+    for kind in (a2c.A2C, ddpg.DDPG, dqn.DQN, pgpe.PGPE, ppo.PPO, sac.SAC, td3.TD3, xqc.XQC)
 }
 # Room for the slots of a new optimizer, and for models that are built twice.
 _ALLOWED_PER_BYTE, _LEAST_ALLOWED = 16, 32 * 2**20

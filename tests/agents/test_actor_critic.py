@@ -47,10 +47,15 @@ def test_targets_average_the_statistics_too():
 @pytest.mark.parametrize("name", CONTINUOUS)
 def test_with_tau_zero_training_leaves_the_targets_alone(name):
     agent = primed(name, tau=0, normalization="batch")
-    before = agent.target_critic.get_weights()
+
+    def weights(critic):
+        # XQC's targets run in training mode, which moves statistics that they never use.
+        return [x.numpy() for x in (critic.trainable_weights if name == "XQC" else critic.weights)]
+
+    before = weights(agent.target_critic)
     agent.update(), agent.update()
-    assert all(map(np.array_equal, before, agent.target_critic.get_weights()))
-    assert not all(map(np.array_equal, before, agent.critic.get_weights()))
+    assert all(map(np.array_equal, before, weights(agent.target_critic)))
+    assert not all(map(np.array_equal, before, weights(agent.critic)))
 
 
 def test_acting_depends_on_no_other_row_and_changes_nothing():

@@ -12,6 +12,7 @@ import tensorflow as tf
 import tfagents_lite as tfl
 from tests.helpers.agents import (
     ALL,
+    CONTINUOUS,
     GRADIENT,
     XLA,
     python,
@@ -205,3 +206,14 @@ def test_another_keras_backend_gets_one_clear_error():
     done = python("-c", "import tfagents_lite as t; t.DQN", check=False, KERAS_BACKEND="jax")
     assert "Set KERAS_BACKEND=tensorflow" in done.stderr.splitlines()[-1]
     assert done.stderr.count("Traceback") == 1
+
+
+@pytest.mark.parametrize("name", ["DQN", *CONTINUOUS])
+def test_a_fit_that_makes_no_update_says_so(name, recwarn):
+    agent = small(name, run_eagerly=True)
+    train(agent, 0)
+    with pytest.warns(UserWarning, match="no update in these 8 steps.*warmup_steps=16") as caught:
+        agent.fit(8, verbose=0)
+    assert caught[0].filename == __file__
+    train(agent, 8)
+    assert [x for x in recwarn if "no update" in str(x.message)] == []

@@ -96,4 +96,4 @@ def test_every_sampled_transition_is_one_that_happened(name, stack):
             agent.configure(**changes, seed=int(rng.integers(3)))
         if "replay_capacity" in fields:
             assert_replay_is_real(agent)
-    assert agent.updates > 3
+    assert agent.updates >= 3

@@ -39,10 +39,12 @@ def test_every_gradient_agent_clones_a_rule_without_an_env(name):
     space = spaces.Box(0, 6, (1,)) if name in CONTINUOUS else spaces.Discrete(2, start=5)
     log, task = bandit(space, rule, lambda x, action: x)
     agent = quick(name, **task)
-    held_out = agent.imitate(log, 400, verbose=0, steps_per_epoch=20).history["loss/held_out"]
+    # Batch-norm's moving statistics take longer to settle than the weights.
+    updates = 800 if name == "XQC" else 400
+    held_out = agent.imitate(log, updates, verbose=0, steps_per_epoch=20).history["loss/held_out"]
     assert held_out[-1] < held_out[0]
     np.testing.assert_allclose(agent.predict(SEEN)["action"].ravel(), rule(SEEN[:, 0]), atol=0.3)
-    assert (agent.steps, agent.offline_updates) == (0, 400)
+    assert (agent.steps, agent.offline_updates) == (0, updates)
 
 
 def test_a_clone_with_memory_recalls_a_cue():

@@ -14,7 +14,7 @@ from tfagents_lite.agent.saving import snapshot
 from tfagents_lite.state import as_array
 
 ROOT = Path(__file__).parents[2]
-CONTINUOUS = ["DDPG", "TD3", "SAC"]
+CONTINUOUS = ["DDPG", "TD3", "SAC", "XQC"]
 GRADIENT = ["DQN", "A2C", "PPO", *CONTINUOUS]
 ALL = [*GRADIENT, "PGPE"]
 XLA = {"jit_compile": True}

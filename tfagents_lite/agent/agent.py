@@ -322,7 +322,7 @@ def _replay_of(parts: Parts, method: str) -> Replay:
     if not isinstance(experience, Replay):
         raise UsageError(
             f"{type(agent).__name__} has no replay, so it cannot {method}. "
-            "Use imitate, or DQN, DDPG, TD3 or SAC."
+            "Use imitate, or DQN, DDPG, TD3, SAC or XQC."
         )
     return experience
 

@@ -33,7 +33,12 @@ class DDPG(Agent):
     def build(self) -> None:
         settings, head = self.settings, heads.Squashed(self.action_space)
         self.encoder = self.make_encoder()
-        body = (settings.hidden_units, settings.activation, settings.normalization)
+        body = (
+            settings.hidden_units,
+            settings.activation,
+            settings.normalization,
+            settings.unit_norm,
+        )
         actor = partial(networks.squashed_actor, head.size, *body)
         critic = partial(networks.action_critic, self.feature_size, head.size, *body)
         self.actor = self.make_network("actor", actor, head)

@@ -81,7 +81,7 @@ def _agents_for(task: Task) -> list[str]:
         agents += ["DQN"]
     with contextlib.suppress(SpaceError):
         task.actions.require_bounded()
-        agents += ["DDPG", "TD3", "SAC"]
+        agents += ["DDPG", "TD3", "SAC", "XQC"]
     return [*agents, "A2C", "PPO", "PGPE"]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tfagents_lite.errors import SettingsError
 
-AGENTS = ("DQN", "A2C", "DDPG", "PGPE", "TD3", "SAC", "PPO")
+AGENTS = ("DQN", "A2C", "DDPG", "PGPE", "TD3", "SAC", "PPO", "XQC")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -101,6 +101,7 @@ class ActorCriticSettings(ReplaySettings):
 
     hidden_units: Fixed[Sizes] = (128, 128)
     normalization: Fixed[Normalization] = "none"
+    unit_norm: Fixed[Flag] = False
     actor: Fixed[Model] = None
     critic: Fixed[Model] = None
     critic_learning_rate: Free[Rate | None] = None

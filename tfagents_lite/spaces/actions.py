@@ -105,7 +105,7 @@ class Actions:
         if not self.discrete:
             raise UnfitActionsError(
                 f"needs discrete actions, but the action space is {self.space}. "
-                "Use DDPG, TD3, SAC, A2C or PPO for continuous ones."
+                "Use DDPG, TD3, SAC, XQC, A2C or PPO for continuous ones."
             )
 
     def require_joint(self) -> None:
