@@ -43,12 +43,15 @@ def our_settings(w: Workload) -> dict[str, Any]:
         settings |= {"memory": "lstm", "memory_units": w.lstm_units, "sequence_length": w.rollout}
     extra = {
         "DQN": {
+            "activation": "relu",
+            "longest_repeat": 1,
             "double": False,
             "dueling": False,
             "tau": 1,
             "target_update_steps": TARGET_UPDATE_STEPS,
         },
         "DDPG": {"normalization": "none"},
+        "SAC": {"normalization": "none", "unit_norm": False},
         "A2C": {"optimizer": "rmsprop"},
         "PPO": {"batch_size": w.batch, "passes": 10},
     }

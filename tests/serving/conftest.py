@@ -15,6 +15,6 @@ def masked(tmp_path_factory):
     """A DQN with Dict inputs, a normaliser and masks; its env; and its export."""
     parts = {"Arm angle": spaces.Box(990, 1010, (2,)), "gear": spaces.Discrete(3, start=1)}
     env = functools.partial(Random, spaces.Dict(parts), spaces.Discrete(3, start=-1), "info")
-    agent = small("DQN", env, normalize_observations=True)
+    agent = small("DQN", env, activation="relu", normalize_observations=True)
     train(agent, 100)
     return agent, env, agent.export(tmp_path_factory.mktemp("masked"))

@@ -12,6 +12,7 @@ from tfagents_lite.experience import Replay, ReplayBatch
 from tfagents_lite.exploration import EpsilonGreedy
 from tfagents_lite.schedules import Linear
 from tfagents_lite.settings import (
+    Activation,
     Converted,
     Count,
     Fixed,
@@ -34,6 +35,7 @@ class DQN(Agent):
         default_follows: ClassVar = {"target_update_steps": "tau"}
 
         hidden_units: Fixed[Sizes] = (128, 128)
+        activation: Fixed[Activation] = "tanh"
         rollout_length: Free[Count] = 2
         max_gradient_norm: Free[Positive | None] = 10.0
         normalize_observations: Fixed[Flag] = True
@@ -42,6 +44,7 @@ class DQN(Agent):
         dueling: Fixed[Flag] = False
         loss: Free[Annotated[Literal["huber", "squared"], Word]] = "squared"
         epsilon: Free[ScheduledFraction] = Linear(1.0, 0.02, 10_000)
+        longest_repeat: Free[Annotated[Count, pydantic.Field(le=1000)]] = 40
         q_network: Fixed[Model] = None
         target_network: Converted[Flag] = True
         target_update_steps: Free[Count] = 250
@@ -72,7 +75,9 @@ class DQN(Agent):
             self.target_q_network = self.make_target(self.q_network)
         self.schedule_targets(settings.tau, every_steps=settings.target_update_steps)
         self.policy = self.make_policy(self.encoder, self.q_network, head)
-        self.exploration = EpsilonGreedy(settings.epsilon, settings.warmup_steps)
+        self.exploration = EpsilonGreedy(
+            settings.epsilon, settings.warmup_steps, settings.longest_repeat
+        )
         self.experience = Replay()
         self.optimizer = self.make_optimizer([self.encoder, self.q_network])
 
