@@ -1,7 +1,9 @@
 """Tasks whose right answers are known, for every agent."""
 
 import functools
+import itertools
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -18,6 +20,7 @@ QUICK = {
     "DDPG": {"tau": 0.2},
     "TD3": {"tau": 0.4},
     "SAC": {"tau": 0.2, "temperature": 1e-4, "learn_temperature": False},
+    "XQC": {"tau": 0.2, "temperature": 1e-6, "target_entropy": -50},
 }
 
 
@@ -67,3 +70,26 @@ def test_huge_noise_stays_in_bounds_and_replay_holds_what_was_done():
     drawn = replayed(agent)
     assert {0, 10} <= {action[0] for action in env.actions}
     assert 5 + 5 * drawn.action[:, 0] == pytest.approx(drawn.reward, abs=1e-5)
+
+
+class Echo(gymnasium.Env):
+    """Pays 1 for repeating the four bits that it shows."""
+
+    observation_space = action_space = spaces.MultiBinary(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.bits = self.np_random.integers(0, 2, 4, np.int8)
+        return self.bits, {}
+
+    def step(self, action):
+        right = float(np.array_equal(action, self.bits))
+        return self.reset()[0], right, False, False, {}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a2cs_defaults_learn_to_echo_bits_in_a_short_run(seed):
+    agent = tfl.A2C(Echo, seed=seed, gamma=0.4)
+    train(agent, 3000)
+    every = np.int8(list(itertools.product([0, 1], repeat=4)))
+    assert (agent.predict(every)["action"] == every).all(axis=1).mean() > 0.9

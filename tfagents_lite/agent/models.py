@@ -1,5 +1,6 @@
 """Making an agent's networks from its settings, and making them only once under `configure`."""
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -46,7 +47,9 @@ class ModelMaker:
 
     def encoder(self, trunk: Recipe | None) -> keras.Layer:
         example = self.preprocessor.apply(self.preprocessor.task.zeros(3))
-        encoder = self.network("encoder", self.preprocessor.default_encoder, example)
+        centered = self._settings.is_built_in("center_binary") and self._settings.center_binary
+        default = functools.partial(self.preprocessor.default_encoder, centered)
+        encoder = self.network("encoder", default, example)
         if trunk is not None:
             first, features = encoder, encoder(example, training=False)
             encoder = self.once(

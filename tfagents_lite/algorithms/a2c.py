@@ -1,7 +1,7 @@
 """Advantage actor-critic (Mnih et al., 2016), in its synchronous form."""
 
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
@@ -46,6 +46,8 @@ class A2C(Agent):
         normalize_advantages: Free[Flag] = False
         initial_stddev: Converted[Positive] = 1.0
         shared_trunk: Fixed[Flag] = False
+        input_gain: Fixed[Positive | None] = 1.0
+        center_binary: Fixed[Flag] = True
         actor: Fixed[Model] = None
         critic: Fixed[Model] = None
 
@@ -53,16 +55,21 @@ class A2C(Agent):
         settings, head = self.settings, heads.for_space(self.action_space, stochastic=True)
         units, activation = settings.hidden_units, settings.activation
 
+        spread: dict[str, Any] = {"orthogonal": True, "input_gain": settings.input_gain}
+
         def trunk() -> keras.Model:
-            return keras.Sequential(networks.hidden_layers(units, activation, "none", True))
+            return keras.Sequential(networks.hidden_layers(units, activation, "none", **spread))
 
-        def default(size: int, gain: float) -> keras.Model:
+        def default(size: int, gain: float, **start: Any) -> keras.Model:
             own, last = () if settings.shared_trunk else units, keras.initializers.Orthogonal(gain)
-            return networks.mlp(size, own, activation, output_initializer=last, orthogonal=True)
+            return networks.mlp(size, own, activation, output_initializer=last, **start)
 
+        # Choices are learnt fastest from features that start out centred.
+        start = {"orthogonal": True} if head.actions.discrete else spread
+        actor = partial(default, head.size, 0.01, **start)
         self.encoder = self.make_encoder(trunk if settings.shared_trunk and units else None)
-        self.actor = self.make_network("actor", partial(default, head.size, 0.01), head)
-        self.critic = self.make_network("critic", partial(default, 1, 1.0), 1)
+        self.actor = self.make_network("actor", actor, head)
+        self.critic = self.make_network("critic", partial(default, 1, 1.0, **spread), 1)
         self.policy = self.make_policy(self.encoder, self.actor, head)
         if isinstance(self.policy.head, _WITH_STDDEV):
             self.policy.head.start_stddev_at(settings.initial_stddev)

@@ -10,7 +10,7 @@ from tfagents_lite.algorithms.a2c import A2C
 from tfagents_lite.errors import UsageError
 from tfagents_lite.experience import Advantages, RolloutBatch
 from tfagents_lite.schedules import value_at
-from tfagents_lite.settings import Count, Flag, Free, Positive, Rate, Scheduled
+from tfagents_lite.settings import Count, Fixed, Flag, Free, Positive, Rate, Scheduled
 
 
 class PPO(A2C):
@@ -22,6 +22,7 @@ class PPO(A2C):
         rollout_length: Free[Count] = 128
         learning_rate: Free[Rate] = 5e-4
         normalize_advantages: Free[Flag] = True
+        input_gain: Fixed[Positive | None] = None
         batch_size: Free[Count] = 128
         passes: Free[Count] = 10
         clip_range: Free[Scheduled] = 0.2

@@ -124,15 +124,16 @@ class Preprocessor(keras.Layer):
 
         return self.task.nest(prepare)
 
-    def default_encoder(self) -> Encoder:
-        """A CNN for each image, and nothing for the rest."""
+    def default_encoder(self, center_binary: bool = False) -> Encoder:
+        """A CNN for each image, and with `center_binary` each 0 or 1 as -1 or 1."""
+
+        def branch(field: Field, part: tf.Tensor) -> keras.Layer | None:
+            if field.image_axes:
+                return cnn(part.shape[1:])
+            return keras.layers.Rescaling(2.0, -1.0) if center_binary and field.binary else None
+
         shapes = tf.nest.flatten(self.apply(self.task.zeros(1)))
-        return Encoder(
-            [
-                cnn(part.shape[1:]) if field.image_axes else None
-                for field, part in zip(self.task.inputs, shapes, strict=True)
-            ]
-        )
+        return Encoder(list(map(branch, self.task.inputs, shapes)))
 
     def get_config(self) -> dict[str, Any]:
         return {"name": self.name, "task": self.task.describe(), "normalize": self.normalize}
