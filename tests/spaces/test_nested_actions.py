@@ -34,9 +34,8 @@ def assert_same(first, second):
 
 @pytest.mark.parametrize("name", ["A2C", "PGPE"])
 def test_both_kinds_of_part_are_learnt(name):
-    settings = (
-        {"learning_rate": 0.02} if name == "A2C" else {"population_size": 16, "learning_rate": 0.03}
-    )
+    gentle = {"population_size": 16, "learning_rate": 0.03, "sigma": 0.1}
+    settings = {"learning_rate": 0.02} if name == "A2C" else gentle
     agent = small(name, functools.partial(Bandit, VALVES, pay), num_envs=8, **settings)
     train(agent, 3000)
     action = agent.act([1])

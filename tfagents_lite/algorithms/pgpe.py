@@ -39,19 +39,21 @@ class PGPE(Agent):
 
     class Settings(PopulationSettings):
         default_follows: ClassVar = {"learning_rate": "optimizer"}
+        with_memory: ClassVar = {"memory_units": 8, "sigma": 0.3, "learning_rate": 0.15}
 
         num_envs: Converted[Count] = 33
         hidden_units: Fixed[Sizes] = (16,)
         activation: Fixed[Activation] = "tanh"
         optimizer: Converted[OptimizerChoice] = "clipup"
-        learning_rate: Free[Rate] = 0.15
+        learning_rate: Free[Rate] = 0.4
         normalize_observations: Fixed[Flag] = True
         fitness: Free[Annotated[Literal["ranks", "raw"], Word]] = "ranks"
         baseline_rate: Free[Fraction] = 0.1
-        sigma: Converted[Positive] = 0.3
+        sigma: Converted[Positive] = 0.6
         sigma_learning_rate: Free[NonNegative] = 0.1
         max_sigma_change: Free[Fraction] = 0.2
         min_sigma: Free[Positive] = 1e-3
+        input_gain: Fixed[Positive | None] = 3.0
         actor: Fixed[Model] = None
 
         @pydantic.model_validator(mode="after")
@@ -67,7 +69,9 @@ class PGPE(Agent):
 
         def default() -> keras.Model:
             body, zeros = (settings.hidden_units, settings.activation), keras.initializers.Zeros()
-            return networks.mlp(head.size, *body, output_initializer=zeros)
+            return networks.mlp(
+                head.size, *body, output_initializer=zeros, input_gain=settings.input_gain
+            )
 
         self.encoder = self.make_encoder()
         self.actor = self.make_network("actor", default, head)
