@@ -7,7 +7,7 @@ from gymnasium import Space
 from keras import Optimizer
 from keras.optimizers.schedules import LearningRateSchedule
 
-from tfagents_lite.algorithms import a2c, ddpg, dqn, pgpe, ppo, sac, td3
+from tfagents_lite.algorithms import a2c, ddpg, dqn, pgpe, ppo, sac, td3, xqc
 from tfagents_lite.schedules import Schedule
 
 class _AgentSettings(TypedDict, total=False):
@@ -65,6 +65,7 @@ class _DQN(_ReplaySettings, total=False):
     dueling: bool
     loss: Literal["huber", "squared"]
     epsilon: float | str | Schedule
+    longest_repeat: int
     q_network: Callable[..., Any] | None
     target_network: bool
     target_update_steps: int
@@ -92,6 +93,8 @@ class _A2C(_GradientSettings, total=False):
     normalize_advantages: bool
     initial_stddev: float
     shared_trunk: bool
+    input_gain: float | None
+    center_binary: bool
     actor: Callable[..., Any] | None
     critic: Callable[..., Any] | None
 
@@ -113,6 +116,7 @@ class A2C(a2c.A2C):
 
 class _ActorCriticSettings(_ReplaySettings, total=False):
     normalization: Literal["batch", "layer", "none"]
+    unit_norm: bool
     actor: Callable[..., Any] | None
     critic: Callable[..., Any] | None
     critic_learning_rate: float | str | Schedule | LearningRateSchedule | None
@@ -152,6 +156,7 @@ class _PGPE(_PopulationSettings, total=False):
     sigma_learning_rate: float
     max_sigma_change: float
     min_sigma: float
+    input_gain: float | None
     actor: Callable[..., Any] | None
 
 class PGPE(pgpe.PGPE):
@@ -174,6 +179,7 @@ class _SAC(_ActorCriticSettings, total=False):
     temperature: float
     learn_temperature: bool
     target_entropy: float | None
+    noise_theta: float | None
 
 class SAC(sac.SAC):
     def __init__(
@@ -189,6 +195,31 @@ class SAC(sac.SAC):
     def from_preset(cls, env_id: str, **overrides: Unpack[_SAC]) -> Self: ...
     def configure(
         self, env: Any = None, *, replay: bool | None = None, **changes: Unpack[_SAC]
+    ) -> None: ...
+
+class _XQC(_ActorCriticSettings, total=False):
+    actor_units: Sequence[int] | int | None
+    atoms: int
+    max_value: float
+    policy_delay: int
+    temperature: float
+    target_entropy: float | None
+    noise_theta: float | None
+
+class XQC(xqc.XQC):
+    def __init__(
+        self,
+        env: Any = None,
+        *,
+        observation_space: Space[Any] | None = None,
+        action_space: Space[Any] | None = None,
+        masked: bool = False,
+        **settings: Unpack[_XQC],
+    ) -> None: ...
+    @classmethod
+    def from_preset(cls, env_id: str, **overrides: Unpack[_XQC]) -> Self: ...
+    def configure(
+        self, env: Any = None, *, replay: bool | None = None, **changes: Unpack[_XQC]
     ) -> None: ...
 
 class _TD3(_DDPG, total=False):

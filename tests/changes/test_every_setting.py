@@ -31,9 +31,12 @@ BASE = {
 OTHER = {
     "activation": "elu",
     "actor": lambda: keras.layers.Dense(1),
+    "actor_units": (3,),
+    "atoms": 7,
     "baseline_rate": 0.9,
     "batch_size": 2,
     "burn_in": 0,
+    "center_binary": lambda old: not old,
     "clip_range": 0.0,
     "clip_rewards": True,
     "critic": lambda: keras.layers.Dense(1),
@@ -54,14 +57,17 @@ OTHER = {
     "hidden_units": (5,),
     "importance_exponent": 1.0,
     "initial_stddev": 0.1,
+    "input_gain": 7.0,
     "jit_compile": True,
     "learn_temperature": False,
     "learning_rate": 0.5,
+    "longest_repeat": 7,
     "loss": "huber",
     "max_episode_steps": 1,
     "max_gradient_norm": 1e-6,
     "max_sigma_change": 0.0,
     "max_staleness": 1,
+    "max_value": 9.0,
     "mean_episodes": 3,
     "memory": "lstm",
     "memory_inputs": ["action"],
@@ -103,6 +109,7 @@ OTHER = {
     "target_update_steps": 1000,
     "tau": 0.5,
     "temperature": 3.0,
+    "unit_norm": lambda old: not old,
     "updates_per_rollout": 2,
     "value_weight": 0.0,
     "warmup_steps": 1000,
@@ -116,6 +123,7 @@ BESIDE = {
     "jit_compile": {"run_eagerly": False},
     "max_staleness": {"workers": 1},
     "worker_timeout": {"workers": 1},
+    "longest_repeat": {"epsilon": 0.9},
     "double": {"target_update_steps": 1000, "learning_rate": 2.0, "updates_per_rollout": 3},
 }
 # These act only on a log or on goals.
@@ -245,7 +253,7 @@ def test_a_change_alters_what_the_agent_does_or_is_refused(name, trained, shortc
         declared = Kind.FREE if setting == "seed" else kind.declared_kind(setting)
         assert declared is not None, f"declare {setting} as Free, Converted or Fixed"
         value = OTHER[setting]
-        if setting.startswith("normalize") and callable(value):
+        if setting.startswith(("normalize", "unit_", "center_")) and callable(value):
             value = value(getattr(untouched.settings, setting))
         if declared == Kind.FIXED:
             for change in (untouched.configure, functools.partial(tfl.load, path)):

@@ -11,7 +11,16 @@ from tfagents_lite import heads, losses, networks, ops
 from tfagents_lite.agent.agent import Agent
 from tfagents_lite.experience import Replay, ReplayBatch
 from tfagents_lite.exploration import Sampling
-from tfagents_lite.settings import ActorCriticSettings, Converted, Fixed, Flag, Free, Positive, Real
+from tfagents_lite.settings import (
+    ActorCriticSettings,
+    Converted,
+    Fixed,
+    Flag,
+    Fraction,
+    Free,
+    Positive,
+    Real,
+)
 
 
 class SAC(Agent):
@@ -22,11 +31,17 @@ class SAC(Agent):
         temperature: Converted[Positive] = 0.2
         learn_temperature: Converted[Flag] = True
         target_entropy: Free[Real | None] = None
+        noise_theta: Free[Fraction | None] = None
 
     def build(self) -> None:
         settings, head = self.settings, heads.SquashedGaussian(self.action_space)
         self.encoder = self.make_encoder()
-        body = (settings.hidden_units, settings.activation, settings.normalization)
+        body = (
+            settings.hidden_units,
+            settings.activation,
+            settings.normalization,
+            settings.unit_norm,
+        )
         actor = partial(networks.squashed_actor, 2 * head.size, *body)
         critic = partial(networks.action_critic, self.feature_size, head.size, *body)
         self.actor = self.make_network("actor", actor, [2 * head.size, head.size])
@@ -37,7 +52,7 @@ class SAC(Agent):
         self.target_critic_2 = self.make_target(self.critic_2)
         self.schedule_targets(settings.tau)
         self.policy = self.make_policy(self.encoder, self.actor, head)
-        self.exploration = Sampling(settings.warmup_steps)
+        self.exploration = Sampling(settings.warmup_steps, settings.noise_theta)
         self.experience = Replay()
         self.optimizer = self.make_optimizer([self.actor, *self.policy.head.weights])
         self.critic_optimizer = self.make_optimizer(
