@@ -236,3 +236,11 @@ def test_a_sweep_reports_and_picks_up_where_it_stopped(capsys, monkeypatch):
         assert {row["settings"] for row in csv.DictReader(file)} == {"gamma=0.5", "gamma=0.9"}
     assert {tfl.load(path).settings.gamma for path in Path("s").glob("*/seed-0")} == {0.5, 0.9}
     assert Path("s/curves.png").exists()
+
+
+def test_a_search_runs_on_ray(capsys):
+    command = ["tune", "a2c", "CartPole-v1", "--steps=64", "--trials=2", "--seeds=0", "--ray"]
+    assert run(*command, "--set=jit_compile=false", "--set=eval_episodes=2", "--out=t") == 0
+    assert "[2/2] trial" in capsys.readouterr().out
+    with Path("t/results.csv").open() as file:
+        assert "preset" in {row["settings"] for row in csv.DictReader(file)}

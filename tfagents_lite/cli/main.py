@@ -13,7 +13,7 @@ import tfagents_lite
 from tfagents_lite.cli.assignments import TABLES, parse_assignments
 from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.process import prepare_process
-from tfagents_lite.errors import Error, SettingsError
+from tfagents_lite.errors import Error, SettingsError, import_extra
 
 if TYPE_CHECKING:
     from tfagents_lite.cli.plan import Plan
@@ -34,7 +34,7 @@ def _count(text: str) -> Any:
     return Option(metavar="N", help=text)
 
 
-AgentName = Annotated[str | None, Argument(help="DQN, A2C, DDPG, PGPE, TD3, SAC or PPO.")]
+AgentName = Annotated[str | None, Argument(help="DQN, A2C, DDPG, PGPE, TD3, SAC, PPO or XQC.")]
 Env = Annotated[str, Argument(help=_ENV_HELP)]
 OptionalEnv = Annotated[str | None, Argument(help=_ENV_HELP)]
 Run = Annotated[Path, Argument(help="A folder that train wrote.")]
@@ -329,6 +329,41 @@ def sweep(
     from tfagents_lite.cli import sweeps
 
     raise typer.Exit(sweeps.sweep(plan, seeds, grid or [], out))
+
+
+@app.command()
+def tune(
+    agent: AgentName = None,
+    env: OptionalEnv = None,
+    trials: Annotated[str, _count("How many settings to try in all.")] = "30",
+    space: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=VALUES", help="Search A,B,C or uniform(LOW,HIGH) or log(LOW,HIGH)."),
+    ] = None,
+    default_space: Annotated[bool, Option(help="Also search the agent's usual settings.")] = True,
+    steps: Annotated[str | None, _count("Steps in each trial, such as 50k.")] = None,
+    seed: Annotated[str | None, _count("Determines what is tried.")] = None,
+    seeds: Annotated[str, Option(help="On which the winner is tested, such as 0-4.")] = "0-4",
+    jobs: Annotated[str | None, _count("Trials at a time; by default one per core.")] = None,
+    ray: Annotated[bool, Option("--ray", help="Run the trials on Ray.")] = False,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Give it again to continue.")] = None,
+    config: ConfigFile = None,
+    sets: Sets = None,
+    preset: UsePreset = True,
+    wrappers: Wrappers = None,
+) -> None:
+    """Search for better settings with Optuna, and write them to best.toml."""
+    from tfagents_lite.values import whole_number
+
+    flags = {"agent": agent, "env": env, "steps": steps, "seed": seed, "wrappers": wrappers or None}
+    plan, total = _plan(config, sets, preset, **flags), whole_number("trials", trials)
+    slots = None if jobs is None else whole_number("jobs", jobs)
+    import_extra("optuna", "Tuning", "tune")
+    prepare_process()
+    from tfagents_lite.cli.tuning import search
+
+    options = search.Options(total, space or [], default_space, seeds, slots, ray)
+    raise typer.Exit(search.tune(plan, options, out))
 
 
 def main() -> None:

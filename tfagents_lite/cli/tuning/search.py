@@ -1,0 +1,192 @@
+"""`tune`: running the trials, and then testing the winner against the defaults."""
+
+import contextlib
+import dataclasses
+import shlex
+import signal
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from optuna.trial import FrozenTrial
+
+from tfagents_lite.cli import runs
+from tfagents_lite.cli.claims import claim
+from tfagents_lite.cli.comparing import PLAN, Comparison
+from tfagents_lite.cli.envs import names_code, wrapper_flags
+from tfagents_lite.cli.jobs import Jobs, LocalJobs, RayJobs, local_slots
+from tfagents_lite.cli.plan import Plan
+from tfagents_lite.cli.sweeps import parse_seeds
+from tfagents_lite.cli.tuning import report, space
+from tfagents_lite.cli.tuning.study import RECORD, Study, last_score, outcome
+from tfagents_lite.errors import SettingsError, WorkerError
+from tfagents_lite.files import lock_folder, storage_errors
+from tfagents_lite.reporting.progress import score_text
+from tfagents_lite.reporting.statistics import Summary
+
+# If this many fail before any gets a score, the fault is not in the settings drawn.
+_MOST_EARLY_FAILURES = 4
+
+
+@dataclasses.dataclass
+class _Search:
+    plan: Plan
+    space: space.Space
+    out: Path
+    total: int
+
+    def __post_init__(self) -> None:
+        self.study = Study(self.out, self.space, self.plan.seed or 0)
+        for number in self.study.running():
+            self.study.end(number, "interrupted")
+        self._earlier = {x.number for x in self.study.trials()}
+        self._shown = set(self._earlier)
+
+    def run_trials(self, jobs: Jobs) -> None:
+        workers = 0
+        while True:
+            for _ in range(min(jobs.slots - workers, self.total - len(self.study.trials()))):
+                self._start_worker(jobs)
+                workers += 1
+            if not workers:
+                return
+            for log, succeeded in jobs.wait(timeout=1).items():
+                workers -= 1
+                if not succeeded:
+                    self._note_crash(log)
+            self._show_progress()
+
+    def _start_worker(self, jobs: Jobs) -> None:
+        name, wrappers = uuid.uuid4().hex[:8], wrapper_flags(self.plan.settings.get("wrappers"))
+        arguments = [*wrappers, "--", str(self.out), name, str(self.total), self.plan.env]
+        with storage_errors(self.out):
+            (self.out / "logs").mkdir(exist_ok=True)
+            jobs.start(
+                ["tfagents_lite.cli.tuning.worker", *arguments], self.out / f"logs/{name}.log"
+            )
+
+    def _note_crash(self, log: Path) -> None:
+        if not (lost := self.study.running(log.stem)):
+            raise WorkerError(f"A process of the search failed outside any trial. See {log}.")
+        for number in lost:
+            self.study.end(number, "failed", cause=f"Its process died. See {log}.")
+
+    def _show_progress(self) -> None:
+        ended = [x for x in self.study.trials() if outcome(x) != "running"]
+        for trial in (x for x in ended if x.number not in self._shown):
+            self._shown.add(trial.number)
+            score = last_score(trial)
+            result = trial.user_attrs["cause"][:200] if score is None else score_text(score)
+            count = f"[{len(self._shown)}/{self.total}]"
+            print(f"{count} trial {trial.number}, {outcome(trial)}: {result}", flush=True)
+        new = [x for x in ended if x.number not in self._earlier]
+        if len(new) >= _MOST_EARLY_FAILURES and all(outcome(x) == "failed" for x in ended):
+            raise WorkerError(f"Every trial so far has failed. {new[-1].user_attrs['cause']}")
+
+    def winner(self) -> FrozenTrial:
+        """Writes what the trials show, and returns the best."""
+        trials = self.study.trials()
+        report.write_trials(trials, self.space, self.out / "trials.csv")
+        complete = [x for x in trials if outcome(x) == "complete"]
+        if not complete:
+            raise WorkerError(f"No trial was completed. The last: {trials[-1].user_attrs['cause']}")
+        best = max(complete, key=lambda x: x.value or 0.0)
+        runs.write_plan(self.space.plan_for(best.params), self.out / "best.toml")
+        print(f"Trial {best.number} was the best, with:")
+        for name, text in self.space.texts(best.params).items():
+            print(f"  {name} = {text}")
+        judged = [x for x in trials if outcome(x) != "failed"]
+        if len(judged) >= report.LEAST_FOR_IMPORTANCE:
+            title = f"{self.plan.agent} on {self.plan.env}"
+            report.plot_importance(judged, best, self.space, title, self.out / "importance.png")
+        else:
+            print(f"It takes {report.LEAST_FOR_IMPORTANCE} trials to tell which settings matter.")
+        return best
+
+
+def _require_tunable(plan: Plan) -> None:
+    unfit = {"data": plan.data, "stop_at": plan.stop_at, "best_by": plan.best_by}
+    for name in (name for name, value in unfit.items() if value not in (None, "return")):
+        raise SettingsError(
+            f"tune ranks whole runs in an env by their return, so it takes no {name}."
+        )
+    with runs.new_agent(plan) as agent:
+        runs.require_scorable(plan, agent)
+
+
+def _verdict(tuned: Summary, usual: Summary, baseline: str, seeds: int) -> str:
+    if tuned.interquartile_mean <= usual.interquartile_mean:
+        return f"did not beat the {baseline}. Add --trials, or keep the {baseline}"
+    if seeds < 3 or tuned.low <= usual.high:
+        return f"is ahead of the {baseline}, but that may be chance. Add --seeds"
+    return f"beats the {baseline}"
+
+
+def _rescore(search: _Search, best: FrozenTrial, seeds: Sequence[int], jobs: Jobs) -> bool:
+    """The best of many trials owes some of its score to luck, which new seeds take away."""
+    plan, tuned = search.plan, f"trial-{best.number}"
+    usual = "preset" if plan.preset else "defaults"
+    plans = {tuned: search.space.plan_for(best.params), usual: dataclasses.replace(plan, seed=None)}
+    print(
+        f"Training it again beside the {usual}, on {len(seeds)} fresh seed{'s' * (len(seeds) > 1)}."
+    )
+    comparison = Comparison(plans, seeds, search.out / "runs")
+    succeeded = comparison.train(jobs)
+    scores: Mapping[str, Summary] = comparison.report(search.out, f"{plan.agent} on {plan.env}")
+    if succeeded:
+        verdict = _verdict(scores[tuned], scores[usual], usual, len(seeds))
+        print(f"On fresh seeds the best trial {verdict}.")
+    return succeeded
+
+
+@contextlib.contextmanager
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    trials: int
+    spaces: Sequence[str]
+    default_space: bool
+    seeds: str
+    jobs: int | None
+    ray: bool
+
+
+def tune(plan: Plan, options: Options, out: Path | None) -> int:
+    """Returns the exit status."""
+    seeds = parse_seeds(options.seeds)
+    _require_tunable(plan)
+    searched = space.gather(plan, options.spaces, options.default_space)
+    shown = out or runs.new_folder(plan, "tune-")
+    out, again = shown.resolve(), f"To continue later, repeat this with --out {runs.quoted(shown)}"
+    with lock_folder(out):
+        plan = claim(out / RECORD, plan, "search", space=searched.specs)
+        plan.write(out / PLAN, {})
+        search = _Search(plan, space.Space(plan, searched.specs), out, options.trials)
+        left = max(options.trials - len(search.study.trials()), 0)
+        print(f"{left} of {options.trials} trials to do, of {plan.steps:,} steps. {again}")
+        for name, spec in searched.specs.items():
+            print(f"  {name} = {spec}")
+        jobs = (
+            RayJobs(options.jobs) if options.ray else LocalJobs(options.jobs or local_slots(plan))
+        )
+        try:
+            with contextlib.closing(jobs), _sigterm_as_ctrl_c():
+                search.run_trials(jobs)
+                succeeded = _rescore(search, search.winner(), seeds, jobs)
+        except KeyboardInterrupt:
+            print(f"Stopped. {again}")
+            return 128 + signal.SIGINT
+    own = [plan.agent, plan.env] * names_code(plan.env) + wrapper_flags(
+        plan.settings.get("wrappers")
+    )
+    command = " ".join(["tfagents-lite train", *map(shlex.quote, own), "--config"])
+    print(f"The tables and the plots are in {shown}.")
+    print(f"To use the winner: {command} {runs.quoted(shown / 'best.toml')}")
+    return int(not succeeded)

@@ -1,0 +1,93 @@
+"""A search's trials, in a journal that all its processes share."""
+
+from pathlib import Path
+from typing import Any, cast
+
+import filelock
+import optuna
+from optuna.storages.journal import JournalFileBackend
+from optuna.trial import FrozenTrial, TrialState
+
+from tfagents_lite.cli.tuning.space import Space
+from tfagents_lite.files import storage_errors
+from tfagents_lite.seeds import derive_seed
+
+RECORD, JOURNAL = "tune.json", "journal.jsonl"
+# A trial is scored this many times. From the second on, one below the median is ended.
+STAGES = 5
+_STATES = {
+    "complete": TrialState.COMPLETE,
+    "pruned": TrialState.PRUNED,
+    # The sampler ignores a failure, but steers away from what was pruned.
+    "diverged": TrialState.PRUNED,
+    "failed": TrialState.FAIL,
+    "interrupted": TrialState.FAIL,
+}
+
+
+def outcome(trial: FrozenTrial) -> str:
+    return str(trial.user_attrs["outcome"]) if trial.state.is_finished() else "running"
+
+
+def last_score(trial: FrozenTrial) -> float | None:
+    """Where a trial stood when it ended, unless it diverged or failed."""
+    scores = trial.intermediate_values
+    return scores[max(scores)] if outcome(trial) in ("complete", "pruned") else None
+
+
+def _drop_torn_line(journal: Path) -> None:
+    """A full disk can leave half a line, and Optuna cannot read past one."""
+    with journal.open("ab+") as file:
+        file.seek(0)
+        file.truncate(file.read().rfind(b"\n") + 1)
+
+
+class Study:
+    def __init__(self, out: Path, space: Space, seed: int) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self._space, self._seed = space, seed
+        # Unlike Optuna's own lock, this one is freed when its process is killed.
+        self._lock = filelock.FileLock(out / ".journal.lock")
+        with self._lock, storage_errors(out / JOURNAL):
+            _drop_torn_line(out / JOURNAL)
+            backend = JournalFileBackend(str(out / JOURNAL), cast(Any, self._lock))
+            self._storage = optuna.storages.JournalStorage(backend)
+            self._study = optuna.create_study(
+                storage=self._storage,
+                pruner=optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=2),
+                study_name="tune",
+                direction="maximize",
+                load_if_exists=True,
+            )
+
+    def trials(self) -> list[FrozenTrial]:
+        """All that count, which is all but those that were cut short from outside."""
+        with self._lock:
+            return [x for x in self._study.get_trials(False) if outcome(x) != "interrupted"]
+
+    def begin(self, total: int, worker: str) -> optuna.Trial | None:
+        """The next trial, unless `total` have begun."""
+        with self._lock:
+            count = len(self.trials())
+            if count >= total:
+                return None
+            # Seeded anew for each trial, so that no two processes draw alike.
+            seed = derive_seed(self._seed, "draw", count)
+            self._study.sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True)
+            trial = self._study.ask({k: x.distribution for k, x in self._space.dimensions.items()})
+            trial.set_user_attr("worker", worker)
+            return trial
+
+    def end(self, number: int, how: str, score: float | None = None, cause: str = "") -> None:
+        """`how` is the outcome. Only a complete trial has a `score`."""
+        with self._lock:
+            study_id = self._storage.get_study_id_from_name(self._study.study_name)
+            trial_id = self._storage.get_trial_id_from_study_id_trial_number(study_id, number)
+            self._storage.set_trial_user_attr(trial_id, "outcome", how)
+            self._storage.set_trial_user_attr(trial_id, "cause", cause)
+            self._study.tell(number, score, _STATES[how])
+
+    def running(self, worker: str | None = None) -> list[int]:
+        """The numbers of the unfinished trials, of all workers or of one."""
+        unfinished = (x for x in self.trials() if outcome(x) == "running")
+        return [x.number for x in unfinished if worker in (None, x.user_attrs.get("worker"))]
