@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -11,7 +12,12 @@ import tensorflow as tf
 import tfagents_lite as tfl
 from tests.helpers import stored
 from tests.helpers.agents import ALL, ROOT, replayed, train
-from tests.helpers.commands import run
+from tests.helpers.commands import JobsHere, run
+from tfagents_lite.checkpoints.plain import for_people
+from tfagents_lite.cli.config import Config
+from tfagents_lite.cli.plan import Plan
+from tfagents_lite.cli.runs import check_settings
+from tfagents_lite.releases import ADDED_SETTINGS
 
 FIXTURES = ROOT / "tests" / "fixtures"
 STATE = FIXTURES / "v1" / "state"
@@ -73,3 +79,56 @@ def test_a_released_keras_policy_gives_its_outputs(kind):
     assert outputs.keys() == POLICIES[kind].keys()
     for name, expected in POLICIES[kind].items():
         np.testing.assert_allclose(outputs[name], expected, atol=1e-5)
+
+
+def test_a_stored_agent_with_memory_acts_as_it_did_in_every_form_and_trains_on():
+    folder = FIXTURES / "v1" / "memory"
+    expected, agent = (
+        json.loads((folder / "expected.json").read_text()),
+        tfl.load(folder / "SAC.tfl"),
+    )
+    for player in (agent.player(), tfl.load_policy(folder / "savedmodel").player()):
+        actions = [player.act(x, reward=-float(i)) for i, x in enumerate(expected["observations"])]
+        np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
+    policy = keras.saving.load_model(folder / "policy.keras")
+    np.testing.assert_equal(policy.get_weights(), agent.policy.get_weights())
+    assert (agent.steps, agent.updates) == (expected["steps"], expected["updates"])
+    train(agent, 8)
+    assert agent.updates > expected["updates"]
+
+
+def settings_of(text):
+    Path("s.toml").write_text(text)
+    return check_settings(Plan.gather(Config(Path("s.toml")), {}, use_preset=False))
+
+
+@pytest.mark.parametrize("name", sorted(set(ALL) - {"XQC"}))
+def test_a_record_of_format_1_keeps_the_defaults_of_its_release(name):
+    released = json.loads((FIXTURES / "v1" / "defaults.json").read_text())[name]
+    found = for_people(dict(settings_of(f"format_version = 1\nagent = '{name}'\nenv = 'E'")))
+    added = {key: value for key, value in for_people(ADDED_SETTINGS).items() if key in found}
+    assert found == added | released
+
+
+def test_a_record_of_format_1_keeps_the_default_rate_of_its_optimizer():
+    record = "format_version = 1\nagent = 'PGPE'\nenv = 'E'\noptimizer = 'adam'"
+    assert settings_of(record).learning_rate == 0.02
+
+
+def test_a_released_sweep_goes_on_with_its_own_defaults_and_preset(monkeypatch):
+    monkeypatch.setattr("tfagents_lite.cli.sweeps.RayJobs", JobsHere)
+    shutil.copytree(FIXTURES / "v1" / "sweep", "s")
+    command = ["sweep", "dqn", "CartPole-v1", "--seeds=0", "--steps=40", "--out=s"]
+    command += ["--set=jit_compile=false", "--set=eval_episodes=1"]
+    assert run(*command) == 0
+    settings = tfl.load("s/base/seed-0").settings
+    assert (settings.activation, settings.longest_repeat, settings.n_step) == ("relu", 1, 5)
+    with pytest.raises(tfl.Error, match="other settings"):
+        run(*command, "--set=n_step=2")
+
+
+def test_the_settings_files_of_format_2_open():
+    whole = settings_of((FIXTURES / "v2" / "settings.toml").read_text())
+    best = settings_of((FIXTURES / "v2" / "best.toml").read_text())
+    assert (whole.gamma, best.gamma) == (0.99, 0.757)
+    assert dict(whole) == dict(best) | {"gamma": 0.99}
