@@ -21,13 +21,14 @@ plugins:
 nav:
   - index.md
   - choosing.md
-  - Agents: [agents/dqn.md, agents/a2c-ppo.md, agents/ddpg-td3-sac.md, agents/pgpe.md]
+  - Agents: [agents/dqn.md, agents/a2c-ppo.md, agents/ddpg-td3-sac.md, agents/xqc.md, agents/pgpe.md]
   - own-envs.md
   - memory.md
   - logs.md
   - own-models.md
   - own-algorithms.md
   - command-line.md
+  - tuning.md
   - monitoring.md
   - checkpoints.md
   - changing.md
@@ -36,6 +37,7 @@ nav:
   - workers.md
   - not-learning.md
   - migrating.md
+  - upgrading.md
   - results.md
   - performance.md
   - api.md
