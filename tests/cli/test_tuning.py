@@ -171,9 +171,11 @@ def test_real_processes_share_the_trials_and_outlive_a_crash_and_a_stop():
 def test_the_setting_that_decides_the_score_is_the_most_important():
     searched = space_of("gamma=uniform(0,1)", "tau=uniform(0,1)", "n_step=1,2,3")
     trials = study.Study(Path(), searched, 0)
-    while trial := trials.begin(30, "here"):
-        trial.report(trial.params["tau"], 1)
-        trials.end(trial.number, "complete", trial.params["tau"])
+    with trials.taking(30) as ticket:
+        assert trials.begin("an earlier one", "here") is None
+        while trial := trials.begin(ticket, "here"):
+            trial.report(trial.params["tau"], 1)
+            trials.end(trial.number, "complete", trial.params["tau"])
     shares = report.importances(trials.trials())
     assert max(shares, key=shares.get) == "tau"
 

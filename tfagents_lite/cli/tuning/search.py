@@ -42,11 +42,11 @@ class _Search:
         self._earlier = {x.number for x in self.study.trials()}
         self._shown = set(self._earlier)
 
-    def run_trials(self, jobs: Jobs) -> None:
+    def run_trials(self, jobs: Jobs, ticket: str) -> None:
         workers = 0
         while True:
             for _ in range(min(jobs.slots - workers, self.total - len(self.study.trials()))):
-                self._start_worker(jobs)
+                self._start_worker(jobs, ticket)
                 workers += 1
             if not workers:
                 return
@@ -56,9 +56,9 @@ class _Search:
                     self._note_crash(log)
             self._show_progress()
 
-    def _start_worker(self, jobs: Jobs) -> None:
+    def _start_worker(self, jobs: Jobs, ticket: str) -> None:
         name, wrappers = uuid.uuid4().hex[:8], wrapper_flags(self.plan.settings.get("wrappers"))
-        arguments = [*wrappers, "--", str(self.out), name, str(self.total), self.plan.env]
+        arguments = [*wrappers, "--", str(self.out), name, ticket, self.plan.env]
         with storage_errors(self.out):
             (self.out / "logs").mkdir(exist_ok=True)
             jobs.start(
@@ -178,7 +178,8 @@ def tune(plan: Plan, options: Options, out: Path | None) -> int:
         )
         try:
             with contextlib.closing(jobs), _sigterm_as_ctrl_c():
-                search.run_trials(jobs)
+                with search.study.taking(options.trials) as ticket:
+                    search.run_trials(jobs, ticket)
                 succeeded = _rescore(search, search.winner(), seeds, jobs)
         except KeyboardInterrupt:
             print(f"Stopped. {again}")

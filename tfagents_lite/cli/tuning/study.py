@@ -1,5 +1,8 @@
 """A search's trials, in a journal that all its processes share."""
 
+import contextlib
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -65,11 +68,24 @@ class Study:
         with self._lock:
             return [x for x in self._study.get_trials(False) if outcome(x) != "interrupted"]
 
-    def begin(self, total: int, worker: str) -> optuna.Trial | None:
-        """The next trial, unless `total` have begun."""
+    @contextlib.contextmanager
+    def taking(self, total: int) -> Iterator[str]:
+        """Let trials begin, up to `total`, for workers that hold the ticket which this gives.
+
+        A worker that has outlived an earlier command holds another, and so begins none.
+        """
+        ticket = uuid.uuid4().hex
+        self._study.set_user_attr("open", {ticket: total})
+        try:
+            yield ticket
+        finally:
+            self._study.set_user_attr("open", {})
+
+    def begin(self, ticket: str, worker: str) -> optuna.Trial | None:
+        """The next trial, unless enough have begun."""
         with self._lock:
             count = len(self.trials())
-            if count >= total:
+            if count >= self._study.user_attrs.get("open", {}).get(ticket, 0):
                 return None
             # Seeded anew for each trial, so that no two processes draw alike.
             seed = derive_seed(self._seed, "draw", count)

@@ -51,7 +51,7 @@ def _train(plan: "Plan", trial: "optuna.Trial", episodes_seed: int) -> float | N
 def work(
     out: Path,
     name: str,
-    total: int,
+    ticket: str,
     env: str,
     wrappers: Annotated[list[str] | None, typer.Option("--wrapper")] = None,
 ) -> None:
@@ -70,7 +70,7 @@ def work(
     )
     study = Study(out, space, seed)
     for _ in range(TRIALS_PER_PROCESS):
-        if (trial := study.begin(total, name)) is None:
+        if (trial := study.begin(ticket, name)) is None:
             return
         # Each trial trains from its own seed, and all are scored on the same episodes.
         own = derive_seed(seed, "trial", trial.number)
