@@ -9,7 +9,7 @@ import numpy as np
 import optuna
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from optuna.trial import FrozenTrial
 
 from tfagents_lite.cli.comparing import write_table
@@ -33,7 +33,7 @@ def write_trials(trials: Sequence[FrozenTrial], space: Space, path: Path) -> Non
 
 
 def importances(trials: Sequence[FrozenTrial]) -> dict[str, float]:
-    """How far each setting's values in the best quarter differ from those of all (PED-ANOVA)."""
+    """How far each setting's values in the best quarter are from an even spread (PED-ANOVA)."""
 
     def merit(trial: FrozenTrial) -> tuple[int, float]:
         score = last_score(trial)
@@ -45,7 +45,10 @@ def importances(trials: Sequence[FrozenTrial]) -> dict[str, float]:
         ranked.add_trial(
             optuna.create_trial(params=x.params, distributions=x.distributions, value=rank)
         )
-    evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.25)
+    # Against the whole space, or a setting on which the search has settled would seem idle.
+    evaluator = optuna.importance.PedAnovaImportanceEvaluator(
+        target_quantile=0.25, evaluate_on_local=False
+    )
     return optuna.importance.get_param_importances(ranked, evaluator=evaluator)
 
 
@@ -63,6 +66,7 @@ def _scatter(
         axes.set_xlim(-0.5, len(choices) - 0.5)
     elif getattr(dimension.distribution, "log", False):
         axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
     inside = f"\n{dimension.before}x{dimension.after}" if dimension.before else ""
     axes.set_xlabel(name + inside, parse_math=False)
@@ -83,7 +87,7 @@ def plot_importance(
     bars.bar_label(
         bars.barh(list(shares)[::-1], list(shares.values())[::-1]), fmt="{:.0%}", padding=3
     )
-    bars.set_title(f"{title}: what set the best of {len(trials)} trials apart", parse_math=False)
+    bars.set_title(f"{title}: which settings mattered, in {len(trials)} trials", parse_math=False)
     bars.set_xticks([])
     bars.spines[["top", "right", "bottom"]].set_visible(False)
     groups = {kind: [x for x in trials if outcome(x) == kind] for kind in _STYLES} | {
