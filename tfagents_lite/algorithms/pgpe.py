@@ -39,7 +39,12 @@ class PGPE(Agent):
 
     class Settings(PopulationSettings):
         default_follows: ClassVar = {"learning_rate": "optimizer"}
-        with_memory: ClassVar = {"memory_units": 8, "sigma": 0.3, "learning_rate": 0.15}
+        with_memory: ClassVar = {
+            "memory_units": 8,
+            "sigma": 0.3,
+            "learning_rate": 0.15,
+            "input_gain": None,
+        }
 
         num_envs: Converted[Count] = 33
         hidden_units: Fixed[Sizes] = (16,)
