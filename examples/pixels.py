@@ -37,7 +37,14 @@ def encoder() -> keras.Model:
 
 
 if __name__ == "__main__":
-    agent = tfl.DQN(Catch, seed=0, encoder=encoder, hidden_units=64, epsilon="linear(1, 0.05, 4k)")
+    agent = tfl.DQN(
+        Catch,
+        seed=0,
+        encoder=encoder,
+        hidden_units=64,
+        epsilon="linear(1, 0.05, 4k)",
+        longest_repeat=1,
+    )
     before = agent.evaluate(episodes=200, seed=0).mean_return
     history = agent.fit(10_000, [tfl.callbacks.Evaluate(episodes=100)])
     history.plot("runs/pixels.png")
