@@ -24,6 +24,7 @@ BASE = {
     "epsilon": 0.0,
     "learning_rate": 0.05,
     "fitness": "raw",
+    "longest_repeat": 1,
     "policy_delay": 1,
     "normalize_rewards": False,
     "hidden_units": (4,),
@@ -72,7 +73,7 @@ OTHER = {
     "memory": "lstm",
     "memory_inputs": ["action"],
     "memory_units": 2,
-    "min_sigma": 0.3,
+    "min_sigma": 0.6,
     "mirrored": False,
     "n_step": 3,
     "noise": "gaussian",
@@ -123,7 +124,7 @@ BESIDE = {
     "jit_compile": {"run_eagerly": False},
     "max_staleness": {"workers": 1},
     "worker_timeout": {"workers": 1},
-    "longest_repeat": {"epsilon": 0.9},
+    "longest_repeat": {"epsilon": 1.0, "rollout_length": 12, "updates_per_rollout": 8},
     "double": {"target_update_steps": 1000, "learning_rate": 2.0, "updates_per_rollout": 3},
 }
 # These act only on a log or on goals.
@@ -200,6 +201,7 @@ def trained(tmp_path_factory):
         actions = actions_for("SAC" if name in ("A2C", "PPO", "PGPE") else name)
         env = functools.partial(Ledger, actions)
         short = {"sequence_length": 2} if memory and name != "PGPE" else {}
+        short |= {"activation": "relu"} if name == "DQN" else {}
         agent = small(
             name, env, memory=memory, **short, **{k: v for k, v in BASE.items() if k in fields}
         )
