@@ -40,7 +40,7 @@ class Row:
     @property
     def episodes(self) -> int:
         # Pendulum's mean over 100 episodes moves by about 9 with the starting states.
-        return 1000 if self.task == "Pendulum-v1" else 100
+        return 1000 if self.task == "Pendulum-v1" else 30 if self.table == "locomotion" else 100
 
 
 # Sources: Z is RL Baselines3 Zoo, T is Tianshou, S is SLM Lab, P is pgpelib.
@@ -67,6 +67,7 @@ _PRESETS = [
     ("TD3", "HalfCheetah-v5", "10,201 (T, 1M)"),
     ("SAC", "Pendulum-v1", "-157.0 (Z, 20k)"),
     ("SAC", "HalfCheetah-v5", "12,139 (T, 1M)"),
+    ("XQC", "Pendulum-v1", ""),
     ("PPO", "CartPole-v1", "500 (Z, 100k)"),
     ("PPO", "tf/Acrobot-v1", "-73.5 (Z, 1M)"),
     ("PPO", "LunarLander-v3", "242.1 (Z, 1M)"),
@@ -78,8 +79,10 @@ _DEFAULTS = [
     ("A2C", _DISCRETE + _CONTINUOUS, 300_000),
     ("PPO", _DISCRETE + _CONTINUOUS, 100_000),
     ("PGPE", _DISCRETE + _CONTINUOUS, 500_000),
-    *((agent, _CONTINUOUS, 20_000) for agent in ("DDPG", "TD3", "SAC")),
+    *((agent, _CONTINUOUS, 20_000) for agent in ("DDPG", "TD3", "SAC", "XQC")),
 ]
+# Each task, and the mean of the published XQC on its v4, at full size.
+LOCOMOTION = {"Hopper-v5": 2828, "Walker2d-v5": 3612, "Ant-v5": 3018, "HalfCheetah-v5": 8597}
 _FALLING = "learning_rate=linear(0.001, 0, 300k)"
 _WIDE = ("num_envs=32", "passes=3", "batch_size=1024", "learning_rate=0.002")
 # The agent, the env, the steps, the settings of both rows, and those of the one with memory.
@@ -110,6 +113,9 @@ def _rows() -> list[Row]:
             Row("defaults", agent, f"tf/{task}", options=options, variant="defaults")
             for task in tasks
         ]
+    for task in LOCOMOTION:
+        options = ("--no-preset", "--steps=100k", "--eval-every=10k", "--eval-episodes=2")
+        rows += [Row("locomotion", agent, task, "", options, "last") for agent in ("XQC", "SAC")]
     for agent, env, steps, shared, own in _MEMORY:
         for variant, settings in (("gru", (*shared, *own, "memory=gru")), ("plain", shared)):
             options = (f"--steps={steps}", f"--eval-every={steps // 10}")

@@ -44,7 +44,8 @@ def measure(name: str, seed: int) -> None:
     import tfagents_lite as tfl
     from tfagents_lite.cli.progress_file import read_history
 
-    score = tfl.load_policy(out).evaluate(row.task, row.episodes, SCORING_SEED + seed)
+    policy = tfl.load(out) if row.table == "locomotion" else tfl.load_policy(out)
+    score = policy.evaluate(row.task, row.episodes, SCORING_SEED + seed)
     history = read_history(out)
     result = {
         "row": name,

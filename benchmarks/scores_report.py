@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 from pages import DOCS, fill, table
-from rows import ROWS, Row
+from rows import LOCOMOTION, ROWS, Row
 from scores import RESULTS, recorded
 
 from tfagents_lite.reporting.history import History
@@ -62,6 +62,15 @@ def memory_line(row: Row) -> list[str]:
     return [row.agent, row.task, ", ".join(changed), *cost, summary(row), summary(plain)]
 
 
+def locomotion_line(task: str) -> list[str]:
+    rows = [row for row in ROWS.values() if row.table == "locomotion" and row.task == task]
+    cells = [
+        f"{summary(x)} in {middle(x, 'cpu_seconds'):.0f} s" if runs_of(x) else "not run"
+        for x in rows
+    ]
+    return [task, *cells, f"{LOCOMOTION[task]:,}"]
+
+
 def draw_curves(rows: list[Row]) -> None:
     tasks = list(dict.fromkeys(row.task for row in rows))
     figure = Figure(figsize=(11, 2.5 * -(-len(tasks) // 3)), layout="constrained")
@@ -96,6 +105,7 @@ def main() -> None:
                 for task, name in names.items()
             ),
         ),
+        locomotion=table(["Task", "XQC", "SAC", "Published XQC"], map(locomotion_line, LOCOMOTION)),
         memory=table(
             ["Agent", "Task", "Settings", "Steps", "CPU", '`memory="gru"`', "No memory"],
             (memory_line(row) for row in ROWS.values() if row.variant == "gru"),
