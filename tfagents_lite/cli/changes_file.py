@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from tfagents_lite.errors import FormatError
-from tfagents_lite.files import atomic_write
+from tfagents_lite.files import write_table
 
 NAME = "changes.csv"
 
@@ -50,7 +50,4 @@ def read_changes(run: Path) -> list[Change]:
 
 
 def write_changes(run: Path, changes: Iterable[Change]) -> None:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([Change._fields, *changes])
-    with atomic_write(run / NAME) as file:
-        file.write(text.getvalue().encode(errors="backslashreplace"))
+    write_table(run / NAME, [Change._fields, *changes])

@@ -1,14 +1,11 @@
 """Training several plans on several seeds, and comparing their scores."""
 
-import csv
 import hashlib
-import io
 import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -19,19 +16,12 @@ from tfagents_lite.cli.envs import wrapper_flags
 from tfagents_lite.cli.jobs import Jobs, run_all
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.progress_file import read_history
-from tfagents_lite.files import atomic_write
+from tfagents_lite.files import write_table
 from tfagents_lite.reporting.plotting import plot
 from tfagents_lite.reporting.progress import score_text
 from tfagents_lite.reporting.statistics import Summary, summarize
 
 PLAN = "plan.toml"
-
-
-def write_table(path: Path, rows: Iterable[Sequence[Any]]) -> None:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    with atomic_write(path) as file:
-        file.write(text.getvalue().encode())
 
 
 def _folder_name(label: str) -> str:

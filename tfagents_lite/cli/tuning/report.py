@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from optuna.trial import FrozenTrial
 
-from tfagents_lite.cli.comparing import write_table
 from tfagents_lite.cli.tuning.space import Dimension, Space
 from tfagents_lite.cli.tuning.study import last_score, outcome
+from tfagents_lite.files import write_table
 from tfagents_lite.reporting.plotting import save_figure
 
 # With fewer, the best quarter would be a single trial.
