@@ -37,13 +37,12 @@ def _read(path: Path) -> dict[str, Any]:
     """A key that an earlier release did not record counts as having its default."""
     try:
         stored = _shared(Plan("", format_version=1)) | json.loads(path.read_text("utf-8"))
-        if stored["format_version"] > FORMAT_VERSION:
-            raise FormatError(f"{path} is from a later release. Upgrade tfagents_lite.")
-        return {**stored, "settings": {**stored["settings"]}}
+        later, settings = stored["format_version"] > FORMAT_VERSION, {**stored["settings"]}
     except (ValueError, TypeError) as error:
-        if isinstance(error, FormatError):
-            raise
         raise FormatError(f"{path} is damaged: {error}. Choose another --out.") from None
+    if later:
+        raise FormatError(f"{path} is from a later release. Upgrade tfagents_lite.")
+    return {**stored, "settings": settings}
 
 
 def claim(path: Path, plan: Plan, kind: str, **more: Any) -> Plan:
