@@ -100,10 +100,11 @@ class XQC(Agent):
             self.settings.max_value, needed
         )
 
-    def _values(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
-        """Each critic's mean, as `[2, batch]`."""
+    def _least_q(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+        """The lower of the two critics' means."""
         logits = [x([features, action], training=False) for x in (self.critic, self.critic_2)]
-        return tf.reduce_sum(tf.nn.softmax(tf.cast(logits, tf.float32)) * self.support(), axis=-1)
+        probabilities = tf.nn.softmax(tf.cast(logits, tf.float32))
+        return tf.reduce_min(tf.reduce_sum(probabilities * self.support(), axis=-1), axis=0)
 
     def _train_critics(
         self, batch: ReplayBatch, temperature: tf.Tensor, key: tf.Tensor
@@ -155,7 +156,7 @@ class XQC(Agent):
 
         def loss_function() -> tuple[tf.Tensor, tf.Tensor]:
             action, log_prob = head.sample_with_log_prob(self.actor(features, training=True), key)
-            q = tf.reduce_min(self._values(features, action), axis=0)
+            q = self._least_q(features, action)
             return tf.reduce_mean(temperature * log_prob - q), -tf.reduce_mean(log_prob)
 
         loss, entropy = self.minimize(loss_function, [self.actor, *head.weights], self.optimizer)
@@ -176,4 +177,4 @@ class XQC(Agent):
 
     def estimate_value(self, features: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         action = self.policy.head.best(self.actor(features, training=False))
-        return tf.reduce_min(self._values(features, action), axis=0)
+        return self._least_q(features, action)
