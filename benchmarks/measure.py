@@ -44,7 +44,6 @@ def our_settings(w: Workload) -> dict[str, Any]:
     extra = {
         "DQN": {
             "activation": "relu",
-            "longest_repeat": 1,
             "double": False,
             "dueling": False,
             "tau": 1,

@@ -43,7 +43,6 @@ if __name__ == "__main__":
         encoder=encoder,
         hidden_units=64,
         epsilon="linear(1, 0.05, 4k)",
-        longest_repeat=1,
     )
     before = agent.evaluate(episodes=200, seed=0).mean_return
     history = agent.fit(10_000, [tfl.callbacks.Evaluate(episodes=100)])

@@ -25,7 +25,6 @@ ADDED_SETTINGS: dict[str, Any] = {
 }
 # The added settings whose defaults now behave otherwise, and the defaults that have changed.
 _ADDED_TO = {
-    "DQN": ["longest_repeat"],
     "A2C": ["input_gain", "center_binary"],
     "PPO": ["center_binary"],
     "PGPE": ["input_gain"],

@@ -24,7 +24,6 @@ BASE = {
     "epsilon": 0.0,
     "learning_rate": 0.05,
     "fitness": "raw",
-    "longest_repeat": 1,
     "policy_delay": 1,
     "normalize_rewards": False,
     "hidden_units": (4,),

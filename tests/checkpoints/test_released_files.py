@@ -122,7 +122,7 @@ def test_a_released_sweep_goes_on_with_its_own_defaults_and_preset(monkeypatch):
     command += ["--set=jit_compile=false", "--set=eval_episodes=1"]
     assert run(*command) == 0
     settings = tfl.load("s/base/seed-0").settings
-    assert (settings.activation, settings.longest_repeat, settings.n_step) == ("relu", 1, 5)
+    assert (settings.activation, settings.n_step) == ("relu", 5)
     with pytest.raises(tfl.Error, match="other settings"):
         run(*command, "--set=n_step=2")
 

@@ -193,7 +193,7 @@ class Mixed(gymnasium.Env):
 
 
 def test_bytes_floats_categories_and_masks_cross_whole(way):
-    agent = small("DQN", Mixed, num_envs=3, longest_repeat=1, subprocess=way == "XLA bridge", **XLA)
+    agent = small("DQN", Mixed, num_envs=3, subprocess=way == "XLA bridge", **XLA)
     with agent:
         train(agent, 120)
     drawn = replayed(agent)

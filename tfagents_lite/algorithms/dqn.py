@@ -44,7 +44,7 @@ class DQN(Agent):
         dueling: Fixed[Flag] = False
         loss: Free[Annotated[Literal["huber", "squared"], Word]] = "squared"
         epsilon: Free[ScheduledFraction] = Linear(1.0, 0.02, 10_000)
-        longest_repeat: Free[Annotated[Count, pydantic.Field(le=1000)]] = 40
+        longest_repeat: Free[Annotated[Count, pydantic.Field(le=1000)]] = 1
         q_network: Fixed[Model] = None
         target_network: Converted[Flag] = True
         target_update_steps: Free[Count] = 250
