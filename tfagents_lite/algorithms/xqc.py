@@ -41,7 +41,7 @@ class XQC(Agent):
         batch_size: Free[Count] = 128
         warmup_steps: Free[Whole] = 5000
         n_step: Free[Annotated[Count, pydantic.Field(le=100)]] = 2
-        tau: Free[Fraction] = 0.01
+        tau: Free[Fraction] = 0.02
         actor_units: Fixed[Sizes | None] = None
         atoms: Fixed[Annotated[Count, pydantic.Field(ge=2)]] = 51
         max_value: Fixed[Positive] = 5.0
