@@ -4,19 +4,16 @@ python benchmarks/logs.py bits    # measures this task again
 python benchmarks/logs.py         # measures whatever has no result yet
 """
 
-import argparse
 import json
-import multiprocessing
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import trials
 from bits import Bits
 from filelock import FileLock
-from scores import SCORING_SEED
 
 import tfagents_lite as tfl
 from tfagents_lite.cli.process import prepare_process
@@ -29,7 +26,7 @@ Figures = dict[str, float]
 
 
 def scored(policy: Any, env: Any, seed: int, episodes: int = 100) -> Any:
-    return policy.evaluate(env, episodes, SCORING_SEED + seed)
+    return policy.evaluate(env, episodes, trials.SCORING_SEED + seed)
 
 
 def taught(kind: Any, method: str, log: tfl.Dataset, updates: int, seed: int, **more: Any) -> Any:
@@ -110,7 +107,7 @@ def estimate_pendulum(seed: int, **more: Any) -> Figures:
         figures[f"score {version}"] = float(
             tfl.estimate_return(policy, log, gamma, seed=seed, verbose=0, **more)
         )
-        truth = policy.record(1000, env, SCORING_SEED).returns(gamma)
+        truth = policy.record(1000, env, trials.SCORING_SEED).returns(gamma)
         figures[f"beside {version}"] = np.mean(truth)
     return figures
 
@@ -142,10 +139,8 @@ TASKS = {
 }
 
 
-def recorded() -> dict[tuple[str, int], dict[str, Any]]:
-    """The newest result of each task and seed."""
-    lines = RESULTS.read_text().splitlines() if RESULTS.exists() else []
-    return {(result["task"], result["seed"]): result for result in map(json.loads, lines)}
+def recorded() -> trials.Results:
+    return trials.newest(RESULTS, "task")
 
 
 def measure(name: str, seed: int) -> None:
@@ -159,13 +154,4 @@ def measure(name: str, seed: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
-    parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    arguments = parser.parse_args()
-    if unknown := set(arguments.tasks) - set(TASKS):
-        parser.error(f"there is no task {unknown.pop()}")
-    done = {} if arguments.tasks else recorded()
-    jobs = [(name, seed) for name in arguments.tasks or TASKS for seed in SEEDS]
-    with multiprocessing.get_context("spawn").Pool(arguments.jobs, maxtasksperchild=1) as pool:
-        pool.starmap(measure, [job for job in jobs if job not in done], chunksize=1)
+    trials.run(__doc__, measure, dict.fromkeys(TASKS, SEEDS), recorded())

@@ -21,6 +21,8 @@ class Row:
     published: str = ""
     options: tuple[str, ...] = ()
     variant: str = ""
+    # The total of steps at which the run is scored a second time.
+    resumed_to: int = 0
 
     @property
     def task(self) -> str:
@@ -83,6 +85,8 @@ _DEFAULTS = [
 ]
 # Each task, and the mean of the published XQC on its v4, at full size.
 LOCOMOTION = {"Hopper-v5": 2828, "Walker2d-v5": 3612, "Ant-v5": 3018, "HalfCheetah-v5": 8597}
+# The steps that SAC takes in the time of XQC's 100,000.
+SAC_AT_EQUAL_TIME = 250_000
 _FALLING = "learning_rate=linear(0.001, 0, 300k)"
 _WIDE = ("num_envs=32", "passes=3", "batch_size=1024", "learning_rate=0.002")
 # The agent, the env, the steps, the settings of both rows, and those of the one with memory.
@@ -115,7 +119,8 @@ def _rows() -> list[Row]:
         ]
     for task in LOCOMOTION:
         options = ("--no-preset", "--steps=100k", "--eval-every=10k", "--eval-episodes=2")
-        rows += [Row("locomotion", agent, task, "", options, "last") for agent in ("XQC", "SAC")]
+        rows.append(Row("locomotion", "XQC", task, "", options, "last"))
+        rows.append(Row("locomotion", "SAC", task, "", options, "last", SAC_AT_EQUAL_TIME))
     for agent, env, steps, shared, own in _MEMORY:
         for variant, settings in (("gru", (*shared, *own, "memory=gru")), ("plain", shared)):
             options = (f"--steps={steps}", f"--eval-every={steps // 10}")

@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 from pages import DOCS, fill, table
-from rows import LOCOMOTION, ROWS, Row
+from rows import LOCOMOTION, ROWS, SAC_AT_EQUAL_TIME, Row
 from scores import RESULTS, recorded
 
 from tfagents_lite.reporting.history import History
@@ -28,13 +28,11 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{1 + (0 < abs(value) <= 1)}f}"
 
 
-def each_seed(row: Row) -> str:
-    scores = [DONE.get((row.name, seed), {}).get("score") for seed in row.seeds]
-    return " / ".join("not run" if score is None else number(score) for score in scores)
-
-
-def summary(row: Row) -> str:
-    return f"**{number(middle(row, 'score'))}** ({each_seed(row)})" if runs_of(row) else "not run"
+def summary(row: Row, resumed: bool = False) -> str:
+    """The median score, and each seed's."""
+    scores = {x["seed"]: (x["resumed"] if resumed else x)["score"] for x in runs_of(row)}
+    each = " / ".join(number(scores[seed]) if seed in scores else "not run" for seed in row.seeds)
+    return f"**{number(median(scores.values()))}** ({each})" if scores else "not run"
 
 
 def steps_of(row: Row) -> str:
@@ -63,12 +61,13 @@ def memory_line(row: Row) -> list[str]:
 
 
 def locomotion_line(task: str) -> list[str]:
-    rows = [row for row in ROWS.values() if row.table == "locomotion" and row.task == task]
-    cells = [
-        f"{summary(x)} in {middle(x, 'cpu_seconds'):.0f} s" if runs_of(x) else "not run"
-        for x in rows
-    ]
-    return [task, *cells, f"{LOCOMOTION[task]:,}"]
+    def cell(row: Row, resumed: bool = False) -> str:
+        runs = runs_of(row)
+        used = [x["cpu_seconds"] + (x["resumed"]["cpu_seconds"] if resumed else 0) for x in runs]
+        return summary(row, resumed) + (f" in {median(used) / 60:.1f} min" if runs else "")
+
+    xqc, sac = (row for row in ROWS.values() if row.table == "locomotion" and row.task == task)
+    return [task, cell(xqc), cell(sac), cell(sac, resumed=True), f"{LOCOMOTION[task]:,}"]
 
 
 def draw_curves(rows: list[Row]) -> None:
@@ -105,7 +104,10 @@ def main() -> None:
                 for task, name in names.items()
             ),
         ),
-        locomotion=table(["Task", "XQC", "SAC", "Published XQC"], map(locomotion_line, LOCOMOTION)),
+        locomotion=table(
+            ["Task", "XQC", "SAC", f"SAC at {SAC_AT_EQUAL_TIME // 1000}k", "Published XQC"],
+            map(locomotion_line, LOCOMOTION),
+        ),
         memory=table(
             ["Agent", "Task", "Settings", "Steps", "CPU", '`memory="gru"`', "No memory"],
             (memory_line(row) for row in ROWS.values() if row.variant == "gru"),
