@@ -22,13 +22,15 @@ ADDED_SETTINGS: dict[str, Any] = {
     "unit_norm": False,
     "input_gain": None,
     "center_binary": False,
+    "input_scale": 1.0,
 }
 # The added settings whose defaults now behave otherwise, and the defaults that have changed.
 _ADDED_TO = {
     "A2C": ["input_gain", "center_binary"],
     "PPO": ["center_binary"],
     "PGPE": ["input_gain"],
-    "SAC": ["noise_theta"],
+    "SAC": ["noise_theta", "input_scale"],
+    "TD3": ["input_scale"],
 }
 _FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
     "DQN": {"activation": "relu"},

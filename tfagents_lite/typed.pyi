@@ -176,6 +176,7 @@ class PGPE(pgpe.PGPE):
     ) -> None: ...
 
 class _SAC(_ActorCriticSettings, total=False):
+    input_scale: float | None
     temperature: float
     learn_temperature: bool
     target_entropy: float | None
@@ -223,6 +224,7 @@ class XQC(xqc.XQC):
     ) -> None: ...
 
 class _TD3(_DDPG, total=False):
+    input_scale: float | None
     policy_delay: int
     target_noise: float
     target_noise_clip: float

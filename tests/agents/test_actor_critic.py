@@ -100,6 +100,23 @@ def test_exploration_noise_has_its_scale_and_its_memory(noise, correlation):
     assert np.corrcoef(actions[1:], actions[:-1])[0, 1] == pytest.approx(correlation, abs=0.06)
 
 
+@pytest.mark.parametrize(
+    ("name", "width", "settings", "scale"),
+    [
+        ("SAC", 25, {}, 1),
+        ("TD3", 50, {}, 0.25),
+        ("SAC", 400, {}, 0.1),
+        ("SAC", 400, {"normalize_observations": False}, 1),
+        ("TD3", 400, {"input_scale": 2}, 2),
+    ],
+)
+def test_many_standardised_inputs_are_scaled_down(name, width, settings, scale):
+    space = spaces.Dict(kind=spaces.Discrete(2), numbers=spaces.Box(-9, 9, (width,)))
+    agent = getattr(tfl, name)(observation_space=space, action_space=UNIT, **settings)
+    features = agent.encoder({"kind": tf.ones((1, 2)), "numbers": tf.ones((1, width))})
+    assert features[0].numpy() == pytest.approx([1, 1] + [scale] * width)
+
+
 def test_the_two_learning_rates_are_separate():
     agent = primed("DDPG", learning_rate=0, critic_learning_rate=0.1, normalization="none")
     actor, critic = agent.actor.get_weights(), agent.critic.get_weights()

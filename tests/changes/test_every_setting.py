@@ -58,6 +58,7 @@ OTHER = {
     "importance_exponent": 1.0,
     "initial_stddev": 0.1,
     "input_gain": 7.0,
+    "input_scale": 0.1,
     "jit_compile": True,
     "learn_temperature": False,
     "learning_rate": 0.5,

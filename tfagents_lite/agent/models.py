@@ -47,8 +47,9 @@ class ModelMaker:
 
     def encoder(self, trunk: Recipe | None) -> keras.Layer:
         example = self.preprocessor.apply(self.preprocessor.task.zeros(3))
-        centered = self._settings.is_built_in("center_binary") and self._settings.center_binary
-        default = functools.partial(self.preprocessor.default_encoder, centered)
+        names = filter(self._settings.is_built_in, ("center_binary", "input_scale"))
+        options = {name: getattr(self._settings, name) for name in names}
+        default = functools.partial(self.preprocessor.default_encoder, **options)
         encoder = self.network("encoder", default, example)
         if trunk is not None:
             first, features = encoder, encoder(example, training=False)

@@ -28,6 +28,7 @@ class SAC(Agent):
 
     class Settings(ActorCriticSettings):
         normalize_observations: Fixed[Flag] = True
+        input_scale: Fixed[Positive | None] = None
         temperature: Converted[Positive] = 0.2
         learn_temperature: Converted[Flag] = True
         target_entropy: Free[Real | None] = None

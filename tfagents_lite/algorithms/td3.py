@@ -7,7 +7,7 @@ import tensorflow as tf
 from tfagents_lite import losses, ops
 from tfagents_lite.algorithms.ddpg import DDPG
 from tfagents_lite.experience import ReplayBatch
-from tfagents_lite.settings import Count, Fixed, Flag, Free, NonNegative, Normalization
+from tfagents_lite.settings import Count, Fixed, Flag, Free, NonNegative, Normalization, Positive
 
 
 class TD3(DDPG):
@@ -16,6 +16,7 @@ class TD3(DDPG):
     class Settings(DDPG.Settings):
         normalization: Fixed[Normalization] = "none"
         normalize_observations: Fixed[Flag] = True
+        input_scale: Fixed[Positive | None] = None
         policy_delay: Free[Count] = 2
         target_noise: Free[NonNegative] = 0.2
         target_noise_clip: Free[NonNegative] = 0.5

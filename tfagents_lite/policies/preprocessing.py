@@ -34,6 +34,10 @@ def mean_and_scale(totals: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.stack([mean, scale]), tf.float32)
 
 
+def _is_plain(field: Field) -> bool:
+    return not (field.categories or field.pixels or field.image_axes)
+
+
 def _one_hot(field: Field, values: tf.Tensor) -> tf.Tensor:
     assert field.categories is not None
     starts, counts = (np.broadcast_to(part, field.shape).ravel() for part in field.categories)
@@ -72,8 +76,7 @@ class Preprocessor(keras.Layer):
         self.built = True
 
     def _normalized(self) -> list[Field]:
-        plain = [f for f in self.task.inputs if not (f.categories or f.pixels or f.image_axes)]
-        return plain if self.normalize else []
+        return list(filter(_is_plain, self.task.inputs)) if self.normalize else []
 
     def moments(self, fields: Tensors, weight: tf.Tensor | None = None) -> tf.Tensor:
         """What `adapt` takes, from observations with any leading axes."""
@@ -124,12 +127,19 @@ class Preprocessor(keras.Layer):
 
         return self.task.nest(prepare)
 
-    def default_encoder(self, center_binary: bool = False) -> Encoder:
-        """A CNN for each image, and with `center_binary` each 0 or 1 as -1 or 1."""
+    def default_encoder(
+        self, center_binary: bool = False, input_scale: float | None = 1.0
+    ) -> Encoder:
+        """A CNN for each image. The arguments are the settings of those names."""
+        if input_scale is None:
+            # At full size, many standardised numbers drown out the action in a critic.
+            input_scale = float(np.clip((25 / max(self.width, 1)) ** 2, 0.1, 1.0))
 
         def branch(field: Field, part: tf.Tensor) -> keras.Layer | None:
             if field.image_axes:
                 return cnn(part.shape[1:])
+            if _is_plain(field) and input_scale != 1:
+                return keras.layers.Rescaling(input_scale)
             return keras.layers.Rescaling(2.0, -1.0) if center_binary and field.binary else None
 
         shapes = tf.nest.flatten(self.apply(self.task.zeros(1)))
