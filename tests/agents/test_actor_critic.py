@@ -117,6 +117,12 @@ def test_many_standardised_inputs_are_scaled_down(name, width, settings, scale):
     assert features[0].numpy() == pytest.approx([1, 1] + [scale] * width)
 
 
+@pytest.mark.parametrize("agent", [tfl.SAC, tfl.TD3])
+def test_a_scale_that_an_own_encoder_would_ignore_is_refused(agent):
+    with pytest.raises(tfl.errors.SettingsError, match="input_scale shapes the default encoder"):
+        agent("Pendulum-v1", encoder=keras.layers.Dense(4), input_scale=0.5)
+
+
 def test_the_two_learning_rates_are_separate():
     agent = primed("DDPG", learning_rate=0, critic_learning_rate=0.1, normalization="none")
     actor, critic = agent.actor.get_weights(), agent.critic.get_weights()

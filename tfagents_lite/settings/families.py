@@ -112,6 +112,13 @@ class ActorCriticSettings(ReplaySettings):
             raise ValueError("Batch-norm needs a batch_size of at least 2")
         return self
 
+    @pydantic.model_validator(mode="after")
+    def _scale_has_an_encoder(self) -> Self:
+        scale = vars(self)["input_scale"] if self.is_built_in("input_scale") else None
+        if scale not in (None, 1) and self.encoder is not None:
+            raise ValueError("input_scale shapes the default encoder, so it cannot go with yours")
+        return self
+
 
 class PopulationSettings(AgentSettings):
     """For an agent whose experience is `Generations`."""
