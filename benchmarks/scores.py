@@ -30,7 +30,9 @@ def train_and_score(row: Row, seed: int, out: Path, *command: str) -> dict[str, 
 
     began, used = time.perf_counter(), time.process_time()
     with contextlib.redirect_stdout(io.StringIO()):
-        app(list(command), standalone_mode=False)
+        status = app(list(command), standalone_mode=False)
+    if status:  # An interrupted run ends in good order, but its score is not the row's.
+        raise RuntimeError(f"{row.name}, seed {seed}, ended early with status {status}.")
     seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - used
 
     import tfagents_lite as tfl
