@@ -86,7 +86,7 @@ _DEFAULTS = [
 # Each task, and the mean of the published XQC on its v4, at full size.
 LOCOMOTION = {"Hopper-v5": 2828, "Walker2d-v5": 3612, "Ant-v5": 3018, "HalfCheetah-v5": 8597}
 # The steps that SAC takes in the time of XQC's 100,000.
-SAC_AT_EQUAL_TIME = 250_000
+SAC_AT_EQUAL_TIME = 300_000
 _FALLING = "learning_rate=linear(0.001, 0, 300k)"
 _WIDE = ("num_envs=32", "passes=3", "batch_size=1024", "learning_rate=0.002")
 # The agent, the env, the steps, the settings of both rows, and those of the one with memory.
