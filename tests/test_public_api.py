@@ -3,6 +3,7 @@
 import importlib
 import inspect
 
+import pydantic
 import pytest
 import tensorflow as tf
 import typer
@@ -29,7 +30,8 @@ def arguments(name, function):
 
 def members(name, kind):
     """All that `kind` offers, whichever of our classes defines it."""
-    yield from arguments(name, kind)
+    # pydantic rewrites a class's signature at its first use, which may be in an earlier test.
+    yield from arguments(name, kind.__init__ if issubclass(kind, pydantic.BaseModel) else kind)
     ours = [base for base in kind.__mro__ if base.__module__.startswith("tfagents_lite")]
     for key in {key for x in ours for key in (*vars(x), *vars(x).get("__annotations__", ()))}:
         if not key.startswith(("_", "on_")):
