@@ -8,7 +8,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import tfagents_lite as tfl
-from tests.helpers.agents import ALL, GRADIENT, XLA, actions_for, small, task_for, train
+from tests.helpers.agents import ALL, GRADIENT, XLA, actions_for, python, small, task_for, train
 from tests.helpers.envs import Random
 from tests.helpers.gpu import assert_lives_on
 
@@ -59,6 +59,20 @@ def test_mixed_precision_trains_and_exports_float32(name, policy):
     for key, value in tfl.load_policy(version).predict(batch).items():
         assert value.dtype in (np.float32, np.int64)
         np.testing.assert_allclose(value, agent.predict(batch)[key], atol=1e-6)
+
+
+def test_nested_branches_train_without_xla_when_tensorflow_has_one_thread():
+    """Loss scaling nests one branch in another. One thread is what a one-core process gets."""
+    program = """
+import faulthandler, keras
+from tests.helpers.agents import small, train
+faulthandler.dump_traceback_later(120, exit=True)
+keras.config.set_dtype_policy("mixed_float16")
+agent = small("PPO", jit_compile=False)
+train(agent, 200)
+print(agent.steps, int(agent.optimizer.iterations) > 0)
+"""
+    assert python("-c", program, TF_NUM_INTEROP_THREADS="1").stdout.split() == ["200", "True"]
 
 
 @functools.cache

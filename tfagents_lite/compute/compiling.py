@@ -5,6 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+_BRANCHES = {"If", "StatelessIf", "Case", "StatelessCase"}
+_CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+
 
 def trace(function: Callable[..., Any], *arguments: Any, jit: bool = False) -> Any:
     return tf.function(function, jit_compile=jit, autograph=False).get_concrete_function(*arguments)
@@ -31,17 +34,49 @@ class Traced:
         return self.prepare(*arguments)(*arguments)
 
 
+def _waits_within_a_branch(graph: tf.Graph) -> bool:
+    """Whether a branch holds another branch or a call, outside XLA."""
+    definition = graph.as_graph_def()
+    bodies = {body.signature.name: body.node_def for body in definition.library.function}
+
+    def search(nodes: Any, branched: bool) -> bool:
+        for node in nodes:
+            if branched and node.op in _BRANCHES | _CALLS:
+                return True
+            if "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b:
+                continue
+            names = [f.name for x in node.attr.values() for f in (x.func, *x.list.func) if f.name]
+            if any(
+                search(bodies.get(name, ()), branched or node.op in _BRANCHES) for name in names
+            ):
+                return True
+        return False
+
+    return search(definition.node, False)
+
+
 class Inline(Traced):
-    """A traced function of one device and one result, which runs on the thread that calls it."""
+    """A traced function of one device and one result, which runs on the thread that calls it.
+
+    Run so, a branch takes one of TensorFlow's threads, and a branch or call within it waits for
+    another, for ever if there is none. A function with those runs as any `Traced` does.
+    """
 
     _EXECUTOR = "SINGLE_THREADED_EXECUTOR"
+    _inline = True
 
     def prepare(self, *arguments: Any) -> Any:
-        with tf.experimental.function_executor_type(self._EXECUTOR):
-            return super().prepare(*arguments)
+        if self.concrete is None and self._inline:
+            with tf.experimental.function_executor_type(self._EXECUTOR):
+                super().prepare(*arguments)
+            if _waits_within_a_branch(self.concrete.graph):
+                self.concrete, self._inline = None, False
+        return super().prepare(*arguments)
 
     def __call__(self, *arguments: Any) -> Any:
-        concrete = self.concrete or self.prepare(*arguments)
+        concrete = self.prepare(*arguments)
+        if not self._inline:
+            return concrete(*arguments)
         return tf.raw_ops.StatefulPartitionedCall(
             args=[*arguments, *concrete.captured_inputs],
             Tout=[concrete.outputs[0].dtype],

@@ -87,10 +87,11 @@ class Relay:
         """Called on TensorFlow's thread, where no exception may escape."""
         if self._stopped or self._failure is not None:
             return self._stop
-        here = self._any_thread or threading.get_ident() == self._caller
-        if self._inline and not here:  # It is not inline after all, so start again with a helper.
+        on_caller = threading.get_ident() == self._caller
+        if self._inline and not on_caller:  # Not inline after all, so start again with a helper.
             self._inline, self._stopped = False, True
             return self._stop
+        here = self._any_thread or on_caller
         try:
             if self._place < len(self._journal):
                 result = self._recall(given)
