@@ -68,8 +68,8 @@ class Inline(Traced):
     def prepare(self, *arguments: Any) -> Any:
         if self.concrete is None and self._inline:
             with tf.experimental.function_executor_type(self._EXECUTOR):
-                super().prepare(*arguments)
-            if _waits_within_a_branch(self.concrete.graph):
+                graph = super().prepare(*arguments).graph
+            if _waits_within_a_branch(graph):
                 self.concrete, self._inline = None, False
         return super().prepare(*arguments)
 
