@@ -45,6 +45,7 @@ def test_the_defaults_learn_to_repeat_a_cue(name, steps, settings):
 
 
 @pytest.mark.parametrize("name", ALL)
+@pytest.mark.slow
 def test_a_resume_in_mid_episode_is_exact(name):
     env = {"A2C": "tf/Pendulum-v1", "PGPE": "Pendulum-v1"}.get(name)
     extra = {"max_episode_steps": 4} if name == "PGPE" else {}

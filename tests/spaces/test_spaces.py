@@ -61,6 +61,7 @@ def assert_all_agree(agent, env, policies):
 
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("name", ALL)
+@pytest.mark.slow
 def test_generated_spaces_go_through_training_and_export(name, nested):
     @seed(ALL.index(name) + 10 * nested)
     @settings(
