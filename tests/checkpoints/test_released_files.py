@@ -20,7 +20,7 @@ from tfagents_lite.cli.runs import check_settings
 from tfagents_lite.releases import ADDED_SETTINGS
 
 FIXTURES = ROOT / "tests" / "fixtures"
-STATE = FIXTURES / "v1" / "state"
+STATES = {path.stem: path for path in sorted(FIXTURES.glob("*/state/*.tfl"))}
 POLICIES = json.loads((FIXTURES / "v1" / "policies" / "expected.json").read_text())
 
 
@@ -51,10 +51,11 @@ def flat(arrays):
     return np.concatenate([np.ravel(x) for x in arrays if x is not None])
 
 
-@pytest.mark.parametrize("case", sorted(path.stem for path in STATE.glob("*.tfl")))
-def test_the_optimizers_and_the_replay_of_format_1_come_back_and_train_on(case):
-    expected = dict(np.load(STATE / f"{case}.npz"))
-    agent = tfl.load(STATE / f"{case}.tfl", stored.ENVS.get(case))
+@pytest.mark.parametrize("case", STATES)
+def test_the_released_optimizers_and_replay_come_back_and_train_on(case):
+    expected = dict(np.load(STATES[case].with_suffix(".npz")))
+    own_env = {"env": stored.ENVS[case], "exact_resume": True} if case in stored.ENVS else {}
+    agent = tfl.load(STATES[case], **own_env)
     found = {"counts": [agent.steps, agent.updates], "weights": flat(agent.get_weights())}
     for name in ("optimizer", "critic_optimizer", "temperature_optimizer"):
         if hasattr(agent, name):
@@ -79,6 +80,27 @@ def test_a_released_keras_policy_gives_its_outputs(kind):
     assert outputs.keys() == POLICIES[kind].keys()
     for name, expected in POLICIES[kind].items():
         np.testing.assert_allclose(outputs[name], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["onnx", "litert"])
+@pytest.mark.parametrize("case", ["sac", "dict-actions"])
+def test_a_released_converted_export_gives_its_outputs(case, kind):
+    pytest.importorskip({"onnx": "onnxruntime", "litert": "ai_edge_litert"}[kind])
+    folder = FIXTURES / "v2" / "exports"
+    expected = json.loads((folder / f"{case}.json").read_text())
+    policy = tfl.load_policy(folder / f"{case}-{kind}")
+    outputs = policy.predict(expected["observations"], expected["action_mask"])
+    assert outputs.keys() == expected["outputs"].keys()
+    for name, values in expected["outputs"].items():
+        np.testing.assert_allclose(outputs[name], values, atol=1e-5)
+
+
+def test_a_released_dataset_with_dict_actions_and_masks_opens():
+    log = tfl.Dataset.load(FIXTURES / "v2" / "log.npz")
+    assert log.rewards.tolist() == [1, 1, 1, 0, 0, 0, 0, 1]
+    assert log.actions["job"].tolist() == [2, 1, 1, 0, 0, 0, 0, 2]
+    assert log.actions["speed"][0] == pytest.approx([1.6526798])
+    assert log.action_masks[np.arange(8), log.actions["job"]].all()
 
 
 def test_a_stored_agent_with_memory_acts_as_it_did_in_every_form_and_trains_on():
