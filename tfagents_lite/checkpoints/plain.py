@@ -90,7 +90,7 @@ def for_people(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(key): for_people(item) for key, item in value.items()}
     if isinstance(value, Unsaved):
-        return "<custom>"
+        return repr(value)
     if value is None or isinstance(value, bool | int | str):
         return value
     return value if isinstance(value, float) and math.isfinite(value) else str(value)
