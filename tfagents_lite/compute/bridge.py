@@ -4,6 +4,7 @@ The structs are those of `xla/ffi/api/c_api.h`, as far as they are read. They ch
 versions, so the bridge is used only on versions listed here, and after a self-test.
 """
 
+import concurrent.futures
 import ctypes
 import functools
 import itertools
@@ -151,7 +152,15 @@ def _works() -> bool:
         return False
 
 
-def available() -> bool:
-    """Whether `HostCall` works with this TensorFlow."""
+def _works_under_lock() -> bool:
     with _lock:
         return _works()
+
+
+@functools.cache
+def available() -> bool:
+    """Whether `HostCall` works with this TensorFlow."""
+    # Ctrl-C is raised on the main thread. Inside the handler, ctypes would swallow it and hand
+    # XLA a wild pointer, so the handler must never run there.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(_works_under_lock).result()
