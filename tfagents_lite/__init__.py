@@ -6,6 +6,7 @@ from typing import Any as _Any
 
 from tfagents_lite.backend import require_tensorflow_backend as _require_tensorflow_backend
 from tfagents_lite.errors import Error
+from tfagents_lite.forking import watch_for_forks as _watch_for_forks
 from tfagents_lite.lazy import lazy_attributes as _lazy_attributes
 from tfagents_lite.version import VERSION as _VERSION
 
@@ -99,6 +100,7 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
+_watch_for_forks()
 if "keras" in _sys.modules:
     # Keras is already paid for: register the classes that a policy's `.keras` file names.
     _require_tensorflow_backend()

@@ -23,6 +23,7 @@ from tfagents_lite.datasets.transitions import Transitions
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.experience import Experience, Generations, Replay
 from tfagents_lite.exploration import Exploration
+from tfagents_lite.forking import require_own_threads
 from tfagents_lite.heads import Head
 from tfagents_lite.learning import gradients
 from tfagents_lite.learning.gradients import Trainable
@@ -72,6 +73,7 @@ class Agent(BaseAgent):
         masked: bool = False,
         **settings: Any,
     ) -> None:
+        require_own_threads()
         self._parts = parts = settings.pop("_parts", None) or Parts()
         seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
         given = self.Settings.read(type(self).__name__, settings)

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfagents_lite.compute.compiling import ArrayFunction
 from tfagents_lite.compute.placement import Placement
 from tfagents_lite.errors import UsageError
+from tfagents_lite.forking import require_own_threads
 from tfagents_lite.networks.models import full_precision
 from tfagents_lite.policies.preprocessing import Tensors
 
@@ -38,6 +39,7 @@ class Calls:
         self, name: str, function: Callable[[Tensors], Tensors], arrays: dict[str, Any]
     ) -> dict[str, np.ndarray]:
         holding.refuse()
+        require_own_threads()
         if self._eager:
             with full_precision(*self._models), tf.device(self._placement.device):
                 results = function({key: tf.constant(x) for key, x in arrays.items()})

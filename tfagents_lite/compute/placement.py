@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfagents_lite.errors import SettingsError
+from tfagents_lite.forking import require_own_threads
 
 HOST = "/device:CPU:0"
 
@@ -61,6 +62,7 @@ class Placement:
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
+        require_own_threads()
         with tf.device(self.device) if self.strategy is None else self.strategy.scope():
             yield
 

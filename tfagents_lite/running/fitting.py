@@ -11,6 +11,7 @@ from tfagents_lite.compute import metrics
 from tfagents_lite.envs.batch import Totals
 from tfagents_lite.envs.episodes import StoppedError
 from tfagents_lite.errors import DivergedError, SettingsError
+from tfagents_lite.forking import require_own_threads
 from tfagents_lite.reporting.history import History
 from tfagents_lite.reporting.progress import Display
 from tfagents_lite.running import keras_callbacks
@@ -58,6 +59,7 @@ class Fit:
     def __init__(
         self, parts: Any, course: Course, callbacks: Any, verbose: Any, steps_per_epoch: Any
     ) -> None:
+        require_own_threads()
         self._parts, self._agent, self._verbose = parts, parts.agent, verbose
         self._course, self._last, first = course, course.last, parts.agent.timeline_step
         parts.learner.require_health("train on")

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 
 from tfagents_lite.errors import FormatError, SpaceError
+from tfagents_lite.forking import require_own_threads
 from tfagents_lite.serving import graphs
 from tfagents_lite.serving.paths import plain_path
 from tfagents_lite.serving.wire import Wire
@@ -24,6 +25,7 @@ class UnknownOpsError(FormatError):
 
 class Runtime:
     def __init__(self, folder: Path) -> None:
+        require_own_threads()
         file = folder / "saved_model.pb"
         with plain_path(folder) as plain:
             try:
@@ -95,6 +97,7 @@ class Runtime:
         )
 
     def __call__(self, signature: str, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        require_own_threads()
         spec = self._signatures[signature]
         feeds = {tensor.name: inputs[name] for name, tensor in spec.inputs.items()}
         try:
