@@ -10,11 +10,10 @@ import numpy as np
 from tfagents_lite.envs.pools import EnvPool, Reply
 from tfagents_lite.envs.wrappers import LIFE_LOST, success_rate
 from tfagents_lite.errors import EnvError, SpaceError
-from tfagents_lite.spaces.fields import MASK
+from tfagents_lite.spaces.fields import FLOAT32_MAX, MASK
 from tfagents_lite.spaces.task import Arrays, Task
 
 Totals = dict[str, tuple[float, float]]
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def read_outcome(reward: Any, terminated: Any, truncated: Any) -> tuple[float, bool, bool]:
@@ -26,7 +25,7 @@ def read_outcome(reward: Any, terminated: Any, truncated: Any) -> tuple[float, b
         if array.size != 1 or array.dtype.kind not in "fiub":
             raise SpaceError(f"reward is {reward!r:.60}, not one number")
         reward = float(array.item())
-    if not abs(reward) <= _FLOAT32_MAX:
+    if not abs(reward) <= FLOAT32_MAX:
         raise SpaceError(f"reward is {reward}, which is not a finite float32")
     if type(terminated) is not bool or type(truncated) is not bool:
         for name, flag in (("terminated", terminated), ("truncated", truncated)):
@@ -39,9 +38,9 @@ def read_outcome(reward: Any, terminated: Any, truncated: Any) -> tuple[float, b
 
 
 def views(task: Task, size: int, packed: np.ndarray) -> Arrays:
-    """The fields of `size` envs inside a float32 vector: first the floats, then the bytes."""
+    """The fields of `size` envs inside a float32 vector: the widest dtype first."""
     found, memory, start = {}, packed.view(np.uint8), 0
-    for field in sorted(task.fields, key=lambda field: field.dtype != np.float32):
+    for field in sorted(task.fields, key=lambda field: -field.dtype.itemsize):
         end = start + size * field.size * field.dtype.itemsize
         found[field.name], start = (
             memory[start:end].view(field.dtype).reshape(-1, *field.shape),
@@ -60,13 +59,17 @@ class EnvBatch:
 
     def __init__(self, pool: EnvPool, task: Task, first_env: int = 0) -> None:
         self.pool, self.task, self.size = pool, task, pool.size
-        floats = sum(f.size for f in task.fields if f.dtype == np.float32) * self.size
+        doubles, floats = (
+            sum(f.size for f in task.fields if f.dtype == dtype) * self.size
+            for dtype in (np.float64, np.float32)
+        )
         words = -(-sum(f.size * f.dtype.itemsize for f in task.fields) * self.size // 4)
         self.packed = np.zeros(words, np.float32)
         self.observation = views(task, self.size, self.packed)
         for name, values in task.zeros(self.size).items():
             self.observation[name][:] = values
-        self._floats, self._finite = self.packed[:floats], b"\1" * floats
+        self._doubles = self.packed[: 2 * doubles].view(np.float64) if doubles else None
+        self._floats, self._finite = self.packed[2 * doubles :][:floats], b"\1" * floats
         self._only_boxes = not any(field.categories for field in task.fields)
         self.first_env = first_env
         self.steps = [0] * self.size
@@ -99,7 +102,12 @@ class EnvBatch:
 
     def _check(self, resetting: bool) -> None:
         # One pass over all the Boxes. Only a fault, or a category, needs a look at each field.
-        if self._only_boxes and np.isfinite(self._floats).tobytes() == self._finite:
+        floats, doubles = self._floats, self._doubles
+        if (
+            self._only_boxes
+            and (not self._finite or np.isfinite(floats).tobytes() == self._finite)
+            and (doubles is None or np.vdot(doubles, doubles) <= FLOAT32_MAX**2)
+        ):
             return
         if fault := self.task.fault(self.observation):
             raise self._error(*fault, resetting)

@@ -29,17 +29,19 @@ class Step(NamedTuple):
 
 def unpack(task: Task, size: int, packed: tf.Tensor) -> Tensors:
     """The fields of `size` envs, from a vector that is laid out as `EnvBatch.packed` is."""
-    fields = {}
-    groups = [[f for f in task.fields if f.dtype == dtype] for dtype in (np.float32, np.uint8)]
-    floats = sum(size * field.size for field in groups[0])
-    vectors = [packed]
-    if groups[1]:
-        vectors = [packed[:floats], tf.reshape(tf.bitcast(packed[floats:], tf.uint8), [-1])]
-    for group, vector in zip(groups, vectors, strict=False):
-        sizes = [size * field.size for field in group]
-        sizes += [spare] if (spare := vector.shape[0] - sum(sizes)) else []
-        for field, part in zip(group, tf.split(vector, sizes) if group else (), strict=False):
-            fields[field.name] = tf.reshape(part, [size, *field.shape])
+    fields, start = {}, 0
+    for dtype in map(np.dtype, (np.float64, np.float32, np.uint8)):
+        if group := [field for field in task.fields if field.dtype == dtype]:
+            sizes = [size * field.size for field in group]
+            words = -(-sum(sizes) * dtype.itemsize // 4)
+            vector = packed if words == packed.shape[0] else packed[start : start + words]
+            start += words
+            if dtype != np.float32:
+                vector = tf.reshape(vector, [-1, 2]) if dtype == np.float64 else vector
+                vector = tf.reshape(tf.bitcast(vector, dtype), [-1])
+            sizes += [spare] if (spare := vector.shape[0] - sum(sizes)) else []
+            for field, part in zip(group, tf.split(vector, sizes), strict=False):
+                fields[field.name] = tf.reshape(part, [size, *field.shape])
     return {field.name: fields[field.name] for field in task.fields}
 
 
@@ -110,8 +112,9 @@ class FlatEnvironment:
             if field.categories is not None:
                 index = tf.cast(fields[field.name], tf.float32) - field.categories[0]
                 checks.append(tf.reduce_all((index >= 0) & (index < field.categories[1])))
-            elif field.dtype == np.float32:
-                checks.append(tf.reduce_all(tf.math.is_finite(fields[field.name])))
+            elif field.dtype.kind == "f":
+                rounded = tf.cast(fields[field.name], tf.float32)
+                checks.append(tf.reduce_all(tf.math.is_finite(rounded)))
         mask = self._task.mask
         if mask is not None and self._task.masked:
             for part in tf.split(fields[mask.name], mask.counts.tolist(), axis=-1):

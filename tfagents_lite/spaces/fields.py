@@ -14,14 +14,20 @@ from tfagents_lite.spaces.paths import Path, follow, label
 from tfagents_lite.spaces.precision import PrecisionWatch
 
 MASK = "action_mask"
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 _EXACT_IN_FLOAT32 = 2**24
 _SMALLEST_IMAGE = 5
 
 
 class Field:
-    """A leaf of an observation space. Bytes and bits are stored as uint8, the rest as float32."""
+    """A leaf of an observation space.
 
-    def __init__(self, name: str, path: Path, space: spaces.Space, stack: int = 1) -> None:
+    Bytes and bits are stored as uint8. The rest is float32, or float64 if it is `wide`.
+    """
+
+    def __init__(
+        self, name: str, path: Path, space: spaces.Space, stack: int = 1, wide: bool = False
+    ) -> None:
         self.name, self.path, self.space, self.stack = name, path, space, stack
         self.label = label("observation", path)
         self.frame_shape: tuple[int, ...] = tuple(space.shape or ())
@@ -29,11 +35,8 @@ class Field:
         self.size = math.prod(self.shape)
         self.binary = isinstance(space, spaces.MultiBinary)
         self.categories = categories(space)
-        self.dtype = np.dtype(
-            np.uint8
-            if self.binary or (self.categories is None and space.dtype == np.uint8)
-            else np.float32
-        )
+        small = self.binary or (self.categories is None and space.dtype == np.uint8)
+        self.dtype = np.dtype(np.uint8 if small else np.float64 if wide else np.float32)
         self.pixels = bool(
             isinstance(space, spaces.Box)
             and space.dtype == np.uint8
@@ -66,6 +69,11 @@ class Field:
         return height, height + 1
 
     @property
+    def plain(self) -> bool:
+        """Whether it is a Box of numbers, and no image."""
+        return not (self.categories or self.pixels or self.image_axes)
+
+    @property
     def wire_dtype(self) -> np.dtype:
         """The dtype of this field in an export.
 
@@ -75,7 +83,7 @@ class Field:
         declared = np.dtype(self.space.dtype)
         if self.categories is None and declared in (np.uint8, np.bool_):
             return declared
-        return np.dtype(np.float32 if declared.kind == "f" else np.int64)
+        return self.dtype if declared.kind == "f" else np.dtype(np.int64)
 
     def find(self, observation: Any) -> Any:
         try:
@@ -89,7 +97,7 @@ class Field:
             array = np.asarray(value)
         except ValueError:
             raise SpaceError(f"{self.label} is ragged") from None
-        if array.shape == shape and array.dtype == self.dtype:
+        if array.shape == shape and array.dtype == self.dtype and self.watch is None:
             return array
         if array.dtype.kind not in "fiub":
             raise SpaceError(f"{self.label} is {value!r:.60}, which is not numeric")
@@ -102,10 +110,10 @@ class Field:
             if [n for n in array.shape if n != 1] != [n for n in shape if n != 1]:
                 raise SpaceError(f"{self.label} has shape {array.shape}, not {shape}")
             array = array.reshape(shape)
-        if self.dtype == np.float32:
-            if self.watch is not None:
-                self.watch.note(array)
-            return array.astype(np.float32)
+        if self.watch is not None and self.watch.note(array):
+            self.watch = None
+        if self.dtype.kind == "f":
+            return array.astype(self.dtype, copy=False)
         with np.errstate(invalid="ignore"):
             converted = array.astype(np.uint8)
         if (converted != array).any():
@@ -116,7 +124,7 @@ class Field:
     def valid(self, batch: np.ndarray) -> np.ndarray | None:
         """Which elements are finite or in range; None if this field cannot be wrong."""
         if self.categories is None:
-            return np.isfinite(batch) if self.dtype == np.float32 else None
+            return np.abs(batch) <= FLOAT32_MAX if self.dtype.kind == "f" else None
         index = batch - self.categories[0]
         return (index >= 0) & (index < self.categories[1]) & (index == np.floor(index))
 

@@ -5,6 +5,8 @@ import warnings
 import numpy as np
 from gymnasium import spaces
 
+from tfagents_lite.errors import SpaceError
+
 # Bounds are too close if float32 has fewer values than this between them.
 _FEWEST_LEVELS = 1000
 # Below this, what float32 loses is finer than 0.001: a simulator's noise, not a signal.
@@ -13,6 +15,7 @@ _LARGE = 1e4
 _ROUNDING = 1e-14
 # The first observations are all looked at. Later ones are sampled, at a prime stride so as
 # not to keep in step with the episodes.
+_SAMPLES = 256
 _DENSE, _STRIDE, _WINDOW = 256, 61, 32
 
 
@@ -82,3 +85,38 @@ class PrecisionWatch:
         merged = (distinct & (rounded[1:] == rounded[:-1]) & (size >= _LARGE)).sum(axis=0)
         flagged = (merged > 0) & (2 * merged >= distinct.sum(axis=0))
         self._report_element(flagged, ordered[0], ordered[-1])
+
+
+class RoundingWatch:
+    """Refuses a Box that is declared as float32, if rounding to that would merge its values."""
+
+    def __init__(self, shape: tuple[int, ...], label: str) -> None:
+        self._shape, self._label, self._seen = shape, label, 0
+        self._low, self._high = np.full(shape, np.inf), np.full(shape, -np.inf)
+        self._rounded = np.zeros(shape, bool)
+
+    def note(self, values: np.ndarray) -> bool:
+        """Take one observation, a stack or a batch. Returns whether it has seen enough."""
+        rows = values.reshape(-1, *self._shape)
+        if not len(rows):
+            return False
+        self._seen += len(rows)
+        self._low = np.minimum(self._low, rows.min(axis=0))
+        self._high = np.maximum(self._high, rows.max(axis=0))
+        with np.errstate(all="ignore"):
+            self._rounded |= (rows.astype(np.float32) != rows).any(axis=0)
+            if self._seen >= _SAMPLES:
+                self._judge()
+        return self._seen >= _SAMPLES
+
+    def _judge(self) -> None:
+        size, width = np.abs(self._high), self._high - self._low
+        step = np.spacing(size.astype(np.float32))
+        narrow = (width > _ROUNDING * size) & (width < 16 * step)
+        if (merged := narrow & self._rounded & (size >= _LARGE)).any():
+            place = np.unravel_index(merged.argmax(), self._shape)
+            raise SpaceError(
+                f"{self._label}{list(map(int, place)) or ''} runs from {self._low[place]} to "
+                f"{self._high[place]}, where its Box's float32 only has steps of {step[place]:g}. "
+                "Declare that Box with dtype=np.float64"
+            )
