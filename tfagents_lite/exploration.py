@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tfagents_lite.errors import UsageError
 from tfagents_lite.heads import Head, QValues
+from tfagents_lite.ops import fold_key
 from tfagents_lite.schedules import Schedule, value_at
 
 __all__ = ["ActionNoise", "EpsilonGreedy", "Exploration", "Sampling"]
@@ -132,10 +133,14 @@ class Sampling(Exploration):
 
     With a `theta` below 1 the noise of a continuous head drifts, as in `ActionNoise`, which only
     an algorithm that learns off-policy can bear. `None` chooses it by the action's size.
+    After the warm-up it drifts only in the share `drift_share` of episodes, since a lasting push
+    finds far goals, but topples whatever must be balanced.
     """
 
-    def __init__(self, warmup_steps: int = 0, theta: float | None = 1.0) -> None:
-        self.warmup_steps, self.theta = warmup_steps, theta
+    def __init__(
+        self, warmup_steps: int = 0, theta: float | None = 1.0, drift_share: float = 1.0
+    ) -> None:
+        self.warmup_steps, self.theta, self.drift_share = warmup_steps, theta, drift_share
 
     def _theta(self, head: Head) -> float:
         # One motor needs a lasting push to get anywhere. Many of them would topple their body.
@@ -145,20 +150,33 @@ class Sampling(Exploration):
         if self._theta(head) == 1:
             return ()
         head.actions.require_continuous()
-        return tf.zeros((envs, head.actions.size))
+        # The drifting noise, and 1 or -1 once it is decided whether this episode uses it.
+        drift = tf.zeros((envs, head.actions.size))
+        return drift if self.drift_share == 1 else (drift, tf.zeros((envs, 1)))
 
     def draw(self, head: Head, steps: tf.Tensor, key: tf.Tensor) -> Any:
         if self.warmup_steps and head.actions.halves:
             raise UsageError("Sampling has no warm-up for discrete and continuous parts together.")
-        noise = head.noise(steps.shape[:2], key)
-        return (noise, steps < self.warmup_steps) if self.warmup_steps else (noise,)
+        draws = [head.noise(steps.shape[:2], key)]
+        if self._theta(head) < 1 and self.drift_share < 1:
+            coin = tf.random.stateless_uniform(steps.shape, fold_key(key, "drift"))
+            draws.append(
+                tf.where((coin < self.drift_share) | (steps < self.warmup_steps), 1.0, -1.0)
+            )
+        return (*draws, steps < self.warmup_steps) if self.warmup_steps else tuple(draws)
 
     def choose(
         self, head: Head, output: tf.Tensor, mask: tf.Tensor | None, state: Any, draws: Any
     ) -> tuple[tf.Tensor, Any]:
         noise, warming_up = draws[0], draws[-1]
-        if (theta := self._theta(head)) < 1:
+        if (theta := self._theta(head)) < 1 and self.drift_share == 1:
             noise = state = _drift(state, noise, theta)
+        elif theta < 1:
+            state = (
+                _drift(state[0], noise, theta),
+                tf.where(tf.equal(state[1], 0), draws[1], state[1]),
+            )
+            noise = tf.where(state[1] > 0, state[0], noise)
         if not self.warmup_steps:
             return head.sample(output, mask, noise), state
         if head.actions.discrete:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-# Settings that the first release did not have.
+# Settings that some release did not have.
 ADDED_SETTINGS: dict[str, Any] = {
     "env_thread": "caller",
     "wrappers": [],
@@ -23,25 +23,46 @@ ADDED_SETTINGS: dict[str, Any] = {
     "input_gain": None,
     "center_binary": False,
     "input_scale": 1.0,
+    "unit_free": False,
+    "drift_share": 1.0,
 }
-# The added settings whose defaults now behave otherwise, and the defaults that have changed.
-_ADDED_TO = {
-    "A2C": ["input_gain", "center_binary"],
-    "PPO": ["center_binary"],
-    "PGPE": ["input_gain"],
-    "SAC": ["noise_theta", "input_scale"],
-    "TD3": ["input_scale"],
+_BY_GRADIENT = ("DQN", "A2C", "PPO", "DDPG", "TD3", "SAC", "XQC")
+_ALL = (*_BY_GRADIENT, "PGPE")
+# By the last format of settings files to lack it: each added setting whose default behaves
+# otherwise today, and the agents that this holds for.
+_ADDED_AFTER = {
+    1: {
+        "env_thread": _ALL,
+        "input_gain": ("A2C", "PGPE"),
+        "center_binary": ("A2C", "PPO"),
+        "noise_theta": ("SAC",),
+        "input_scale": ("SAC", "TD3"),
+    },
+    2: {"unit_free": _ALL, "drift_share": ("SAC", "XQC")},
 }
-_FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "DQN": {"activation": "relu"},
-    "PGPE": {"sigma": 0.3, "learning_rate": 0.15},
+# By the last format to have them: the defaults that have changed since.
+_FORMER_DEFAULTS: dict[int, dict[str, dict[str, Any]]] = {
+    1: {"DQN": {"activation": "relu"}, "PGPE": {"sigma": 0.3, "learning_rate": 0.15}},
+    2: {
+        **{agent: {"normalize_rewards": False} for agent in ("DQN", "TD3", "SAC")},
+        "DDPG": {"normalize_rewards": False, "normalize_observations": False},
+        "XQC": {"normalize_observations": False},
+    },
 }
+
+
+def former_defaults(
+    version: int, agent: str, given: Mapping[str, Any], only_added: bool
+) -> dict[str, Any]:
+    """What a settings file of format `version` implies beside `given`, where today's differ."""
+    implied: dict[str, Any] = {}
+    for last in sorted((x for x in _ADDED_AFTER if x >= version), reverse=True):
+        implied |= {k: ADDED_SETTINGS[k] for k, of in _ADDED_AFTER[last].items() if agent in of}
+        implied |= {} if only_added else _FORMER_DEFAULTS[last].get(agent, {})
+    if agent == "PGPE" and str(given.get("optimizer", "clipup")).strip().lower() != "clipup":
+        implied.pop("learning_rate", None)  # Other optimizers have a default of their own.
+    return implied
 
 
 def format_1_defaults(agent: str, given: Mapping[str, Any], only_added: bool) -> dict[str, Any]:
-    """What a settings file of format 1 implies beside `given`, where today's defaults differ."""
-    added = {name: ADDED_SETTINGS[name] for name in ("env_thread", *_ADDED_TO.get(agent, ()))}
-    former = {} if only_added else dict(_FORMER_DEFAULTS.get(agent, {}))
-    if agent == "PGPE" and str(given.get("optimizer", "clipup")).strip().lower() != "clipup":
-        former.pop("learning_rate", None)  # Other optimizers have a default of their own.
-    return added | former
+    return former_defaults(1, agent, given, only_added)

@@ -37,8 +37,6 @@ class A2C(Agent):
         num_envs: Converted[Count] = 8
         rollout_length: Free[Count] = 8
         activation: Fixed[Activation] = "tanh"
-        normalize_observations: Fixed[Flag] = True
-        normalize_rewards: Converted[Flag] = True
         max_gradient_norm: Free[Positive | None] = 0.5
         gae_lambda: Free[Fraction] = 0.95
         entropy_weight: Free[Scheduled] = 0.0

@@ -38,7 +38,6 @@ class DQN(Agent):
         activation: Fixed[Activation] = "tanh"
         rollout_length: Free[Count] = 2
         max_gradient_norm: Free[Positive | None] = 10.0
-        normalize_observations: Fixed[Flag] = True
         tau: Free[Fraction] = 1.0
         double: Free[Flag] = True
         dueling: Fixed[Flag] = False

@@ -51,7 +51,6 @@ class PGPE(Agent):
         activation: Fixed[Activation] = "tanh"
         optimizer: Converted[OptimizerChoice] = "clipup"
         learning_rate: Free[Rate] = 0.4
-        normalize_observations: Fixed[Flag] = True
         fitness: Free[Annotated[Literal["ranks", "raw"], Word]] = "ranks"
         baseline_rate: Free[Fraction] = 0.1
         sigma: Converted[Positive] = 0.6
@@ -132,7 +131,9 @@ class PGPE(Agent):
         mean = returns[0] + tf.reduce_mean(returns - returns[0])
         baseline = tf.where(self.update_count > 0, self._baseline, mean)
         self._baseline.assign(ops.moving_average(baseline, mean, self.settings.baseline_rate))
-        return returns - baseline
+        gains = returns - baseline
+        size = tf.reduce_mean(tf.abs(gains)) if self.settings.unit_free else 1.0
+        return tf.math.divide_no_nan(gains, size)
 
     def train_step(self, batch: Generation, key: tf.Tensor) -> dict[str, tf.Tensor]:
         settings, sigma = self.settings, tf.convert_to_tensor(self.sigma)

@@ -27,12 +27,12 @@ class SAC(Agent):
     """Learns a stochastic continuous policy that is paid for its entropy as well."""
 
     class Settings(ActorCriticSettings):
-        normalize_observations: Fixed[Flag] = True
         input_scale: Fixed[Positive | None] = None
         temperature: Converted[Positive] = 0.2
         learn_temperature: Converted[Flag] = True
         target_entropy: Free[Real | None] = None
         noise_theta: Free[Fraction | None] = None
+        drift_share: Free[Fraction] = 0.5
 
     def build(self) -> None:
         settings, head = self.settings, heads.SquashedGaussian(self.action_space)
@@ -53,7 +53,9 @@ class SAC(Agent):
         self.target_critic_2 = self.make_target(self.critic_2)
         self.schedule_targets(settings.tau)
         self.policy = self.make_policy(self.encoder, self.actor, head)
-        self.exploration = Sampling(settings.warmup_steps, settings.noise_theta)
+        self.exploration = Sampling(
+            settings.warmup_steps, settings.noise_theta, settings.drift_share
+        )
         self.experience = Replay()
         self.optimizer = self.make_optimizer([self.actor, *self.policy.head.weights])
         self.critic_optimizer = self.make_optimizer(

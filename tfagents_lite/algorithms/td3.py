@@ -15,7 +15,6 @@ class TD3(DDPG):
 
     class Settings(DDPG.Settings):
         normalization: Fixed[Normalization] = "none"
-        normalize_observations: Fixed[Flag] = True
         input_scale: Fixed[Positive | None] = None
         policy_delay: Free[Count] = 2
         target_noise: Free[NonNegative] = 0.2

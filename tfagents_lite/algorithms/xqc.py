@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import keras
 import pydantic
@@ -34,9 +34,10 @@ class XQC(Agent):
     """Learns a stochastic continuous policy from few steps, with well-conditioned critics."""
 
     class Settings(ActorCriticSettings):
+        return_spread: ClassVar[float] = 1.0  # The atoms reach `max_value`.
+
         normalization: Fixed[Normalization] = "batch"
         unit_norm: Fixed[Flag] = True
-        normalize_rewards: Converted[Flag] = True
         learning_rate: Free[Rate] = Linear(1.5e-3, 1e-4, 100_000)
         batch_size: Free[Count] = 128
         warmup_steps: Free[Whole] = 5000
@@ -49,6 +50,7 @@ class XQC(Agent):
         temperature: Converted[Positive] = 0.01
         target_entropy: Free[Real | None] = None
         noise_theta: Free[Fraction | None] = None
+        drift_share: Free[Fraction] = 0.5
 
     def build(self) -> None:
         settings, head = self.settings, heads.SquashedGaussian(self.action_space)
@@ -76,7 +78,9 @@ class XQC(Agent):
         self.target_critic_2 = self.make_target(self.critic_2)
         self.schedule_targets(settings.tau)
         self.policy = self.make_policy(self.encoder, self.actor, head)
-        self.exploration = Sampling(settings.warmup_steps, settings.noise_theta)
+        self.exploration = Sampling(
+            settings.warmup_steps, settings.noise_theta, settings.drift_share
+        )
         self.experience = Replay()
         self.optimizer = self.make_optimizer([self.actor, *self.policy.head.weights])
         self.critic_optimizer = self.make_optimizer(

@@ -12,6 +12,7 @@ from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.rewards import RewardScaler
 from tfagents_lite.policies.actor import Actor
 from tfagents_lite.settings import AgentSettings, GradientSettings
+from tfagents_lite.spaces.memory import STATE
 from tfagents_lite.state import State, Stored, prefixed
 
 
@@ -39,7 +40,9 @@ class Experience:
             )
         self._learner, self._actor, self._call, self._once = learner, actor, call, once
         self.settings: Any = learner.settings
-        self.policy, self.scale_reward = actor.policy, RewardScaler(learner.settings)
+        self.policy = actor.policy
+        self.scale_reward = RewardScaler(self.settings, self.policy.preprocessor.reward_unit)
+        learner.unscaled = self.scale_reward.unscaled
         self.variables: dict[str, tf.Variable] = {}
         self.build()
 
@@ -61,7 +64,8 @@ class Experience:
 
     def adapt_observations(self, rollout: Rollout) -> None:
         """`adapt`, without the rewards."""
-        self.policy.preprocessor.adapt(self.policy.preprocessor.moments(rollout.observation))
+        state = {STATE: rollout.extras["state"]} if self.policy.memory else {}
+        self.policy.preprocessor.adapt(rollout.observation | state)
 
     def receive(self, rollout: Rollout) -> None:
         """Count a rollout from the loop, and learn from it."""

@@ -91,7 +91,7 @@ class Generations(Experience):
         self._pass_steps(steps)
         learner.update_inline(Generation(noise, returns[:size]))
         # Only now, so that a whole generation is judged under the same statistics.
-        self.policy.preprocessor.adapt(played.moments)
+        self.policy.preprocessor.add_moments(played.moments)
         logs = {"train/return": returns[:size], "train/best_return": tf.reduce_max(returns[:size])}
         if returns.shape[0] > size:
             logs["train/length"] = played.lengths[:size]

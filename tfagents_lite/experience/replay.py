@@ -55,7 +55,8 @@ class Replay(Experience):
             sizes = sizes._replace(length=settings.steps_per_sequence(), burn_in=settings.burn_in)
             placement.require_even_split("The number of sequences", sizes.rows // sizes.length)
         self._hindsight = self._make_hindsight() if settings.goals_per_real else None
-        self.sampler = Sampler(self.policy, sizes, self.scale_reward, self._hindsight)
+        scale = self.scale_reward.relabelled if self._hindsight else self.scale_reward
+        self.sampler = Sampler(self.policy, sizes, scale, self._hindsight)
         state_size = memory.size if memory else 0
         layout = Layout(self.policy.task, self._actor.action_spec, dict(settings), state_size)
         self.buffer: Buffer = self._once(

@@ -134,12 +134,11 @@ class Rollouts(Experience):
         flat = _map(lambda x: tf.reshape(x, [-1, *x.shape[2:]]), rollout)
         before, after = map(policy.preprocessor.apply, (flat.observation, flat.next_observation))
         if policy.memory:
-            before = Sequences(before, flat.extras["state"], flat.first[:, None])
-            state, ahead = (
-                policy.state_after(flat.action, flat.reward),
-                tf.zeros_like(before.first, tf.int32),
-            )
-            after = before._replace(outcomes=Outcomes(after, state, ahead))
+            states = flat.extras["state"], policy.state_after(flat.action, flat.reward)
+            state, next_state = map(policy.preprocessor.apply_to_state, states)
+            before = Sequences(before, state, flat.first[:, None])
+            ahead = tf.zeros_like(before.first, tf.int32)
+            after = before._replace(outcomes=Outcomes(after, next_state, ahead))
         return Steps(
             observation=before,
             action=flat.action,

@@ -61,7 +61,8 @@ def sample_windows(
         steps = buffer.steps(*where)
         first = tf.where(wanted <= oldest, 1.0, tf.reshape(steps.first, wanted.shape))
         observation = policy.preprocessor.apply(steps.observation)
-        return Sequences(observation, steps.extras["state"], first, **more)
+        state = policy.preprocessor.apply_to_state(steps.extras["state"])
+        return Sequences(observation, state, first, **more)
 
     start = 1 - length
     wanted, rows, envs = rows_at(start, 1)
@@ -69,7 +70,7 @@ def sample_windows(
     last = buffer.steps(rows + tf.cast(ahead, tf.int64), envs)
     outcomes = Outcomes(
         policy.preprocessor.apply(last.next_observation),
-        policy.state_after(last.action, last.reward),
+        policy.preprocessor.apply_to_state(policy.state_after(last.action, last.reward)),
         tf.reshape(ahead + tf.cast(rows - tf.reshape(wanted, [-1]), tf.int32), wanted.shape),
     )
     burn_in = sequences(start - sizes.burn_in, start) if sizes.burn_in else ()

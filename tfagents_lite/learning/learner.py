@@ -43,6 +43,8 @@ class Learner:
         with self.placement.scope():
             self.metrics = Metrics()
         self.preprocessor: keras.Layer | None = None
+        self.unscaled: Callable[[Any], Any] = lambda value: value
+        """Puts a critic's value into the env's units."""
         self.diverged = self.offline = False
         self.penalty: Callable[[Any], Penalty] | None = None
         """Given each update's batch. Programs must be dropped when it is set."""
@@ -86,7 +88,7 @@ class Learner:
             results = step(batch, key)
             if not isinstance(results, Mapping):
                 raise UsageError(f"train_step must return a dict of scalars, not {results!r:.60}.")
-            self.metrics.add({k: v for k, v in results.items() if k != "td_error"})
+            self.log({k: v for k, v in results.items() if k != "td_error"})
             return {k: tf.cast(v, tf.float32) for k, v in results.items()}
 
         key = stream_key(self.seed, "update", self.updates)
@@ -107,6 +109,14 @@ class Learner:
             name: tf.reshape(x, [-1]) if name == "td_error" else tf.reduce_mean(x)
             for name, x in joined.items()
         }
+
+    def log(self, scalars: Mapping[str, Any]) -> None:
+        """Add to the metrics, in the env's units where the algorithm's `reward_powers` says how."""
+        converted = dict(scalars)
+        for tag in scalars:
+            for _ in range(getattr(self.algorithm, "reward_powers", {}).get(tag, 0)):
+                converted[tag] = self.unscaled(tf.cast(converted[tag], tf.float32))
+        self.metrics.add(converted)
 
     def extra_loss(self, parts: Sequence[Trainable]) -> Callable[[], tf.Tensor] | None:
         """The present update's penalty, if `parts` hold any of the policy's weights."""
@@ -158,7 +168,6 @@ class Learner:
                 f"Cannot {doing}: {type(self.algorithm).__name__} diverged by step "
                 f"{self.steps.numpy() + self.offline_updates.numpy():,}, "
                 "when a loss or a gradient stopped being finite. That "
-                "update was not applied. Lower learning_rate, set max_gradient_norm, or normalise "
-                "observations and rewards; then start again, load a checkpoint, or call "
-                "set_weights."
+                "update was not applied. Lower learning_rate or set max_gradient_norm; then start "
+                "again, load a checkpoint, or call set_weights."
             )

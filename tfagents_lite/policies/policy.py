@@ -10,6 +10,7 @@ from tfagents_lite.heads import Head
 from tfagents_lite.heads.head import action_features, split_action
 from tfagents_lite.networks.builders import serializable
 from tfagents_lite.networks.recurrent import Recurrent
+from tfagents_lite.ops import mask_values
 from tfagents_lite.policies.preprocessing import Preprocessor, Tensors
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.memory import NEXT_STATE, STATE, Memory
@@ -37,6 +38,7 @@ class Policy(keras.Model):
         **kwargs: Any,
     ) -> None:
         super().__init__(dtype="float32", **kwargs)
+        self.autocast = False  # Keras would round float64 observations before they are centred.
         self.preprocessor, self.encoder, self.network = preprocessor, encoder, network
         self.head, self.task = head, preprocessor.task
         # While Keras loads a file, the networks cannot be called yet.
@@ -63,7 +65,7 @@ class Policy(keras.Model):
         observation = self.preprocessor.apply(fields)
         if not isinstance(self.encoder, Recurrent):
             return self.encoder(observation, training=False), ()
-        return self.encoder.step(observation, fields[STATE])
+        return self.encoder.step(observation, self.preprocessor.apply_to_state(fields[STATE]))
 
     def output_of(self, fields: Tensors) -> tuple[tf.Tensor, Any]:
         """The network's output, and the recurrent core's next state or else `()`."""
@@ -101,7 +103,12 @@ class Policy(keras.Model):
         if output is None:
             output, core = self.output_of(fields)
         head, mask = self.head, self.mask_of(fields)
-        return self.export_outputs(head.best(output, mask), core) | head.details(output, mask)
+        details, scale = head.details(output, mask), self.preprocessor.reward_unit
+        if scale is not None and "q_values" in details:
+            values = details["q_values"]
+            legal = None if mask is None else values > tf.float32.min
+            details["q_values"] = mask_values(values * scale.unit.value, legal)
+        return self.export_outputs(head.best(output, mask), core) | details
 
     def export_outputs(self, action: tf.Tensor, core: Any) -> Tensors:
         """`results`, with an output for each part of the action."""

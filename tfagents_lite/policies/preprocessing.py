@@ -8,34 +8,30 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.networks.builders import Encoder, cnn, serializable
+from tfagents_lite.policies.statistics import (
+    CLIP,
+    RewardUnit,
+    Standardizer,
+    floored_mean_and_scale,
+    moments,
+)
 from tfagents_lite.spaces.fields import Field
+from tfagents_lite.spaces.memory import STATE
 from tfagents_lite.spaces.task import Task
 
 Tensors = dict[str, tf.Tensor]
-CLIP = 10.0
-_EPSILON = 1e-8
+# An export takes float64 where float32 has fewer steps than this in an element's deviation.
+_FEWEST_STEPS = 1000
 
 
-def moments(values: tf.Tensor, weight: tf.Tensor | None = None) -> tf.Tensor:
-    """The count, sum and sum of squares of `[rows, size]` values. Such triples just add up."""
-    values = tf.cast(values, tf.float64)
-    powers = tf.stack([tf.ones_like(values), values, tf.square(values)])
-    if weight is not None:
-        powers = tf.where(weight[None, :, None] > 0, powers, tf.zeros((), tf.float64))
-    return tf.reduce_sum(powers, axis=1)
+def _is_measured_image(field: Field) -> bool:
+    """Bytes and flags have no unit, unlike an image of depths or temperatures."""
+    return bool(field.image_axes) and np.dtype(field.space.dtype).itemsize > 1
 
 
-def mean_and_scale(totals: tf.Tensor) -> tf.Tensor:
-    """The mean and the inverse standard deviation of summed `moments`, in float32."""
-    count = tf.maximum(totals[0], 1.0)
-    mean = totals[1] / count
-    variance = tf.maximum(totals[2] / count - tf.square(mean), 0.0)
-    scale = tf.where(totals[0] > 1, tf.math.rsqrt(variance + _EPSILON), tf.ones_like(mean))
-    return tf.cast(tf.stack([mean, scale]), tf.float32)
-
-
-def _is_plain(field: Field) -> bool:
-    return not (field.categories or field.pixels or field.image_axes)
+def _channels(field: Field) -> int:
+    assert field.image_axes is not None
+    return field.size // math.prod(field.shape[axis] for axis in field.image_axes)
 
 
 def _one_hot(field: Field, values: tf.Tensor) -> tf.Tensor:
@@ -48,69 +44,151 @@ def _one_hot(field: Field, values: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.equal(columns, wanted.astype(np.float32)), tf.float32)
 
 
-def _channels_last(field: Field, values: tf.Tensor, axes: tuple[int, int]) -> tf.Tensor:
+def _channels_last(field: Field, values: tf.Tensor) -> tf.Tensor:
     """Everything but height and width becomes a channel, stacked frames too."""
+    axes, values = field.image_axes, tf.reshape(values, [-1, *field.shape])
+    assert axes is not None
     others = [axis for axis in range(len(field.shape)) if axis not in axes]
     order = [0, *(axis + 1 for axis in (*axes, *others))]
     if order != sorted(order):
         values = tf.transpose(values, order)
-    channels = math.prod(field.shape[axis] for axis in others)
-    return tf.reshape(values, [-1, field.shape[axes[0]], field.shape[axes[1]], channels])
+    return tf.reshape(values, [-1, field.shape[axes[0]], field.shape[axes[1]], _channels(field)])
 
 
 @serializable
 class Preprocessor(keras.Layer):
-    """One-hot categories, channels-last images in [0, 1], and optionally standardised Boxes."""
+    """One-hot categories, channels-last images in [0, 1], and standardised Boxes.
 
-    def __init__(self, task: Task, normalize: bool, **kwargs: Any) -> None:
+    A Box has statistics for each element, and an image of floats for each channel. So has the
+    last reward, if the policy `takes_reward`. The other arguments are the settings.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        normalize: bool,
+        unit_free: bool = False,
+        takes_reward: bool = False,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(dtype="float32", **kwargs)
-        self.task, self.normalize = task, normalize
-        self.width = sum(field.size for field in self._normalized())
-        if self.width:
+        self.task, self.normalize, self.unit_free = task, normalize, unit_free
+        self.takes_reward = takes_reward and unit_free
+        wide = [f.dtype == np.float64 for f in self._boxes() for _ in range(f.size)]
+        wide += [False] * (sum(map(_channels, self._images())) + self.takes_reward)
+        self.width = len(wide)
+        """How many columns have statistics: the Boxes', the images', and then the reward."""
+        self.reward_unit = RewardUnit() if unit_free else None
+        self.standardizer: Standardizer | None = None
+        if self.width and unit_free:
+            self.standardizer = Standardizer(np.array(wide))
+        elif self.width:
             shape = (3, self.width)
             self.totals = self.add_weight(
                 shape, "zeros", "float64", trainable=False, autocast=False
             )
             self.statistics = self.add_weight((2, self.width), "zeros", trainable=False)
-            self.statistics.assign(mean_and_scale(self.totals.value))
+            self.statistics.assign(floored_mean_and_scale(self.totals.value))
         self.built = True
 
-    def _normalized(self) -> list[Field]:
-        return list(filter(_is_plain, self.task.inputs)) if self.normalize else []
+    def _boxes(self) -> list[Field]:
+        return [field for field in self.task.inputs if field.plain and self.normalize]
 
-    def moments(self, fields: Tensors, weight: tf.Tensor | None = None) -> tf.Tensor:
-        """What `adapt` takes, from observations with any leading axes."""
+    def _images(self) -> list[Field]:
+        measured = filter(_is_measured_image, self.task.inputs)
+        return list(measured) if self.normalize and self.unit_free else []
+
+    def _groups(self, fields: Tensors) -> list[tf.Tensor]:
+        """The Boxes side by side, since many small fields are slow to compile; then each image."""
+        groups = [_channels_last(f, tf.cast(fields[f.name], tf.float32)) for f in self._images()]
+        if boxes := self._boxes():
+            wide = any(f.dtype == fields[f.name].dtype == np.float64 for f in boxes)
+            dtype = tf.float64 if wide else tf.float32
+            columns = [tf.reshape(tf.cast(fields[f.name], dtype), [-1, f.size]) for f in boxes]
+            groups.insert(0, tf.concat(columns, axis=1))
+        return groups
+
+    def _measured(self, fields: Tensors) -> list[tf.Tensor]:
+        groups = self._groups(fields)
+        if self.takes_reward:
+            groups.append(tf.reshape(fields[STATE][..., -1], [-1, 1]))
+        return [tf.cast(x, tf.float64) for x in groups]
+
+    def _moments(self, groups: list[tf.Tensor], origin: Any, weight: Any = None) -> tf.Tensor:
+        if origin is not None:
+            origins = tf.split(origin, [x.shape[-1] for x in groups])
+            groups = [x - origin for x, origin in zip(groups, origins, strict=True)]
+        return tf.concat([moments(x, weight) for x in groups], axis=1)
+
+    def moments(self, fields: Tensors, weight: tf.Tensor) -> tf.Tensor:
+        """The moments of the rows that have a `weight`. They add up, for `add_moments`."""
         if not self.width:
             return tf.zeros((3, 0), tf.float64)
-        return moments(self._joined(fields), weight)
+        origin = None if self.standardizer is None else self.standardizer.origin()
+        return self._moments(self._measured(fields), origin, weight)
 
-    def _joined(self, fields: Tensors) -> tf.Tensor:
-        columns = [
-            tf.reshape(tf.cast(fields[f.name], tf.float32), [-1, f.size])
-            for f in self._normalized()
-        ]
-        return tf.concat(columns, axis=1)
-
-    def _standardized(self, fields: Tensors) -> Tensors:
-        """All at once, since many small fields would each cost time to compile."""
-        mean, scale = tf.unstack(tf.convert_to_tensor(self.statistics))
-        values = tf.clip_by_value((self._joined(fields) - mean) * scale, -CLIP, CLIP)
-        boxes = self._normalized()
-        parts = tf.split(values, [f.size for f in boxes], axis=1) if boxes[1:] else [values]
-        return {
-            f.name: x if len(f.shape) < 2 else tf.reshape(x, [-1, *f.shape])
-            for f, x in zip(boxes, parts, strict=True)
-        }
-
-    def adapt(self, seen: tf.Tensor) -> None:
-        if self.width:
+    def add_moments(self, seen: tf.Tensor) -> None:
+        if self.standardizer is not None:
+            self.standardizer.add_summed(seen)
+        elif self.width:
             totals = self.totals.value + seen
             self.totals.assign(totals)
-            self.statistics.assign(mean_and_scale(totals))
+            self.statistics.assign(floored_mean_and_scale(totals))
+
+    def adapt(self, fields: Tensors) -> None:
+        """Add observations with any leading axes to the statistics."""
+        if self.standardizer is not None:
+            groups = self._measured(fields)
+            sample = tf.concat([tf.reshape(x, [-1, x.shape[-1]])[0] for x in groups], axis=0)
+            origin = self.standardizer.origin(sample)
+            self.standardizer.add(self._moments(groups, origin), origin)
+        elif self.width:
+            self.add_moments(self._moments(self._measured(fields), None))
+
+    def _standardize(self, values: tf.Tensor, start: int) -> tf.Tensor:
+        """`values` has some of the columns on its last axis. It is centred before it is rounded."""
+        if self.standardizer is None:
+            statistics = tf.unstack(tf.convert_to_tensor(self.statistics))
+        else:
+            statistics = self.standardizer.mean_and_scale(values.dtype)
+        if (size := values.shape[-1]) < self.width:
+            statistics = [x[start : start + size] for x in statistics]
+        return tf.cast(values - statistics[0], tf.float32) * statistics[1]
+
+    def _standardized(self, fields: Tensors) -> Tensors:
+        groups, start, boxes, found = [], 0, self._boxes(), {}
+        for values in self._groups(fields):
+            groups.append(self._standardize(values, start))
+            start += values.shape[-1]
+        if boxes:
+            # Images are not clipped, since a small object is many deviations from its background.
+            values = tf.clip_by_value(groups.pop(0), -CLIP, CLIP)
+            parts = tf.split(values, [f.size for f in boxes], axis=1) if boxes[1:] else [values]
+            for field, x in zip(boxes, parts, strict=True):
+                found[field.name] = x if len(field.shape) < 2 else tf.reshape(x, [-1, *field.shape])
+        return found | {field.name: x for field, x in zip(self._images(), groups, strict=True)}
+
+    def apply_to_state(self, state: tf.Tensor) -> tf.Tensor:
+        """A memory's state with its last reward standardised. Callers and replay hold it raw."""
+        if not self.takes_reward:
+            return state
+        reward = self._standardize(state[:, -1:], self.width - 1)
+        return tf.concat([state[:, :-1], reward], axis=1)
+
+    def needing_float64(self) -> list[str]:
+        """The fields in which rounding to float32 would blur what has been seen to vary."""
+        if self.standardizer is None:
+            return []
+        mean, scale = self.standardizer.rounded.numpy()
+        blurred = np.spacing(np.abs(mean)) * scale * _FEWEST_STEPS > 1
+        boxes = self._boxes()
+        parts = np.split(blurred, np.cumsum([field.size for field in boxes], dtype=int))
+        pairs = zip(boxes, parts, strict=False)
+        return [field.name for field, part in pairs if field.dtype == np.float64 and part.any()]
 
     def apply(self, fields: Tensors) -> Any:
         """float32 tensors, nested as the observation space is."""
-        standardized = self._standardized(fields) if self.width else {}
+        standardized = self._standardized(fields)
 
         def prepare(field: Field) -> tf.Tensor:
             if field.name in standardized:
@@ -119,7 +197,7 @@ class Preprocessor(keras.Layer):
             if field.categories and not field.binary:
                 return _one_hot(field, values)
             if field.image_axes:
-                values = _channels_last(field, values, field.image_axes)
+                values = _channels_last(field, values)
             values = tf.cast(values, tf.float32)
             if field.pixels:
                 values /= 255.0
@@ -133,12 +211,13 @@ class Preprocessor(keras.Layer):
         """A CNN for each image. The arguments are the settings of those names."""
         if input_scale is None:
             # At full size, many standardised numbers drown out the action in a critic.
-            input_scale = float(np.clip((25 / max(self.width, 1)) ** 2, 0.1, 1.0))
+            count = sum(field.size for field in self._boxes())
+            input_scale = float(np.clip((25 / max(count, 1)) ** 2, 0.1, 1.0))
 
         def branch(field: Field, part: tf.Tensor) -> keras.Layer | None:
             if field.image_axes:
                 return cnn(part.shape[1:])
-            if _is_plain(field) and input_scale != 1:
+            if field.plain and input_scale != 1:
                 return keras.layers.Rescaling(input_scale)
             return keras.layers.Rescaling(2.0, -1.0) if center_binary and field.binary else None
 
@@ -146,8 +225,9 @@ class Preprocessor(keras.Layer):
         return Encoder(list(map(branch, self.task.inputs, shapes)))
 
     def get_config(self) -> dict[str, Any]:
-        return {"name": self.name, "task": self.task.describe(), "normalize": self.normalize}
+        options = {name: getattr(self, name) for name in ("normalize", "unit_free", "takes_reward")}
+        return {"name": self.name, "task": self.task.describe(), **options}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Preprocessor":
-        return cls(Task.rebuild(config["task"]), config["normalize"], name=config["name"])
+        return cls(**config | {"task": Task.rebuild(config["task"])})

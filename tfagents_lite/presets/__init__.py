@@ -43,8 +43,16 @@ def presets_of(agent: str) -> list[Preset]:
     text = importlib.resources.files(__name__).joinpath(f"{agent.lower()}.toml").read_text("utf-8")
     tables = tomllib.loads(text)
     rivals = tables.pop("only_without", {})
+    shared = tables.pop("tuned_with")
     return [
-        Preset(agent, env_id, table.pop("steps"), table.pop("eval_episodes", None), table, rivals)
+        Preset(
+            agent,
+            env_id,
+            table.pop("steps"),
+            table.pop("eval_episodes", None),
+            shared | table,
+            rivals,
+        )
         for env_id, table in tables.items()
     ]
 

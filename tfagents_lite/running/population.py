@@ -61,7 +61,7 @@ def play_in_graph(
         played = Played(
             played.returns + tf.cast(playing * step.reward, tf.float64),
             played.lengths + tf.cast(playing, tf.int64),
-            played.moments + policy.preprocessor.moments(fields, playing * counts),
+            played.moments + policy.preprocessor.moments(fields | memory, playing * counts),
         )
         states, seen = [state for state, _ in results], [part.observation for _, part in results]
         carry = states, seen, actor.carried(chosen, step.reward, step.ended)

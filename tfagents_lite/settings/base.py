@@ -77,7 +77,8 @@ class AgentSettings(pydantic.BaseModel):
     memory_inputs: Fixed[MemoryInputs] = ()
     learning_rate: Free[Rate] = 1e-3
     optimizer: Converted[OptimizerChoice] = "adam"
-    normalize_observations: Fixed[Flag] = False
+    normalize_observations: Fixed[Flag] = True
+    unit_free: Fixed[Flag] = True
     jit_compile: Free[JitChoice] = "auto"
     run_eagerly: Free[Flag] = False
     device: Converted[str | None] = None

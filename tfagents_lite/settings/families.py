@@ -21,12 +21,15 @@ from tfagents_lite.values import Count, Flag, Fraction, NonNegative, Positive, S
 class GradientSettings(AgentSettings):
     """For an agent that learns from rollouts."""
 
+    # The deviation that `normalize_rewards` gives the discounted return.
+    return_spread: ClassVar[float] = 1.0
+
     gamma: Free[Fraction] = 0.99
     rollout_length: Free[Count] = 1
     max_gradient_norm: Free[Positive | None] = None
-    normalize_rewards: Converted[Flag] = False
+    normalize_rewards: Converted[Flag] = True
     clip_rewards: Free[Flag] = False
-    exact_resume: Free[Flag] = True
+    exact_resume: Free[Flag | None] = None
     encoder: Fixed[Model] = None
     sequence_length: Free[Count | None] = None
     cloning_steps: Free[Whole] = 50_000
@@ -59,6 +62,8 @@ class ReplaySettings(GradientSettings):
     """For an agent whose experience is a `Replay`."""
 
     with_memory: ClassVar = {"memory_units": 64, "batch_size": 128, "burn_in": 8}
+    # Actions' values differ by far less than returns do, and must stand out from an update's noise.
+    return_spread: ClassVar[float] = 10.0
 
     batch_size: Free[Count] = 64
     replay_capacity: Converted[Count] = 100_000
