@@ -70,7 +70,7 @@ def test_a_mistake_names_its_line_and_cause(line, message):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("#" * 70_000, "64 KiB"), ("a = 1\n" * 501, "500 lines"), ("format_version = 3", "upgrade")],
+    [("#" * 70_000, "64 KiB"), ("a = 1\n" * 501, "500 lines"), ("format_version = 4", "upgrade")],
     ids=["size", "lines", "version"],
 )
 def test_a_file_past_the_limits_is_refused(content, message):

@@ -8,7 +8,7 @@ from typing import Any
 
 from tfagents_lite.cli.assignments import TABLES
 from tfagents_lite.cli.config import FORMAT_VERSION
-from tfagents_lite.cli.plan import RUN_KEYS, Plan
+from tfagents_lite.cli.plan import RUN_KEYS, Plan, as_released
 from tfagents_lite.errors import FormatError, StorageError
 from tfagents_lite.files import atomic_write
 
@@ -57,6 +57,8 @@ def claim(path: Path, plan: Plan, kind: str, **more: Any) -> Plan:
     if stored["format_version"] < FORMAT_VERSION:
         plan = _as_begun(plan, stored)
     wanted = _shared(plan) | more
+    for record in (stored, wanted):
+        record["settings"] = as_released(plan.format_version, plan.agent, record["settings"])
     if differing := [x for x in wanted if _text({x: wanted[x]}) != _text({x: stored.get(x)})]:
         raise StorageError(
             f"{out} holds a {kind} with other settings: {path.name} differs in "

@@ -19,7 +19,7 @@ from tfagents_lite.cli.assignments import (
 from tfagents_lite.errors import FormatError, NotFoundError, SettingsError
 from tfagents_lite.values import read_float
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _VERSIONS = {str(number): number for number in range(1, FORMAT_VERSION + 1)}
 MAX_BYTES = 64 * 1024
 MAX_LINES = 500

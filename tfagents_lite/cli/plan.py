@@ -16,7 +16,7 @@ from tfagents_lite.cli.config import FORMAT_VERSION, NONE, Config
 from tfagents_lite.cli.envs import names_code
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.files import atomic_write
-from tfagents_lite.releases import format_1_defaults
+from tfagents_lite.releases import former_defaults
 from tfagents_lite.values import parse_number, whole_number
 
 _DEFAULT_STEPS = 100_000
@@ -89,6 +89,18 @@ def _run_value(name: str, value: Any) -> Any:
     return str(value).strip()
 
 
+def as_released(
+    version: int, agent: str, settings: Mapping[str, Any], only_added: bool = False
+) -> dict[str, Any]:
+    """The settings of a record of format `version`, with what they meant in that release."""
+    if version == FORMAT_VERSION:
+        return dict(settings)
+    implied = former_defaults(version, agent, settings, only_added) | dict(settings)
+    if implied.get("exact_resume") is True:
+        del implied["exact_resume"]  # It was the default, so it vouches for no env.
+    return implied
+
+
 @dataclasses.dataclass
 class Plan:
     agent: str
@@ -148,8 +160,10 @@ class Plan:
             raise SettingsError(
                 "Name an agent and an env, as in: tfagents-lite train dqn CartPole-v1"
             )
-        if config is not None and config.version == 1:
-            settings = format_1_defaults(run["agent"], settings, resuming) | settings
+        if config is not None:
+            settings = as_released(config.version, run["agent"], settings, resuming) | {
+                name: settings[name] for name in given if name in settings
+            }
         # Presets are tuned for learning from the env.
         use_preset = use_preset and not recorded and not run.get("data")
         preset = presets.lookup(run["agent"], run["env"]) if use_preset else None
