@@ -23,7 +23,9 @@ def _shared(plan: Plan) -> dict[str, Any]:
 
 def _as_begun(plan: Plan, stored: Mapping[str, Any]) -> Plan:
     """`plan` with the defaults and the preset of the earlier release that made the folder."""
-    plan = dataclasses.replace(plan, format_version=stored["format_version"])
+    plan = dataclasses.replace(
+        plan, format_version=stored["format_version"], settings=plan.settings | plan.unstretched
+    )
     if not plan.preset:
         return plan
     own = {*plan.given, *TABLES, "wrappers"}

@@ -1,10 +1,11 @@
 """What a run is to do, gathered from a preset, a settings file and the arguments."""
 
+import contextlib
 import dataclasses
 import difflib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from tfagents_lite import presets
 from tfagents_lite.cli.assignments import TABLES
 from tfagents_lite.cli.config import FORMAT_VERSION, NONE, Config
 from tfagents_lite.cli.envs import names_code
+from tfagents_lite.cli.stretching import stretched
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.files import atomic_write
 from tfagents_lite.releases import former_defaults
@@ -124,6 +126,8 @@ class Plan:
     preset: bool = False
     given: frozenset[str] = frozenset()
     sources: dict[str, str] = dataclasses.field(default_factory=dict)
+    # Not recorded: each schedule that was stretched to `steps`, as the preset or file has it.
+    unstretched: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def gather(
@@ -172,10 +176,21 @@ class Plan:
         plan = cls(
             **run, settings=settings, preset=preset is not None, given=named, sources=sources
         )
+        if preset is not None:
+            plan.stretch(preset.settings.keys() - named, preset.steps)
+        if "steps" in stored and "steps" in given and not resuming:
+            with contextlib.suppress(SettingsError):  # The argument has replaced a bad value.
+                plan.stretch(sources, _run_value("steps", stored["steps"]))
         if "imitate" in sources and "data" in given:
             plan.imitate &= plan.data is not None
         plan.require_agreement()
         return plan
+
+    def stretch(self, names: Iterable[str], old_steps: int) -> None:
+        """Make those of these settings that are schedules for `old_steps` last for `steps`."""
+        chosen = {name: self.settings[name] for name in names if name in self.settings}
+        for name, schedule in stretched(chosen, old_steps, self.steps).items():
+            self.unstretched[name], self.settings[name] = self.settings[name], schedule
 
     def require_agreement(self) -> None:
         if self.imitate and self.data is None:
@@ -225,5 +240,5 @@ class Plan:
             file.write(content)
 
 
-_NOT_RUN_KEYS = ("settings", "format_version", "preset", "given", "sources")
+_NOT_RUN_KEYS = ("settings", "format_version", "preset", "given", "sources", "unstretched")
 RUN_KEYS = [field.name for field in dataclasses.fields(Plan) if field.name not in _NOT_RUN_KEYS]

@@ -11,6 +11,7 @@ from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.edits import changed_agent, differences
 from tfagents_lite.cli.envs import names_code
 from tfagents_lite.cli.plan import RUN_KEYS, Plan
+from tfagents_lite.cli.stretching import stretched
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.files import lock_folder, storage_errors
 
@@ -48,7 +49,14 @@ def _read(run: Path, given: Mapping[str, Any]) -> tuple[Plan, Plan]:
             f"{runs.resume_command(run, plan)}"
         )
     last = run / (runs.APPLIED if (run / runs.APPLIED).is_file() else runs.SETTINGS)
-    return Plan.gather(Config(last), {}, use_preset=False, resuming=True), plan
+    before = Plan.gather(Config(last), {}, use_preset=False, resuming=True)
+    kept = {
+        name: value
+        for name, value in before.settings.items()
+        if name not in given and plan.settings.get(name, value) == value
+    }
+    plan.settings |= stretched(kept, before.steps, plan.steps)
+    return before, plan
 
 
 def _new_changes(before: Plan, plan: Plan, agent: Any, known: int | None) -> list[Change]:

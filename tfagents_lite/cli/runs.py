@@ -180,6 +180,8 @@ def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
             _require_unused(out)
             source = f"the preset for {plan.env}" if plan.preset else "no preset"
             print(f"Using {source}. The run is in {out}.")
+            for name in sorted(plan.unstretched):
+                print(f"{name} is stretched to the run's length: {plan.settings[name]}.")
             epoch = default_epoch(plan.steps)
             every = plan.eval_every or epoch * max(1, round(plan.steps / _EVALUATIONS / epoch))
             plan = dataclasses.replace(
