@@ -6,7 +6,7 @@ import pytest
 
 import tfagents_lite as tfl
 from tests.helpers.agents import ROOT, same_weights
-from tests.helpers.commands import SMALL, run
+from tests.helpers.commands import SMALL, JobsHere, run
 
 pytestmark = pytest.mark.slow
 
@@ -39,11 +39,27 @@ def test_a_recorded_export_is_cloned_and_scored_on_the_env(capsys, monkeypatch):
     assert "loss/held_out" in next(Path("runs").glob("*/progress.csv")).read_text()
 
 
-def test_resuming_on_changed_data_warns():
+def test_changed_data_is_refused_until_it_is_named_again():
     assert run("train", "dqn", "--data=log.npz", "--steps=10", "--out=run", *TINY) == 0
     tfl.record(None, "CartPole-v1", 3, seed=1).save("log.npz")
-    with pytest.warns(UserWarning, match="log.npz has changed"):
-        assert run("resume", "run", "--steps=20") == 0
+    Path("run/result.json").unlink()
+    assert run("resume", "run") == 0  # Only the export is left, which needs no data.
+    with pytest.raises(tfl.Error, match="log.npz has changed.*--data"):
+        run("resume", "run", "--steps=20")
+    assert tfl.load("run").updates == 10
+    assert run("resume", "run", "--steps=20", "--data=log.npz") == 0
+    assert "10,data," in Path("run/changes.csv").read_text()
+    assert run("resume", "run", "--steps=30") == 0
+
+
+def test_a_sweep_takes_no_more_seeds_on_changed_data(monkeypatch):
+    monkeypatch.setattr("tfagents_lite.cli.sweeps.RayJobs", JobsHere)
+    command = ["sweep", "dqn", "CartPole-v1", "--set=data=log.npz", "--steps=5", "--out=s"]
+    command += [*TINY[:2], "--set=eval_episodes=1"]
+    assert run(*command, "--seeds=0") == 0
+    tfl.record(None, "CartPole-v1", 3, seed=1).save("log.npz")
+    with pytest.raises(tfl.Error, match="log.npz has changed"):
+        run(*command, "--seeds=0-1")
 
 
 @pytest.mark.parametrize(

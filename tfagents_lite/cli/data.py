@@ -1,12 +1,9 @@
 """Datasets as the command line names them: an `.npz` file, or a Minari id."""
 
 import re
-import warnings
 from pathlib import Path
-from typing import Any
 
 import tfagents_lite as tfl
-from tfagents_lite.cli.plan import Plan
 from tfagents_lite.errors import SettingsError, StorageError
 from tfagents_lite.files import atomic_write, storage_errors
 
@@ -47,13 +44,15 @@ def write(dataset: "tfl.Dataset", name: str) -> None:
     dataset.save(Path(name).expanduser()) if _is_file(name) else dataset.to_minari(name)
 
 
-def note_use(run: Path, plan: Plan, dataset: "tfl.Dataset", agent: Any) -> None:
-    """Warn if the data under this name is not what the run began with."""
-    path, steps = run / _FINGERPRINT, agent.acting_on(dataset)[0]
+def has_changed(folder: Path, name: str, fingerprint: str) -> bool:
+    """Whether the data under this name differs from what the runs in `folder` last used."""
+    path = folder / _FINGERPRINT
     with storage_errors(path):
         known = path.read_text("utf-8", "replace") if path.is_file() else ""
-    fingerprint, _, name = known.partition(" ")
-    if name == plan.data and fingerprint != steps.fingerprint:
-        warnings.warn(f"{name} has changed, so the run goes on with other data.", stacklevel=1)
-    with atomic_write(path) as file:
-        file.write(f"{steps.fingerprint} {plan.data}".encode())
+    known_fingerprint, _, known_name = known.partition(" ")
+    return known_name == lasting_name(name) and known_fingerprint != fingerprint
+
+
+def note_use(folder: Path, name: str, fingerprint: str) -> None:
+    with atomic_write(folder / _FINGERPRINT) as file:
+        file.write(f"{fingerprint} {lasting_name(name)}".encode(errors="replace"))

@@ -165,9 +165,12 @@ def resume(
     sets: Sets = None,
     replay: Annotated[bool | None, Option(help="Whether the stored replay comes along.")] = None,
     wrappers: Wrappers = None,
+    data: Annotated[
+        str | None, Option(metavar="FILE.npz|ID", help="Go on with other or changed data.")
+    ] = None,
 ) -> None:
     """Continue a run from its newest checkpoint, with any changes."""
-    given = _given(sets, env=env, steps=steps, wrappers=wrappers or None)
+    given = _given(sets, env=env, steps=steps, wrappers=wrappers or None, data=data)
     prepare_process()
     from tfagents_lite.cli import resuming
 

@@ -1,18 +1,19 @@
 """Continuing a run, and recording what has changed in it."""
 
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tfagents_lite.checkpoints.archive import checkpoint_name
-from tfagents_lite.cli import runs
+from tfagents_lite.cli import data, runs
 from tfagents_lite.cli.changes_file import Change, read_changes, write_changes
 from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.edits import changed_agent, differences
 from tfagents_lite.cli.envs import names_code
 from tfagents_lite.cli.plan import RUN_KEYS, Plan
 from tfagents_lite.cli.stretching import stretched
-from tfagents_lite.errors import SettingsError
+from tfagents_lite.errors import DataError, SettingsError
 from tfagents_lite.files import lock_folder, storage_errors
 
 # These say how the work is done, not what comes of it, so they need no steps to be left.
@@ -91,7 +92,8 @@ def resume(
         before, plan = _read(run, given)
         agent, known = changed_agent(run, before, plan, given, replay)
         with agent:
-            return _continue(run, before, runs.as_built(plan, agent), agent, known, replay, verbose)
+            plan = runs.as_built(plan, agent)
+            return _continue(run, before, plan, agent, known, given, replay, verbose)
 
 
 def _continue(
@@ -100,12 +102,23 @@ def _continue(
     plan: Plan,
     agent: Any,
     known: int | None,
+    given: Mapping[str, Any],
     replay: bool | None,
     verbose: Any,
 ) -> int:
     new, step = _new_changes(before, plan, agent, known), agent.timeline_step
     if replay is False and known is not None and "replay_capacity" in plan.settings:
         new.append(Change(step, "replay", "kept", "dropped"))
+    dataset = None
+    if plan.data and runs.steps_left(plan, agent):
+        dataset = data.read(plan.data)
+        if data.has_changed(run, plan.data, agent.acting_on(dataset)[0].fingerprint):
+            if "data" not in given:
+                raise DataError(
+                    f"{plan.data} has changed since this run last trained on it. Restore it, or "
+                    f"go on with the new data by adding --data {shlex.quote(plan.data)}"
+                )
+            new.append(Change(step, "data", "its earlier rows", f"the {len(dataset)} rows it has"))
     names, complete = {change.setting for change in new}, (run / runs.RESULT).exists()
     if names_code(plan.env) and len(agent.setting_changes) == known:
         names.discard("env")  # The same class, by another path.
@@ -148,4 +161,4 @@ def _continue(
         print(f"Resuming {run} at step {step:,} of {plan.steps:,}.")
     else:
         print(f"{run} has done its training, at step {step:,}. The export is left to do.")
-    return runs.carry_out(plan, agent, run, verbose, record)
+    return runs.carry_out(plan, agent, run, verbose, record, dataset)

@@ -228,8 +228,8 @@ def carry_out(
 
     def begin() -> None:
         accepted()
-        if dataset is not None:
-            data.note_use(run, plan, dataset, agent)
+        if plan.data and steps:
+            data.note_use(run, plan.data, agent.acting_on(dataset)[0].fingerprint)
 
     callbacks = [
         signals,

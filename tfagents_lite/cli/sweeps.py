@@ -9,13 +9,14 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tfagents_lite.cli import runs
+from tfagents_lite.cli import data, runs
 from tfagents_lite.cli.assignments import Patch, parse_assignments, plain_name
 from tfagents_lite.cli.claims import claim
 from tfagents_lite.cli.comparing import Comparison
 from tfagents_lite.cli.jobs import RayJobs
 from tfagents_lite.cli.plan import Plan
-from tfagents_lite.errors import SettingsError
+from tfagents_lite.datasets.transitions import Transitions
+from tfagents_lite.errors import DataError, SettingsError
 from tfagents_lite.files import lock_folder
 
 _MOST_RUNS = 10_000
@@ -67,13 +68,21 @@ def sweep(plan: Plan, seeds_text: str, grid_arguments: Sequence[str], out: Path 
     cells = [dict(zip(grid, values, strict=True)) for values in products]
     if len(cells) * len(seeds) > _MOST_RUNS:
         raise SettingsError(f"A sweep can have at most {_MOST_RUNS:,} runs.")
-    runs.open_env(plan)[1].close()
+    with contextlib.closing(runs.open_env(plan)[1]) as maker:
+        logged = Transitions(data.read(plan.data), maker.task(1)) if plan.data else None
     for cell in cells:
         runs.check_settings(varied(plan, cell))
     shown = out or runs.new_folder(plan, "sweep-")
     out, quoted = shown.resolve(), shlex.quote(str(shown))
     with lock_folder(out):
         plan = claim(out / "sweep.json", plan, "sweep")
+        if plan.data and logged is not None:
+            if data.has_changed(out, plan.data, logged.fingerprint):
+                raise DataError(
+                    f"{plan.data} has changed since this sweep began, so its runs could not be "
+                    "compared. Restore it, or choose another --out."
+                )
+            data.note_use(out, plan.data, logged.fingerprint)
         plans = {" ".join(map("=".join, cell.items())): varied(plan, cell) for cell in cells}
         comparison, succeeded = Comparison(plans, seeds, out), True
         left = len(comparison.todo)
