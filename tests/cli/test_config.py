@@ -50,6 +50,10 @@ def test_settings_as_people_type_them(content):
         ("hidden_units = [1.000, 64]", "ambiguous"),
         ("epsilon = linear(1, 0.05, 10.000)", "ambiguous"),
         ("env_kwargs.file = run#2.csv", "put the value in quotes"),
+        ("env_kwargs.room = hall #2", "put the value in quotes"),
+        ("reset_options.file = run#2.csv", "put the value in quotes"),
+        ("env_kwargs.cash = 50.000", "50.0 or 50000"),
+        ("env_kwargs.cash = 1.000.000", "could mean two things"),
         ("info_keys = hits#1", "put the value in quotes"),
         ("stop_at = nan", "finite"),
         ("stop_at = -inf", "finite"),
@@ -131,14 +135,21 @@ def test_info_keys_are_split_at_commas_outside_a_real_list(text, keys):
         ("(1, 2)", "a list"),
     ],
 )
-def test_an_env_kwarg_that_could_be_more_than_text_gets_a_warning(text, other):
-    with pytest.warns(UserWarning, match="s.toml, line 4: .* is read as text") as in_file:
-        assert read(f"{HEAD}[env_kwargs]\nx = {text}\ny = 1")[1].env_kwargs["x"] == text
-    with pytest.warns(UserWarning, match="--set env_kwargs.x") as in_argument:
-        parse_assignments([f"env_kwargs.x={text}"])
-    for message in (str(in_file[0].message), str(in_argument[0].message)):
+@pytest.mark.parametrize("table", ["env_kwargs", "reset_options"])
+def test_an_envs_value_that_could_be_more_than_text_is_refused(table, text, other):
+    with pytest.raises(tfl.Error, match="s.toml, line 4: .* could mean two things") as in_file:
+        read(f"{HEAD}[{table}]\nx = {text}\ny = 1")
+    with pytest.raises(tfl.Error, match=f"--set {table}.x") as in_argument:
+        parse_assignments([f"{table}.x={text}"])
+    for message in (str(in_file.value), str(in_argument.value)):
         assert other in message.partition("Write")[2]
         assert f'"{text}" for the text' in message
+    assert parse_assignments([f'{table}.x="{text}"']) == {table: {"x": text}}
+
+
+@pytest.mark.parametrize("text", ["1.2.3", "10.0.0.7", "2020/01/31", "4x4", "data/10k.csv"])
+def test_text_that_can_be_nothing_else_needs_no_quotes(text):
+    assert read(f"{HEAD}reset_options = none\nenv_kwargs.x = {text}")[1].env_kwargs == {"x": text}
 
 
 def test_a_record_is_toml_and_keeps_every_env_kwarg():

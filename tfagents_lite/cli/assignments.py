@@ -2,8 +2,8 @@
 
 import json
 import re
+import shlex
 import tomllib
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +16,9 @@ TABLES = ("env_kwargs", "reset_options")
 # A quote that is never closed takes the rest of its line, which keeps the search linear.
 QUOTED = re.compile(r""""(?:[^"\\\n]|\\.)*+"?|'[^'\n]*'|#.*""")
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
+_THOUSANDS = re.compile(r"\d{1,3}(?:\.\d{3})+")
+# A version, an address or a date, which is no number.
+_SEVERAL_PARTS = re.compile(r"\d+(?:[-./]\d+){2,}")
 _WORDS = {
     **dict.fromkeys(("yes", "y", "on"), "true for the flag"),
     **dict.fromkeys(("no", "n", "off"), "false for the flag"),
@@ -81,30 +84,31 @@ def _other_meaning(text: str) -> str | None:
     try:
         return f"{parse_number(text)!r} for the number"
     except ValueError:
-        if re.fullmatch(r"(?=.*\d)[-+\d.,;_'/% ]+(?:[eE][-+]?\d+)?[kKmM]?", text):
+        numeric = re.fullmatch(r"(?=.*\d)[-+\d.,;_'/% ]+(?:[eE][-+]?\d+)?[kKmM]?", text)
+        if numeric and (_THOUSANDS.fullmatch(text) or not _SEVERAL_PARTS.fullmatch(text)):
             return "a number as 9.8 or 9800, a list as [9, 8]"
     return 'a list as [1, 2] or ["a", "b"]' if "," in text or text[:1] in tuple("[({") else None
 
 
 def env_value(value: Any, where: str, typed: str = "") -> Any:
-    """One of `env_kwargs`, which have no type to be read by. Warns if it could mean two things."""
+    """One of the env's own values, which have no type to be read by. It must mean one thing."""
     if isinstance(value, dict):
         return {key: env_value(item, where) for key, item in value.items()}
     if isinstance(value, list):
         return [env_value(item, where) for item in value]
     if isinstance(value, DottedNumber):
         if repr(value).endswith("0"):
-            warnings.warn(
-                f"{where}: {value!r} is read as {float(value)}. "
-                f"Write {float(value)} for that, or {round(value * 1000)} for thousands.",
-                stacklevel=2,
+            raise SettingsError(
+                f"{where}: the dot in {value!r} could mark decimals or thousands. "
+                f"Write {float(value)} or {round(value * 1000)}."
             )
         return float(value)
     if value and value == typed.strip() and (other := _other_meaning(value[:80])):
         shown = json.dumps(value[:80], ensure_ascii=False)
-        warnings.warn(
-            f"{where}: {value[:80]} is read as text. Write {other}, or {shown} for the text.",
-            stacklevel=2,
+        in_shell = f" (in a shell, {shlex.quote(shown)})" if where.startswith("--") else ""
+        raise SettingsError(
+            f"{where}: {value[:80]} could mean two things. "
+            f"Write {other}, or {shown} for the text{in_shell}."
         )
     return value
 

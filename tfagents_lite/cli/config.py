@@ -3,13 +3,13 @@
 import codecs
 import re
 import tomllib
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tfagents_lite.cli.assignments import (
     QUOTED,
+    TABLES,
     env_value,
     parse_value,
     plain_name,
@@ -28,7 +28,7 @@ NONE = {"$none": True}
 _ASSIGNMENT = re.compile(r"""([\w."' -]++)\s*+[=:](.*)""")
 _HEADER = re.compile(r"""\[([\w."' -]++)\]\s*+(?:#.*)?""")
 # Where any text is a valid value, so that a # may belong to it.
-_FREE_TEXT = ("env_kwargs", "env", "info_keys")
+_FREE_TEXT = (*TABLES, "env", "data", "info_keys")
 
 
 def _decode(path: Path) -> str:
@@ -150,7 +150,7 @@ class Config:
 
     def _read(self, value: Any, name: str, key: str = "") -> Any:
         """Put back the values that had no quotes, now that it is known what each is for."""
-        for_env = name == "env_kwargs"
+        for_env = name in TABLES and bool(key)
         if isinstance(value, dict):
             if value == NONE:
                 return None
@@ -163,12 +163,12 @@ class Config:
         where = f"{self.path}, line {number}"
         text, sign, comment = whole.partition("#")
         value = parse_value(text)
-        if sign and name in _FREE_TEXT and isinstance(value, str):
-            advice = "the # could start a comment or belong to the value; put the value in quotes"
-            if not text[-1:].isspace():
-                raise self._refusal(number, advice)
-            if comment[:1].isdigit():
-                warnings.warn(f"{where}: read as {value[:80]!r}, but {advice}.", stacklevel=2)
+        free = sign and name in _FREE_TEXT and isinstance(value, str)
+        if free and (comment[:1].isdigit() or not text[-1:].isspace()):
+            raise self._refusal(
+                number,
+                "the # could start a comment or belong to the value; put the value in quotes",
+            )
         return env_value(value, where, text) if for_env else value
 
     def _take(self, table: Mapping[str, Any], top: bool) -> None:

@@ -1,6 +1,8 @@
 """The commands and their arguments. TensorFlow is imported only once one of them runs."""
 
 import io
+import json
+import shlex
 import sys
 import warnings
 from pathlib import Path
@@ -128,7 +130,11 @@ def train(
 ) -> None:
     """Train an agent, and export its best policy."""
     for key in (key for key in info_key or () if "," in key):
-        warnings.warn(f"--info-key {key} is one key. Repeat the flag for several.", stacklevel=1)
+        one = shlex.quote(f"info_keys={json.dumps([key])}")
+        raise SettingsError(
+            f"--info-key {key} could be one key or several. Repeat the flag for several, or "
+            f"write --set {one} for one."
+        )
     plan = _plan(
         config,
         sets,
