@@ -19,7 +19,7 @@ from tfagents_lite.cli.progress_file import read_history
 from tfagents_lite.files import write_table
 from tfagents_lite.reporting.plotting import plot
 from tfagents_lite.reporting.progress import score_text
-from tfagents_lite.reporting.statistics import Summary, summarize
+from tfagents_lite.reporting.statistics import LEAST_FOR_INTERVAL, Summary, summarize
 
 PLAN = "plan.toml"
 
@@ -79,8 +79,13 @@ class Comparison:
             table.add_column(name, justify="right")
         for label in order:
             shown = Text(label.replace(" ", "\n") if label != title else label)
-            table.add_row(shown, str(len(done[label])), *map(score_text, found[label]))
+            figures = ("-" if x is None else score_text(x) for x in found[label])
+            table.add_row(shown, str(len(done[label])), *figures)
         Console(width=10_000).print(table)  # A narrow one would break a value in two.
+        if any(summary.low is None for summary in found.values()):
+            print(
+                f"An interval takes {LEAST_FOR_INTERVAL} or more seeds whose scores are not tied."
+            )
         write_table(out / "results.csv", [header, *([x, len(done[x]), *found[x]] for x in order)])
         if done:
             plot(

@@ -282,14 +282,11 @@ def _export_best(plan: Plan, agent: Any, run: Path) -> dict[str, Any]:
         )
         version = agent.export(run / "savedmodel")
     steps = agent.best.steps if agent.best else agent.timeline_step
-    mean, spread, rate = (
-        score_text(score.mean_return),
-        score_text(score.std_return),
-        score.success_rate,
-    )
+    mean, rate, episodes = score_text(score.mean_return), score.success_rate, plan.eval_episodes
+    spread = f" \N{PLUS-MINUS SIGN} {score_text(score.std_return)}" * (episodes > 1)
     print(
-        f"The best policy, from step {steps:,}, scores {mean} \N{PLUS-MINUS SIGN} {spread} on "
-        f"{plan.eval_episodes} fresh episodes{', sampled' * plan.sample}"
+        f"The best policy, from step {steps:,}, scores {mean}{spread} on "
+        f"{episodes} fresh episode{'s' * (episodes > 1)}{', sampled' * plan.sample}"
         f"{'' if rate is None else f', and succeeds in {rate:.0%}'}.\nExported to {version}"
     )
     changed = max((x.step for x in read_changes(run) if x.step < agent.timeline_step), default=0)

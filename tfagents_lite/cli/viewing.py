@@ -45,9 +45,10 @@ def evaluate(source: str, place: Mapping[str, Any], *arguments: Any) -> None:
         score = evaluator.run(*arguments)
     figures = (score.mean_return, score.std_return, score.returns.min(), score.returns.max())
     mean, deviation, lowest, highest = map(score_text, figures)
+    spread = f"episodes (standard deviation {deviation}, lowest {lowest}, highest {highest})"
+    episodes = len(score.returns)
     print(
-        f"Mean return {mean} over {len(score.returns)} episodes "
-        f"(standard deviation {deviation}, lowest {lowest}, highest {highest})."
+        f"Mean return {mean} over {episodes} {spread if episodes > 1 else 'episode'}."
         + ("" if score.success_rate is None else f" Success rate {score.success_rate:.1%}.")
     )
 
@@ -109,6 +110,7 @@ def plot_runs(runs: Sequence[Path], out: Path) -> None:
     found = [
         path.parent for run in runs for path in sorted(run.rglob(SETTINGS)) or [run / SETTINGS]
     ]
+    found = list({run.resolve(): run for run in found}.values())  # Named twice is not two seeds.
     histories = [read_history(run) for run in found]
     plans = [read_plan(run) for run in found]
     groups = collections.defaultdict(list)

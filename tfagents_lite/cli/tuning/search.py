@@ -22,7 +22,7 @@ from tfagents_lite.cli.tuning.study import RECORD, Study, last_score, outcome
 from tfagents_lite.errors import SettingsError, WorkerError
 from tfagents_lite.files import lock_folder, storage_errors
 from tfagents_lite.reporting.progress import score_text
-from tfagents_lite.reporting.statistics import Summary
+from tfagents_lite.reporting.statistics import LEAST_FOR_INTERVAL, Summary
 
 # If this many fail before any gets a score, the fault is not in the settings drawn.
 _MOST_EARLY_FAILURES = 4
@@ -117,7 +117,10 @@ def _require_tunable(plan: Plan) -> None:
 def _verdict(tuned: Summary, usual: Summary, baseline: str, seeds: int) -> str:
     if tuned.interquartile_mean <= usual.interquartile_mean:
         return f"did not beat the {baseline}. Add --trials, or keep the {baseline}"
-    if seeds < 3 or tuned.low <= usual.high:
+    # Tied scores have no interval, and are taken as they are.
+    low = tuned.interquartile_mean if tuned.low is None else tuned.low
+    high = usual.interquartile_mean if usual.high is None else usual.high
+    if seeds < LEAST_FOR_INTERVAL or low <= high:
         return f"is ahead of the {baseline}, but that may be chance. Add --seeds"
     return f"beats the {baseline}"
 
