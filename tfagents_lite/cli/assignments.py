@@ -7,6 +7,8 @@ import tomllib
 from collections.abc import Sequence
 from typing import Any
 
+import tomli_w
+
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.values import DottedNumber, parse_number, read_float
 
@@ -57,6 +59,16 @@ def toml_value(text: str) -> Any:
         return tomllib.loads(f"value = {text}", parse_float=read_float)["value"]
     except (ValueError, RecursionError):
         return None
+
+
+def toml_text(value: Any) -> str:
+    """`value` in TOML, on one line."""
+    if isinstance(value, dict):
+        pairs = (tomli_w.dumps({key: 0})[:-2] + toml_text(item) for key, item in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(toml_text, value)) + "]"
+    return tomli_w.dumps({"value": value}).removeprefix("value = ").rstrip("\n")
 
 
 def parse_value(text: str) -> Any:

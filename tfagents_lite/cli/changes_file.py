@@ -1,21 +1,21 @@
 """`changes.csv`: what was changed in a run, and at which step."""
 
 import csv
-import io
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from tfagents_lite.cli.tables import read_lines, write_table
 from tfagents_lite.errors import FormatError
-from tfagents_lite.files import write_table
+from tfagents_lite.reporting.text import printable
 
 NAME = "changes.csv"
 
 
 def _cell(value: Any) -> str:
     """JSON, without the quotes around text that neither a reader nor a spreadsheet can mistake."""
-    plain = isinstance(value, str) and value[:1].isalpha()
+    plain = isinstance(value, str) and value[:1].isalpha() and value.isprintable()
     return value if plain else json.dumps(value, ensure_ascii=False)
 
 
@@ -31,9 +31,9 @@ class Change(NamedTuple):
         return cls(entry["step"], entry["setting"], _cell(entry["before"]), _cell(entry["after"]))
 
     def __str__(self) -> str:
-        if self.before == self.after:
-            return f"At step {self.step:,}, {self.setting} counts as changed."
-        return f"At step {self.step:,}, {self.setting} changes from {self.before} to {self.after}."
+        same = self.before == self.after
+        what = "counts as changed" if same else f"changes from {self.before} to {self.after}"
+        return printable(f"At step {self.step:,}, {self.setting} {what}.")
 
 
 def read_changes(run: Path) -> list[Change]:
@@ -41,7 +41,7 @@ def read_changes(run: Path) -> list[Change]:
     if not path.exists():
         return []
     try:
-        rows = [row for row in csv.reader(io.StringIO(path.read_text("utf-8-sig"))) if any(row)]
+        rows = [row for row in csv.reader(read_lines(path)) if any(row)]
         return [Change(int(step), name, before, after) for step, name, before, after in rows[1:]]
     except (ValueError, OSError, csv.Error) as error:
         raise FormatError(

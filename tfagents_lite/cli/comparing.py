@@ -16,10 +16,11 @@ from tfagents_lite.cli.envs import wrapper_flags
 from tfagents_lite.cli.jobs import Jobs, run_all
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.progress_file import read_history
-from tfagents_lite.files import write_table
+from tfagents_lite.cli.tables import write_table
 from tfagents_lite.reporting.plotting import plot
 from tfagents_lite.reporting.progress import score_text
 from tfagents_lite.reporting.statistics import LEAST_FOR_INTERVAL, Summary, summarize
+from tfagents_lite.reporting.text import printable
 
 PLAN = "plan.toml"
 
@@ -72,20 +73,19 @@ class Comparison:
         header = ["settings", "seeds", "median", "interquartile mean", "95% low", "95% high"]
         order = sorted(found, key=lambda label: -found[label].interquartile_mean)
         table = Table(
-            title=Text(title), caption="Scores of each run's best policy, on fresh episodes."
+            title=Text(printable(title)),
+            caption="Scores of each run's best policy, on fresh episodes.",
         )
         table.add_column(header[0])
         for name in header[1:]:
             table.add_column(name, justify="right")
         for label in order:
-            shown = Text(label.replace(" ", "\n") if label != title else label)
+            shown = Text(printable(label).replace(" ", " " if label == title else "\n"))
             figures = ("-" if x is None else score_text(x) for x in found[label])
             table.add_row(shown, str(len(done[label])), *figures)
         Console(width=10_000).print(table)  # A narrow one would break a value in two.
         if any(summary.low is None for summary in found.values()):
-            print(
-                f"An interval takes {LEAST_FOR_INTERVAL} or more seeds whose scores are not tied."
-            )
+            print(f"An interval takes {LEAST_FOR_INTERVAL} or more seeds, with scores not tied.")
         write_table(out / "results.csv", [header, *([x, len(done[x]), *found[x]] for x in order)])
         if done:
             plot(

@@ -16,6 +16,7 @@ from tfagents_lite.cli.assignments import TABLES, parse_assignments
 from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.process import prepare_process
 from tfagents_lite.errors import Error, SettingsError, import_extra
+from tfagents_lite.reporting.text import printable
 
 if TYPE_CHECKING:
     from tfagents_lite.cli.plan import Plan
@@ -375,12 +376,17 @@ def tune(
     raise typer.Exit(search.tune(plan, options, out))
 
 
+def _shown(message: str) -> str:
+    """A message may quote a file, whose control characters must not reach the terminal."""
+    return printable(message, keep="\n\t")
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A narrow locale must not end a run.
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: _shown(f"Warning: {message}\n")
     try:
         app(prog_name="tfagents-lite")
     except Error as error:
         # The traceback of a worker, or of the user's own env, is part of the message.
-        sys.exit(f"Error: {error}")
+        sys.exit(_shown(f"Error: {error}"))

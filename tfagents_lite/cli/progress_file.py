@@ -1,11 +1,11 @@
 """`progress.csv`: one row per epoch, and one column per tag."""
 
 import csv
-import io
 import math
 from pathlib import Path
 from typing import Any
 
+from tfagents_lite.cli.tables import csv_bytes, read_lines
 from tfagents_lite.errors import FormatError, NotFoundError
 from tfagents_lite.files import atomic_write, storage_errors
 from tfagents_lite.reporting.history import History
@@ -17,11 +17,10 @@ _STEPS = "train/steps"
 
 def _rows(path: Path) -> list[dict[str, float]]:
     try:
-        # A crash or a full disk can leave the file empty, or filled up with zeros.
-        text = path.read_text("utf-8-sig").rstrip("\0")
-        if _STEPS.startswith(text.strip()):
+        lines = read_lines(path)
+        if _STEPS.startswith(lines.getvalue().strip()):  # A crash can leave it all but empty.
             return []
-        reader = csv.DictReader(io.StringIO(text))
+        reader = csv.DictReader(lines)
         rows = list(reader)
         if rows and None in rows[-1].values():
             rows.pop()  # Cut short by a kill.
@@ -65,8 +64,7 @@ class ProgressFile(Callback):
             ]
 
     def _text(self, rows: list[dict[str, float]], header: bool) -> bytes:
-        text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(
+        return csv_bytes(
             [self._columns] * header
             + [
                 [
@@ -76,7 +74,6 @@ class ProgressFile(Callback):
                 for row in rows
             ]
         )
-        return text.getvalue().encode()
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
         row = {tag: value for tag, value in logs.items() if not math.isnan(value)}

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import itertools
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -73,7 +72,7 @@ def sweep(plan: Plan, seeds_text: str, grid_arguments: Sequence[str], out: Path 
     for cell in cells:
         runs.check_settings(varied(plan, cell))
     shown = out or runs.new_folder(plan, "sweep-")
-    out, quoted = shown.resolve(), shlex.quote(str(shown))
+    out, quoted = shown.resolve(), runs.quoted(shown)
     with lock_folder(out):
         plan = claim(out / "sweep.json", plan, "sweep")
         if plan.data and logged is not None:

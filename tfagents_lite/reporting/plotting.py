@@ -13,6 +13,7 @@ from matplotlib.ticker import EngFormatter
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.files import atomic_write
 from tfagents_lite.reporting.history import History
+from tfagents_lite.reporting.text import printable
 
 
 def _running_mean(values: np.ndarray) -> np.ndarray:
@@ -65,7 +66,7 @@ def plot(groups: Mapping[str, Sequence[History]], path: str | os.PathLike[str] |
     alone = len(groups) == 1
     for index, (name, runs) in enumerate(groups.items()):
         # A dollar sign would start Matplotlib's maths mode.
-        name = name.replace("$", r"\$") + (f" ({len(runs)} seeds)" if len(runs) > 1 else "")
+        name = printable(name).replace("$", r"\$") + f" ({len(runs)} seeds)" * (len(runs) > 1)
         color, lead = f"C{index}", "" if alone else f"{name}: "
         draw(
             panels[0],
@@ -95,7 +96,7 @@ def plot(groups: Mapping[str, Sequence[History]], path: str | os.PathLike[str] |
         if alone:
             panels[0].set_title(name)
     for panel, label in zip(panels, ["return", *lower], strict=True):
-        panel.set_ylabel(label, parse_math=False)
+        panel.set_ylabel(printable(label), parse_math=False)
         tidy(panel)
     if panels[0].lines:
         several = any(len(runs) > 1 for runs in groups.values())

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from tfagents_lite.reporting.text import printable
+
 _SECONDS_PER_LINE = 30
 _QUIET_SECONDS = 3.0
 _BAR_WIDTH = 24
@@ -46,7 +48,7 @@ class Display:
         self._started: tuple[float, int] | None = None
         self._shown = (time.monotonic(), 0)
         self._bar: Progress | None = None
-        print(title, flush=True)
+        print(printable(title, keep="\n"), flush=True)
         if not plain and not self._notebook and sys.stdout.isatty():
             self._bar = Progress(
                 BarColumn(bar_width=None),

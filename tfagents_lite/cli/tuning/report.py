@@ -12,10 +12,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from optuna.trial import FrozenTrial
 
+from tfagents_lite.cli.tables import write_table
 from tfagents_lite.cli.tuning.space import Dimension, Space
 from tfagents_lite.cli.tuning.study import last_score, outcome
-from tfagents_lite.files import write_table
 from tfagents_lite.reporting.plotting import save_figure
+from tfagents_lite.reporting.text import printable
 
 # With fewer, the best quarter would be a single trial.
 LEAST_FOR_IMPORTANCE = 5
@@ -62,7 +63,7 @@ def _scatter(
             places = [choices.index(x.params[name]) + 0.05 * (x.number % 7 - 3) for x in trials]
         axes.scatter(places, np.array(list(map(last_score, trials))), label=kind, **_STYLES[kind])
     if choices:
-        axes.set_xticks(range(len(choices)), choices, parse_math=False)
+        axes.set_xticks(range(len(choices)), list(map(printable, choices)), parse_math=False)
         axes.set_xlim(-0.5, len(choices) - 0.5)
     elif getattr(dimension.distribution, "log", False):
         axes.set_xscale("log")
@@ -87,7 +88,8 @@ def plot_importance(
     bars.bar_label(
         bars.barh(list(shares)[::-1], list(shares.values())[::-1]), fmt="{:.0%}", padding=3
     )
-    bars.set_title(f"{title}: which settings mattered, in {len(trials)} trials", parse_math=False)
+    title = f"{printable(title)}: which settings mattered, in {len(trials)} trials"
+    bars.set_title(title, parse_math=False)
     bars.set_xticks([])
     bars.spines[["top", "right", "bottom"]].set_visible(False)
     groups = {kind: [x for x in trials if outcome(x) == kind] for kind in _STYLES} | {

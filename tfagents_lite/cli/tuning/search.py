@@ -23,6 +23,7 @@ from tfagents_lite.errors import SettingsError, WorkerError
 from tfagents_lite.files import lock_folder, storage_errors
 from tfagents_lite.reporting.progress import score_text
 from tfagents_lite.reporting.statistics import LEAST_FOR_INTERVAL, Summary
+from tfagents_lite.reporting.text import printable
 
 # If this many fail before any gets a score, the fault is not in the settings drawn.
 _MOST_EARLY_FAILURES = 4
@@ -76,7 +77,9 @@ class _Search:
         for trial in (x for x in ended if x.number not in self._shown):
             self._shown.add(trial.number)
             score = last_score(trial)
-            result = trial.user_attrs["cause"][:200] if score is None else score_text(score)
+            result = (
+                printable(trial.user_attrs["cause"][:200]) if score is None else score_text(score)
+            )
             count = f"[{len(self._shown)}/{self.total}]"
             print(f"{count} trial {trial.number}, {outcome(trial)}: {result}", flush=True)
         new = [x for x in ended if x.number not in self._earlier]
