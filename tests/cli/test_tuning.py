@@ -180,6 +180,37 @@ def test_the_setting_that_decides_the_score_is_the_most_important():
     assert max(shares, key=shares.get) == "tau"
 
 
+def test_a_trial_is_pruned_by_its_latest_score():
+    trials = study.Study(Path(), space_of("gamma=uniform(0,1)"), 0)
+
+    def verdicts(ticket, scores):
+        trial, found = trials.begin(ticket, "here"), []
+        for stage, score in enumerate(scores, 1):
+            trial.report(score, stage)
+            found.append(trial.should_prune())
+        return trial.number, found
+
+    with trials.taking(6) as ticket:
+        for score in (130, 120, 110, 100):
+            number, found = verdicts(ticket, [score] * 5)
+            assert not any(found)
+            trials.end(number, "complete", score)
+        assert verdicts(ticket, [480, 9, 9, 9])[1] == [False, True, True, True]
+        assert verdicts(ticket, [9, 115, 480, 114])[1] == [False, False, False, True]
+
+
+@pytest.mark.parametrize("values", ["gamma=uniform(0,1)", "n_step=1,2,3,4,5,6"])
+def test_no_settings_are_tried_twice_after_an_interruption(values):
+    trials = study.Study(Path(), space_of(values), 0)
+    with trials.taking(6) as ticket:
+        first, second = trials.begin(ticket, "one"), trials.begin(ticket, "other")
+        trials.end(second.number, "complete", 1.0)
+        trials.end(first.number, "interrupted")
+        while trial := trials.begin(ticket, "one"):
+            trials.end(trial.number, "complete", 1.0)
+    assert len({str(trial.params) for trial in trials.trials()}) == 6
+
+
 @pytest.mark.parametrize(
     ("tuned", "words"), [([1, 2, 3], "did not beat"), ([2, 4, 5], "chance"), ([7, 8, 9], "beats")]
 )

@@ -1,6 +1,7 @@
 """A search's trials, in a journal that all its processes share."""
 
 import contextlib
+import statistics
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,8 +17,10 @@ from tfagents_lite.files import storage_errors
 from tfagents_lite.seeds import derive_seed
 
 RECORD, JOURNAL = "tune.json", "journal.jsonl"
-# A trial is scored this many times. From the second on, one below the median is ended.
+# A trial is scored this many times.
 STAGES = 5
+_FIRST_PRUNED_STAGE, _LEAST_FOR_MEDIAN = 2, 4
+_MOST_DRAWS = 100
 _STATES = {
     "complete": TrialState.COMPLETE,
     "pruned": TrialState.PRUNED,
@@ -45,10 +48,36 @@ def _drop_torn_line(journal: Path) -> None:
         file.truncate(file.read().rfind(b"\n") + 1)
 
 
+class _BelowMedian(optuna.pruners.BasePruner):
+    """Judges a trial's latest score. Optuna's `MedianPruner` judges its best so far."""
+
+    def prune(self, study: optuna.Study, trial: FrozenTrial) -> bool:
+        stage = trial.last_step or 0
+        complete = study.get_trials(False, [TrialState.COMPLETE])
+        others = [x.intermediate_values[stage] for x in complete if stage in x.intermediate_values]
+        if stage < _FIRST_PRUNED_STAGE or len(others) < _LEAST_FOR_MEDIAN:
+            return False
+        return trial.intermediate_values[stage] < statistics.median(others)
+
+
+class _Chosen(optuna.samplers.RandomSampler):
+    """Gives a trial the values that were already drawn for it."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__()
+        self._values = values
+
+    def sample_independent(
+        self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: Any
+    ) -> Any:
+        return self._values[param_name]
+
+
 class Study:
     def __init__(self, out: Path, space: Space, seed: int) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._space, self._seed = space, seed
+        self._distributions = {name: x.distribution for name, x in space.dimensions.items()}
         # Unlike Optuna's own lock, this one is freed when its process is killed.
         self._lock = filelock.FileLock(out / ".journal.lock")
         with self._lock, storage_errors(out / JOURNAL):
@@ -57,7 +86,7 @@ class Study:
             self._storage = optuna.storages.JournalStorage(backend)
             self._study = optuna.create_study(
                 storage=self._storage,
-                pruner=optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=2),
+                pruner=_BelowMedian(),
                 study_name="tune",
                 direction="maximize",
                 load_if_exists=True,
@@ -84,15 +113,30 @@ class Study:
     def begin(self, ticket: str, worker: str) -> optuna.Trial | None:
         """The next trial, unless enough have begun."""
         with self._lock:
-            count = len(self.trials())
-            if count >= self._study.user_attrs.get("open", {}).get(ticket, 0):
+            if len(self.trials()) >= self._study.user_attrs.get("open", {}).get(ticket, 0):
                 return None
-            # Seeded anew for each trial, so that no two processes draw alike.
-            seed = derive_seed(self._seed, "draw", count)
-            self._study.sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True)
-            trial = self._study.ask({k: x.distribution for k, x in self._space.dimensions.items()})
+            self._study.sampler = _Chosen(self._draw())
+            trial = self._study.ask(self._distributions)
             trial.set_user_attr("worker", worker)
             return trial
+
+    def _draw(self) -> dict[str, Any]:
+        """TPE's choice or, if that was tried already, untried values while any can be found."""
+        begun = self._study.get_trials(False)
+        # Interrupted trials count here, or the next trial would get a seed that was used before.
+        seed = derive_seed(self._seed, "draw", len(begun))
+        sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True)
+        scratch = optuna.create_study(sampler=sampler, direction="maximize")
+        scratch.add_trials(begun)
+        whole = (x.params for x in self.trials() if len(x.params) == len(self._distributions))
+        tried = list(map(self._space.texts, whole))
+        first = drawn = scratch.ask(self._distributions).params
+        scratch.sampler = optuna.samplers.RandomSampler(seed)
+        for _ in range(_MOST_DRAWS):
+            if self._space.texts(drawn) not in tried:
+                return drawn
+            drawn = scratch.ask(self._distributions).params
+        return first
 
     def end(self, number: int, how: str, score: float | None = None, cause: str = "") -> None:
         """`how` is the outcome. Only a complete trial has a `score`."""
