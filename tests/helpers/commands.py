@@ -41,7 +41,7 @@ class JobsHere:
     def __init__(self, slots):
         self.ended = {}
 
-    def start(self, arguments, log):
+    def start(self, arguments, log, gpu):
         program = importlib.import_module(arguments[0]).app if "." in arguments[0] else app
         self.ended[log] = not program(arguments[1:], standalone_mode=False)
 

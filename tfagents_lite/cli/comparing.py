@@ -13,7 +13,7 @@ from rich.text import Text
 
 from tfagents_lite.cli import runs
 from tfagents_lite.cli.envs import wrapper_flags
-from tfagents_lite.cli.jobs import Jobs, run_all
+from tfagents_lite.cli.jobs import Jobs, failure, run_all, wants_gpu
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.progress_file import read_history
 from tfagents_lite.cli.tables import write_table
@@ -47,20 +47,26 @@ class Comparison:
         self._seeds, self._folders = seeds, {label: out / _folder_name(label) for label in plans}
         for label, folder in self._folders.items():
             plans[label].write(folder / PLAN, {})
+        self._failed: set[Path] = set()
         self.todo = {
-            folder / f"seed-{seed}.log": _arguments(plans[label], folder, seed)
+            folder / f"seed-{seed}.log": (
+                _arguments(plans[label], folder, seed),
+                wants_gpu(plans[label]),
+            )
             for (label, folder), seed in itertools.product(self._folders.items(), seeds)
             if not (folder / f"seed-{seed}" / runs.RESULT).exists()
         }
 
     def train(self, jobs: Jobs) -> bool:
         """Do the runs that are not complete. Returns whether all of them succeeded."""
-        failures = 0
-        for count, (log, succeeded) in enumerate(run_all(jobs, self.todo), 1):
-            failures += not succeeded
-            status = "done" if succeeded else f"failed; see {log}"
+        for count, (log, _) in enumerate(run_all(jobs, self.todo), 1):
+            # A run counts once it has its result, whatever became of its process after that.
+            succeeded = (log.with_suffix("") / runs.RESULT).exists()
+            if not succeeded:
+                self._failed.add(log.with_suffix(""))
+            status = "done" if succeeded else f"failed: {failure(log)}"
             print(f"[{count}/{len(self.todo)}] {log.parent.name}/{log.stem} {status}", flush=True)
-        return not failures
+        return not self._failed
 
     def report(self, out: Path, title: str) -> dict[str, Summary]:
         """Print a table, and write `results.csv` and `curves.png`. Returns each label's scores."""
@@ -95,7 +101,7 @@ class Comparison:
 
     def _complete(self, folder: Path) -> list[Path]:
         found = (folder / f"seed-{seed}" for seed in self._seeds)
-        return [run for run in found if (run / runs.RESULT).exists()]
+        return [run for run in found if run not in self._failed and (run / runs.RESULT).exists()]
 
 
 def _score(run: Path) -> float:

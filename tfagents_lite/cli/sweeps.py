@@ -12,8 +12,8 @@ from tfagents_lite.cli import data, runs
 from tfagents_lite.cli.assignments import Patch, parse_assignments, plain_name
 from tfagents_lite.cli.claims import claim
 from tfagents_lite.cli.comparing import Comparison
-from tfagents_lite.cli.jobs import RayJobs
 from tfagents_lite.cli.plan import Plan
+from tfagents_lite.cli.ray_jobs import RayJobs
 from tfagents_lite.datasets.transitions import Transitions
 from tfagents_lite.errors import DataError, SettingsError
 from tfagents_lite.files import lock_folder

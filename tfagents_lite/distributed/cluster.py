@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import json
 import os
 import secrets
 import shutil
@@ -15,6 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from tfagents_lite.errors import WorkerError, import_extra
+
+# Python finds the home folder by the first, or on Windows by the second.
+_HOME_VARIABLES = ("HOME", "USERPROFILE")
+_REAL_HOME = "TFAGENTS_LITE_REAL_HOME"
 
 _users = 0
 _private_home: tempfile.TemporaryDirectory[str] | None = None
@@ -43,18 +48,22 @@ def private_environment(home: Path) -> dict[str, str]:
         (home / ".ray").mkdir(mode=0o700)
         shutil.copy(_usual_token(), home / ".ray")
     return {
-        "HOME": str(home),
+        **dict.fromkeys(_HOME_VARIABLES, str(home)),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "TFAGENTS_LITE_REAL_HOME": str(Path.home()),
+        _REAL_HOME: json.dumps({name: os.environ.get(name) for name in _HOME_VARIABLES}),
     }
+
+
+def _set_variables(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
 
 
 def restore_home() -> None:
     """In a worker of a private cluster, give the user's env its usual home folder back."""
-    if home := os.environ.pop("TFAGENTS_LITE_REAL_HOME", None):
-        os.environ["HOME"] = home
+    _set_variables(json.loads(os.environ.pop(_REAL_HOME, "{}")))
 
 
 @contextlib.contextmanager
@@ -66,8 +75,7 @@ def _globals_kept(variables: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     finally:
-        for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
+        _set_variables(before)
         sys.excepthook = hook
         if threading.current_thread() is threading.main_thread() and handler is not None:
             signal.signal(signal.SIGTERM, handler)

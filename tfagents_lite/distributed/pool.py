@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import site
 import sys
+import sysconfig
 import time
 import warnings
 import weakref
@@ -23,6 +25,8 @@ _MOST_FAILURES = 3
 _RECOVERED_AFTER = 1000
 _START_SECONDS = 300.0
 _POLL_SECONDS = 0.1
+# How long free cores get to be reserved, and how often a worker without one asks again.
+_CORE_SECONDS = 2.0
 
 
 @dataclasses.dataclass
@@ -37,6 +41,10 @@ class _WorkerState:
     since: float = 0.0
     failures: int = 0
     good_steps: int = 0
+    # On a shared cluster: a placement group that asks for a core, and whether the actor is in it.
+    core: Any = None
+    on_core: bool = False
+    core_checked: float = 0.0
 
 
 def _stop_all(ray: Any, workers: list[_WorkerState]) -> None:
@@ -48,7 +56,20 @@ def _stop_all(ray: Any, workers: list[_WorkerState]) -> None:
             ray.wait(idle, num_returns=len(idle), timeout=1.0)
             for worker in filter(lambda worker: worker.actor, workers):
                 ray.kill(worker.actor)
+            for worker in filter(lambda worker: worker.core, workers):
+                ray.util.remove_placement_group(worker.core)
     cluster.disconnect()
+
+
+def _own_import_paths() -> list[str]:
+    """Where the user's modules are. Each node has an installation of Python of its own."""
+    library = Path(sysconfig.get_path("stdlib")).resolve()
+    packages = [Path(x).resolve() for x in (*site.getsitepackages(), site.getusersitepackages())]
+    return [
+        str(path)
+        for path in (Path(entry).resolve() for entry in sys.path)
+        if path.exists() and not any(map(path.is_relative_to, [library, *packages]))
+    ]
 
 
 def shares(total: int, workers: int) -> list[int]:
@@ -57,7 +78,11 @@ def shares(total: int, workers: int) -> list[int]:
 
 
 class WorkerPool:
-    """Each worker has at most one job. If the worker fails, its replacement gets the job again."""
+    """Each worker has at most one job. If the worker fails, its replacement gets the job again.
+
+    On a shared cluster each worker asks for a core, which makes an autoscaler add nodes. Until
+    it has one it runs without, since a worker that waits on a slow simulator needs none.
+    """
 
     def __init__(
         self,
@@ -71,10 +96,9 @@ class WorkerPool:
         steps: int = 0,
     ) -> None:
         self.size, self._timeout, self._steps = len(sizes), timeout, steps
-        paths = [str(Path(path).resolve()) for path in sys.path]
         factory = pickle_factory(maker.factory)
         setup = WorkerSetup(
-            paths,
+            _own_import_paths(),
             factory,
             maker.ask_for_mask,
             policy.task,
@@ -86,30 +110,48 @@ class WorkerPool:
         )
         maker.close()
         self._changes = maker.changes
-        self.replaced, self._watches = 0, policy.task.watches
+        self.replaced, self._restarts, self._watches = 0, 0, policy.task.watches
         self._workers = [_WorkerState(index) for index in range(self.size)]
         self._ray = cluster.connect()
         self.close = weakref.finalize(self, _stop_all, self._ray, self._workers)
         self._setup = self._ray.put(setup)
-        # Workers that wait on slow simulators need no core each, so a small machine may hold many.
-        cores = self._ray.cluster_resources().get("CPU", 0)
-        share = 0 if cluster.is_private() else min(1.0, int(10 * cores / self.size) / 20)
         # A second thread answers `steps_taken`, which tells a slow worker from a hung one.
-        self._class = self._ray.remote(
-            num_cpus=share, scheduling_strategy="SPREAD", concurrency_groups={"probe": 1}
-        )(Worker)
+        self._class = self._ray.remote(num_cpus=0, concurrency_groups={"probe": 1})(Worker)
+        self._reserve_cores(self._workers)
         for worker in self._workers:
             self._start(worker)
 
+    def _reserve_cores(self, workers: list[_WorkerState]) -> None:
+        if cluster.is_private():
+            return
+        for worker in workers:
+            if worker.core:
+                self._ray.util.remove_placement_group(worker.core)
+            worker.core = self._ray.util.placement_group([{"CPU": 1}])
+        deadline = time.monotonic() + _CORE_SECONDS
+        while time.monotonic() < deadline and not all(map(self._has_core, workers)):
+            time.sleep(_POLL_SECONDS)
+
+    def _has_core(self, worker: _WorkerState) -> bool:
+        worker.core_checked = time.monotonic()
+        describe = self._ray.util.placement_group_table
+        return worker.core is not None and describe(worker.core)["state"] == "CREATED"
+
+    def _restart(self, worker: _WorkerState) -> None:
+        self._ray.kill(worker.actor)
+        self._restarts += 1
+        self._start(worker)
+
     def _start(self, worker: _WorkerState) -> None:
-        worker.actor, worker.job, worker.probe, worker.progress = (
-            self._class.remote(),
-            None,
-            None,
-            0,
-        )
+        worker.on_core = self._has_core(worker)
+        in_group = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
+        worker.actor = self._class.options(
+            num_cpus=int(worker.on_core),
+            scheduling_strategy=in_group(worker.core) if worker.on_core else "SPREAD",
+        ).remote()
+        worker.job, worker.probe, worker.progress = None, None, 0
         # Number its episodes past any that were played before, so that no seed repeats.
-        episodes = self._steps + (self.replaced << 40)
+        episodes = self._steps + (self._restarts << 40)
         worker.starting = worker.actor.start.remote(
             self._setup, worker.index, episodes, self._changes
         )
@@ -135,8 +177,13 @@ class WorkerPool:
 
     def assign(self, index: int, steps: int, method: str, *arguments: Any) -> None:
         """Give a worker a job of about `steps` env steps."""
-        self._workers[index].request = (steps, method, arguments)
-        self._begin(self._workers[index])
+        worker = self._workers[index]
+        worker.request = (steps, method, arguments)
+        due = time.monotonic() - worker.core_checked > _CORE_SECONDS
+        if due and not worker.on_core and self._has_core(worker):
+            self._ray.wait([worker.actor.close.remote()], timeout=1.0)
+            self._restart(worker)
+        self._begin(worker)
 
     def _begin(self, worker: _WorkerState) -> None:
         if worker.request and not worker.starting:
@@ -191,7 +238,6 @@ class WorkerPool:
 
     def _replace(self, worker: _WorkerState, cause: str) -> None:
         worker.failures = 1 if worker.good_steps >= _RECOVERED_AFTER else worker.failures + 1
-        self._ray.kill(worker.actor)
         if worker.failures >= _MOST_FAILURES:
             self.close()
             raise WorkerError(
@@ -202,7 +248,8 @@ class WorkerPool:
             stacklevel=2,
         )
         self.replaced += 1
-        self._start(worker)
+        self._reserve_cores([worker])  # Anew, since its node may be gone.
+        self._restart(worker)
 
     def gather(self) -> list[Any]:
         """Wait for every worker's job."""

@@ -14,8 +14,9 @@ from tfagents_lite.cli import runs
 from tfagents_lite.cli.claims import claim
 from tfagents_lite.cli.comparing import PLAN, Comparison
 from tfagents_lite.cli.envs import names_code, wrapper_flags
-from tfagents_lite.cli.jobs import Jobs, LocalJobs, RayJobs, local_slots
+from tfagents_lite.cli.jobs import Jobs, LocalJobs, failure, local_slots, wants_gpu
 from tfagents_lite.cli.plan import Plan
+from tfagents_lite.cli.ray_jobs import RayJobs
 from tfagents_lite.cli.sweeps import parse_seeds
 from tfagents_lite.cli.tuning import report, space
 from tfagents_lite.cli.tuning.study import RECORD, Study, last_score, outcome
@@ -46,7 +47,9 @@ class _Search:
     def run_trials(self, jobs: Jobs, ticket: str) -> None:
         workers = 0
         while True:
-            for _ in range(min(jobs.slots - workers, self.total - len(self.study.trials()))):
+            # A worker that has no trial yet will take one of those that are left.
+            left = self.total - len(self.study.trials()) - (workers - len(self.study.running()))
+            for _ in range(min(jobs.slots - workers, left)):
                 self._start_worker(jobs, ticket)
                 workers += 1
             if not workers:
@@ -63,14 +66,16 @@ class _Search:
         with storage_errors(self.out):
             (self.out / "logs").mkdir(exist_ok=True)
             jobs.start(
-                ["tfagents_lite.cli.tuning.worker", *arguments], self.out / f"logs/{name}.log"
+                ["tfagents_lite.cli.tuning.worker", *arguments],
+                self.out / f"logs/{name}.log",
+                wants_gpu(self.plan),
             )
 
     def _note_crash(self, log: Path) -> None:
         if not (lost := self.study.running(log.stem)):
-            raise WorkerError(f"A process of the search failed outside any trial. See {log}.")
+            raise WorkerError(f"A process of the search failed outside any trial: {failure(log)}")
         for number in lost:
-            self.study.end(number, "failed", cause=f"Its process died. See {log}.")
+            self.study.end(number, "failed", cause=f"Its process died. {failure(log)}")
 
     def _show_progress(self) -> None:
         ended = [x for x in self.study.trials() if outcome(x) != "running"]
