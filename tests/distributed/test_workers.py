@@ -21,7 +21,6 @@ from tests.helpers.agents import child_environment, python, small, train
 from tests.helpers.commands import run
 from tests.helpers.envs import Counter, die, hang, once
 from tests.helpers.goals import AGE, Errand, Scaled
-from tests.helpers.hazards import clock, warnings_by_stage
 from tests.helpers.server import free_port
 from tfagents_lite.distributed import cluster
 
@@ -126,10 +125,6 @@ def test_workers_get_the_shaped_env_and_a_curriculum_and_report_success():
         assert agent.envs.call("raise_level", 1) == (2, 4)
         logs = train(agent, 8)
     assert (logs["train/return"], logs["train/success"]) == ([24], [1])
-
-
-def test_narrow_values_on_a_worker_get_one_warning():
-    assert warnings_by_stage("float32 only", "A2C", clock("A2C"), workers=1) == (0, 1)
 
 
 def test_a_worker_that_keeps_failing_ends_the_run_after_a_checkpoint():

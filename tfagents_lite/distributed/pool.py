@@ -110,7 +110,7 @@ class WorkerPool:
         )
         maker.close()
         self._changes = maker.changes
-        self.replaced, self._restarts, self._watches = 0, 0, policy.task.watches
+        self.replaced = self._restarts = 0
         self._workers = [_WorkerState(index) for index in range(self.size)]
         self._ray = cluster.connect()
         self.close = weakref.finalize(self, _stop_all, self._ray, self._workers)
@@ -210,9 +210,7 @@ class WorkerPool:
                 worker.starting = None
                 self._begin(worker)
             else:
-                results[worker.index], findings = result
-                for name, finding in findings.items():
-                    self._watches[name].report(finding)
+                results[worker.index] = result
                 worker.good_steps += worker.request[0]
                 worker.job, worker.request = None, ()
         return results

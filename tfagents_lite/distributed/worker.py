@@ -62,10 +62,8 @@ class Worker:
         rows = range(self._envs.first_env, self._envs.first_env + self._envs.size)
         return self._envs.pool.access(kind, name, [values[row % len(values)] for row in rows])
 
-    def run(self, method: str, *arguments: Any) -> tuple[Any, dict[str, str]]:
-        """Do one job. Nobody sees a worker's warnings, so its findings go back with the result."""
-        result = getattr(self, method)(*arguments)
-        return result, {name: x.finding for name, x in self._envs.task.watches.items() if x.finding}
+    def run(self, method: str, *arguments: Any) -> Any:
+        return getattr(self, method)(*arguments)
 
     def collect(
         self, weights: Sequence[np.ndarray], step: int, length: int, info_keys: Sequence[str]
