@@ -9,6 +9,7 @@ from typing import Any
 
 import tomli_w
 
+from tfagents_lite.envs.unsaved import SECRET, TEXT, Unsaved
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.values import DottedNumber, parse_number, read_float
 
@@ -17,6 +18,9 @@ MAX_DEPTH = 16
 TABLES = ("env_kwargs", "reset_options")
 # A quote that is never closed takes the rest of its line, which keeps the search linear.
 QUOTED = re.compile(r""""(?:[^"\\\n]|\\.)*+"?|'[^'\n]*'|#.*""")
+# TOML has no null, so a record spells one of env_kwargs that is None this way.
+NONE = {"$none": True}
+_GAPS = {repr(gap): gap for gap in (SECRET, TEXT)}
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"
 _THOUSANDS = re.compile(r"\d{1,3}(?:\.\d{3})+")
 # A version, an address or a date, which is no number.
@@ -61,8 +65,26 @@ def toml_value(text: str) -> Any:
         return None
 
 
+def spelled(value: Any) -> Any:
+    """`value` with something that TOML can hold for each None, and each value left out."""
+    if isinstance(value, dict):
+        return {key: spelled(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(spelled, value))
+    return NONE if value is None else repr(value) if isinstance(value, Unsaved) else value
+
+
+def unspelled(value: Any) -> Any:
+    if isinstance(value, dict):
+        return None if value == NONE else {key: unspelled(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(unspelled, value))
+    return _GAPS.get(value, value) if isinstance(value, str) else value
+
+
 def toml_text(value: Any) -> str:
     """`value` in TOML, on one line."""
+    value = spelled(value)
     if isinstance(value, dict):
         pairs = (tomli_w.dumps({key: 0})[:-2] + toml_text(item) for key, item in value.items())
         return "{" + ", ".join(pairs) + "}"
@@ -76,7 +98,7 @@ def parse_value(text: str) -> Any:
     text = text.strip()
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
-    require_shallow(f"value = {text}", text[:40])
+    require_shallow(f"value = {text}", "A value")
     if "\n" in text:
         return text
     # An argument has no comments, so TOML must not take the end of 3#2.csv for one.
@@ -102,7 +124,20 @@ def _other_meaning(text: str) -> str | None:
     return 'a list as [1, 2] or ["a", "b"]' if "," in text or text[:1] in tuple("[({") else None
 
 
-def env_value(value: Any, where: str, typed: str = "") -> Any:
+def holds_secret(name: str, text: str) -> bool:
+    from tfagents_lite.envs.redaction import is_secret  # It imports Gymnasium.
+
+    return is_secret(name, text) or is_secret("", re.sub(r":(?!//)", "=", text))
+
+
+def excerpt(text: str, length: int) -> str:
+    """The start of what the user typed, for a message. Of a secret, only its name is left."""
+    if holds_secret("", text):
+        return re.split("[=:]", text)[0][:length] + "..."
+    return text[:length]
+
+
+def env_value(value: Any, where: str, typed: str = "", name: str = "") -> Any:
     """One of the env's own values, which have no type to be read by. It must mean one thing."""
     if isinstance(value, dict):
         return {key: env_value(item, where) for key, item in value.items()}
@@ -116,6 +151,8 @@ def env_value(value: Any, where: str, typed: str = "") -> Any:
             )
         return float(value)
     if value and value == typed.strip() and (other := _other_meaning(value[:80])):
+        if value.lower() not in _WORDS and holds_secret(name, value):
+            raise SettingsError(f"{where}: this could be more than text. Put it in double quotes.")
         shown = json.dumps(value[:80], ensure_ascii=False)
         in_shell = f" (in a shell, {shlex.quote(shown)})" if where.startswith("--") else ""
         raise SettingsError(
@@ -133,11 +170,14 @@ def parse_assignments(assignments: Sequence[str], flag: str = "--set") -> dict[s
         head, dot, inner = name.strip().partition(".")
         head = plain_name(head)
         if not equals or not head:
-            raise SettingsError(f"{flag} {assignment}: expected NAME=VALUE.")
+            raise SettingsError(f"{flag} {excerpt(assignment, 200)}: expected NAME=VALUE.")
         table, key = (values.setdefault(head, Patch()), inner) if dot else (values, head)
         if not isinstance(table, dict) or key in table:
             raise SettingsError(f"{flag} {name.strip()} is given twice.")
         table[key] = parse_value(text)
         if head in TABLES:
-            table[key] = env_value(table[key], f"{flag} {name.strip()}", text if dot else "")
+            where, typed = f"{flag} {name.strip()}", text if dot else ""
+            table[key] = unspelled(env_value(table[key], where, typed, key))
+            if not dot and isinstance(table[key], str) and holds_secret("", text):
+                raise SettingsError(f'{where}: expected a table, such as {{name = "text"}}.')
     return values

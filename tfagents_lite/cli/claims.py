@@ -8,9 +8,10 @@ from typing import Any
 
 from tfagents_lite.cli.assignments import TABLES
 from tfagents_lite.cli.config import FORMAT_VERSION
+from tfagents_lite.cli.hiding import storable
 from tfagents_lite.cli.plan import RUN_KEYS, Plan, as_released
 from tfagents_lite.errors import FormatError, StorageError
-from tfagents_lite.files import atomic_write
+from tfagents_lite.files import PARTIAL, atomic_write
 
 
 def _text(record: Mapping[str, Any]) -> str:
@@ -18,7 +19,8 @@ def _text(record: Mapping[str, Any]) -> str:
 
 
 def _shared(plan: Plan) -> dict[str, Any]:
-    return {name: getattr(plan, name) for name in (*RUN_KEYS, "settings", "format_version")}
+    run = {name: getattr(plan, name) for name in (*RUN_KEYS, "format_version")}
+    return run | {"settings": storable(plan.settings)}
 
 
 def _as_begun(plan: Plan, stored: Mapping[str, Any]) -> Plan:
@@ -44,14 +46,14 @@ def _read(path: Path) -> dict[str, Any]:
         raise FormatError(f"{path} is damaged: {error}. Choose another --out.") from None
     if later:
         raise FormatError(f"{path} is from a later release. Upgrade tfagents_lite.")
-    return {**stored, "settings": settings}
+    return {**stored, "settings": storable(settings)}
 
 
 def claim(path: Path, plan: Plan, kind: str, **more: Any) -> Plan:
     """Record what all runs beside `path` share, or check it. Returns the plan to go on with."""
     out = path.parent
     if not path.exists():
-        if any(entry.name != ".lock" for entry in out.iterdir()):
+        if any(not entry.name.startswith((".lock", PARTIAL)) for entry in out.iterdir()):
             raise StorageError(f"{out} is not empty, and holds no {kind}. Choose another --out.")
         with atomic_write(path) as file:
             file.write(_text(_shared(plan) | more).encode())

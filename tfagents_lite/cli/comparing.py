@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tfagents_lite.cli import runs
-from tfagents_lite.cli.envs import wrapper_flags
+from tfagents_lite.cli.hiding import unrecorded_flags
 from tfagents_lite.cli.jobs import Jobs, failure, run_all, wants_gpu
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.progress_file import read_history
@@ -25,26 +25,42 @@ from tfagents_lite.reporting.text import printable
 PLAN = "plan.toml"
 
 
-def _folder_name(label: str) -> str:
-    safe = re.sub(r"[^\w.=+-]+", "_", label).strip("._")[:80]
+def _folder(out: Path, label: str, in_full: str) -> Path:
+    if not label:
+        return out / "base"
+    digest = hashlib.blake2b(in_full.encode(errors="replace"), digest_size=3).hexdigest()
+
+    def named(text: str) -> Path:
+        safe = re.sub(r"[^\w.=+-]+", "_", text).strip("._")[:80]
+        return out / f"{safe}-{digest}"
+
+    # Earlier releases put the text in the name. Its number is left out, since that can change.
     return (
-        f"{safe}-{hashlib.blake2b(label.encode(), digest_size=3).hexdigest()}" if label else "base"
+        named(in_full) if named(in_full).is_dir() else named(re.sub(r"<text-\d+>", "text", label))
     )
 
 
 def _arguments(plan: Plan, folder: Path, seed: int) -> list[str]:
-    run, wrappers = folder / f"seed-{seed}", wrapper_flags(plan.settings.get("wrappers"))
+    run, more = folder / f"seed-{seed}", unrecorded_flags(plan.settings, shown=False)
     if (run / runs.SETTINGS).exists():
-        return ["tfagents_lite", "resume", str(run), f"--env={plan.env}", *wrappers]
-    options = [f"--config={folder / PLAN}", f"--seed={seed}", f"--out={run}", *wrappers]
+        return ["tfagents_lite", "resume", str(run), f"--env={plan.env}", *more]
+    options = [f"--config={folder / PLAN}", f"--seed={seed}", f"--out={run}", *more]
     return ["tfagents_lite", "train", *options, "--", plan.agent, plan.env]
 
 
 class Comparison:
     """A folder under `out` for each label's plan, with a run in it for each seed."""
 
-    def __init__(self, plans: Mapping[str, Plan], seeds: Sequence[int], out: Path) -> None:
-        self._seeds, self._folders = seeds, {label: out / _folder_name(label) for label in plans}
+    def __init__(
+        self,
+        plans: Mapping[str, Plan],
+        seeds: Sequence[int],
+        out: Path,
+        in_full: Mapping[str, str] | None = None,
+    ) -> None:
+        """`in_full` spells out each label from which some text has been left out."""
+        self._seeds = seeds
+        self._folders = {x: _folder(out, x, (in_full or {}).get(x, x)) for x in plans}
         for label, folder in self._folders.items():
             plans[label].write(folder / PLAN, {})
         self._failed: set[Path] = set()

@@ -11,10 +11,12 @@ from tfagents_lite.cli.assignments import (
     QUOTED,
     TABLES,
     env_value,
+    excerpt,
     parse_value,
     plain_name,
     require_shallow,
     toml_value,
+    unspelled,
 )
 from tfagents_lite.errors import FormatError, NotFoundError, SettingsError
 from tfagents_lite.values import read_float
@@ -23,8 +25,6 @@ FORMAT_VERSION = 3
 _VERSIONS = {str(number): number for number in range(1, FORMAT_VERSION + 1)}
 MAX_BYTES = 64 * 1024
 MAX_LINES = 500
-# TOML has no null, so a record spells one of env_kwargs that is None this way.
-NONE = {"$none": True}
 _ASSIGNMENT = re.compile(r"""([\w."' -]++)\s*+[=:](.*)""")
 _HEADER = re.compile(r"""\[([\w."' -]++)\]\s*+(?:#.*)?""")
 # Where any text is a valid value, so that a # may belong to it.
@@ -97,7 +97,7 @@ class Config:
         self._unquoted: dict[str, tuple[int, str]] = {}
         self.values: dict[str, Any] = {}
         self._take(self._parse(), top=True)
-        self.values = {name: self._read(x, name) for name, x in self.values.items()}
+        self.values = {name: unspelled(self._read(x, name)) for name, x in self.values.items()}
         for number, _ in self._unquoted.values():
             raise self._refusal(number, "this is not valid TOML")
         self.values.pop("versions", None)
@@ -111,7 +111,7 @@ class Config:
             )
 
     def _refusal(self, number: int, cause: str) -> SettingsError:
-        shown = self._lines[number - 1].strip()[:60]
+        shown = excerpt(self._lines[number - 1].strip(), 60)
         return SettingsError(f"{self.path}, line {number}: {cause}: {shown}")
 
     def _mend(self, number: int) -> str:
@@ -152,8 +152,6 @@ class Config:
         """Put back the values that had no quotes, now that it is known what each is for."""
         for_env = name in TABLES and bool(key)
         if isinstance(value, dict):
-            if value == NONE:
-                return None
             return {k: self._read(item, name, key or k) for k, item in value.items()}
         if isinstance(value, list):
             return [self._read(item, name, key) for item in value]
@@ -169,7 +167,7 @@ class Config:
                 number,
                 "the # could start a comment or belong to the value; put the value in quotes",
             )
-        return env_value(value, where, text) if for_env else value
+        return env_value(value, where, text, key) if for_env else value
 
     def _take(self, table: Mapping[str, Any], top: bool) -> None:
         for key, value in table.items():

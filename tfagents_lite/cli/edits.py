@@ -12,6 +12,7 @@ from tfagents_lite.checkpoints.manifest import Manifest
 from tfagents_lite.checkpoints.plain import for_people, to_json
 from tfagents_lite.checkpoints.settings import decode_settings, readable
 from tfagents_lite.cli import runs
+from tfagents_lite.cli.hiding import storable
 from tfagents_lite.cli.plan import RUN_KEYS, Plan
 from tfagents_lite.envs.maker import canonical_id
 from tfagents_lite.errors import Error, SettingsError
@@ -86,7 +87,7 @@ def _require_same_agent(plan: Plan, agent: str) -> None:
 
 def differences(before: Plan, after: Plan) -> dict[str, tuple[Any, Any]]:
     old, new = (
-        {name: getattr(plan, name) for name in RUN_KEYS} | for_people(plan.settings)
+        {name: getattr(plan, name) for name in RUN_KEYS} | for_people(storable(plan.settings))
         for plan in (before, after)
     )
     return {name: (old[name], new[name]) for name in old if name in new and old[name] != new[name]}

@@ -7,7 +7,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tfagents_lite.cli.assignments import toml_text
 from tfagents_lite.errors import EnvError
 
 
@@ -52,17 +51,6 @@ def resolve_wrappers(given: Any, trusted: bool) -> list[Any]:
         if wrapper.is_own and trusted:
             wrapper.make = resolve_env(wrapper["wrapper"])
     return wrappers
-
-
-def wrapper_flags(wrappers: Any) -> list[str]:
-    """The arguments that give these wrappers again, if any of them is the user's own code."""
-
-    def spelled(wrapper: dict[str, Any]) -> str:
-        arguments = toml_text({key: value for key, value in wrapper.items() if key != "wrapper"})
-        return str(wrapper["wrapper"]) + (f"({arguments[1:-1]})" if len(wrapper) > 1 else "")
-
-    wrappers = resolve_wrappers(wrappers, trusted=False)
-    return [f"--wrapper={spelled(x)}" for x in wrappers] if any(x.is_own for x in wrappers) else []
 
 
 def resolve_env(name: str) -> Any:

@@ -12,9 +12,10 @@ from typing import Any
 import tomli_w
 
 from tfagents_lite import presets
-from tfagents_lite.cli.assignments import TABLES
-from tfagents_lite.cli.config import FORMAT_VERSION, NONE, Config
+from tfagents_lite.cli.assignments import TABLES, spelled
+from tfagents_lite.cli.config import FORMAT_VERSION, Config
 from tfagents_lite.cli.envs import names_code
+from tfagents_lite.cli.hiding import filled_table, filled_wrappers, storable
 from tfagents_lite.cli.stretching import stretched
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.files import atomic_write
@@ -58,14 +59,6 @@ def _keys(value: Any) -> list[str]:
     if any(key is None or isinstance(key, list | dict) for key in keys):
         raise SettingsError(f'info_keys must be a list such as ["a", "b"], not {value!r:.80}.')
     return [str(key) for key in keys]
-
-
-def _spell_none(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _spell_none(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_spell_none(item) for item in value]
-    return NONE if value is None else value
 
 
 def _run_value(name: str, value: Any) -> Any:
@@ -150,7 +143,9 @@ class Plan:
         named = frozenset(settings)
         for name in TABLES:
             if all(isinstance(x.get(name), dict) for x in (stored, given)):
-                settings[name] = stored[name] | given[name]
+                settings[name] = filled_table(given[name], stored[name])
+        if "wrappers" in given:
+            settings["wrappers"] = filled_wrappers(given["wrappers"], stored.get("wrappers"))
         run = {}
         for name in RUN_KEYS:
             try:
@@ -225,11 +220,11 @@ class Plan:
     def write(self, path: Path, versions: Mapping[str, str]) -> None:
         run = {name: getattr(self, name) for name in RUN_KEYS}
         run = {name: value for name, value in run.items() if value not in (None, "")}
-        settings = {name: "none" if x is None else x for name, x in self.settings.items()}
+        settings = {name: "none" if x is None else x for name, x in storable(self.settings).items()}
         record = {
             "format_version": self.format_version,
             **run,
-            "settings": _spell_none(settings),
+            "settings": spelled(settings),
             "versions": dict(versions),
         }
         try:

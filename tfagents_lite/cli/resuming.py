@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from tfagents_lite.checkpoints.archive import checkpoint_name
+from tfagents_lite.checkpoints.plain import for_people
 from tfagents_lite.cli import data, runs
 from tfagents_lite.cli.changes_file import Change, read_changes, write_changes
 from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.edits import changed_agent, differences
 from tfagents_lite.cli.envs import names_code
+from tfagents_lite.cli.hiding import showable
 from tfagents_lite.cli.plan import RUN_KEYS, Plan
 from tfagents_lite.cli.stretching import stretched
 from tfagents_lite.errors import DataError, SettingsError
@@ -63,11 +65,15 @@ def _read(run: Path, given: Mapping[str, Any]) -> tuple[Plan, Plan]:
 def _new_changes(before: Plan, plan: Plan, agent: Any, known: int | None) -> list[Change]:
     changes = [] if known is None else list(map(Change.of, agent.setting_changes[known:]))
     noted = {change.setting for change in changes}
-    return changes + [
-        Change.of({"step": agent.timeline_step, "setting": name, "before": old, "after": new})
-        for name, (old, new) in differences(before, plan).items()
-        if name not in noted and (name in _OWN or known is None)
-    ]
+    for name, values in differences(before, plan).items():
+        if name not in noted and (name in _OWN or known is None):
+            old, new = (
+                for_people(showable(name, value, env))
+                for value, env in zip(values, (before.env, plan.env), strict=True)
+            )
+            entry = {"step": agent.timeline_step, "setting": name, "before": old, "after": new}
+            changes.append(Change.of(entry))
+    return changes
 
 
 def _all_changes(run: Path, agent: Any, new: list[Change]) -> list[Change]:

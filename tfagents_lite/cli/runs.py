@@ -18,7 +18,8 @@ from tfagents_lite.cli import data
 from tfagents_lite.cli.assignments import TABLES, Patch
 from tfagents_lite.cli.changes_file import read_changes
 from tfagents_lite.cli.config import Config
-from tfagents_lite.cli.envs import names_code, resolve_env, resolve_wrappers, wrapper_flags
+from tfagents_lite.cli.envs import names_code, resolve_env, resolve_wrappers
+from tfagents_lite.cli.hiding import require_given, unrecorded_flags
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.process import explain_missing_gpu, set_threads, threads_for
 from tfagents_lite.cli.progress_file import NAME as PROGRESS
@@ -68,9 +69,7 @@ def quoted(path: Path) -> str:
 
 
 def resume_command(run: Path, plan: Plan) -> str:
-    again = ["--env", plan.env] * names_code(plan.env) + wrapper_flags(
-        plan.settings.get("wrappers")
-    )
+    again = ["--env", plan.env] * names_code(plan.env) + unrecorded_flags(plan.settings, shown=True)
     return " ".join(["tfagents-lite resume", quoted(run), *map(shlex.quote, again)])
 
 
@@ -84,6 +83,7 @@ def check_settings(plan: Plan) -> Any:
 def open_env(plan: Plan) -> tuple[Any, EnvMaker]:
     """The env that the plan names, and one made of it. Imports what the command line named."""
     check_settings(plan)
+    require_given(plan.settings)
     if "wrappers" in plan.settings:
         trusted = "wrappers" not in plan.sources
         plan.settings["wrappers"] = resolve_wrappers(plan.settings["wrappers"], trusted)

@@ -9,12 +9,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tfagents_lite.cli import data, runs
-from tfagents_lite.cli.assignments import Patch, parse_assignments, plain_name
+from tfagents_lite.cli.assignments import Patch, excerpt, parse_assignments, plain_name
 from tfagents_lite.cli.claims import claim
 from tfagents_lite.cli.comparing import Comparison
+from tfagents_lite.cli.hiding import showable, storable
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.ray_jobs import RayJobs
 from tfagents_lite.datasets.transitions import Transitions
+from tfagents_lite.envs.recipe import checked_wrappers
 from tfagents_lite.errors import DataError, SettingsError
 from tfagents_lite.files import lock_folder
 
@@ -44,7 +46,7 @@ def parse_grid(arguments: Sequence[str], flag: str = "--grid") -> dict[str, list
         name = plain_name(head) + dot + inner
         values = [x.strip() for x in _GRID_VALUE.findall(text) if x.strip()]
         if not values:
-            raise SettingsError(f"{flag} {argument}: expected NAME=A,B.")
+            raise SettingsError(f"{flag} {excerpt(argument, 200)}: expected NAME=A,B.")
         if name == "hidden_units" and len(values) > 1 and not all(x[0] in "[(" for x in values):
             raise SettingsError(
                 f"{flag} {argument} could be one network or several. Write [64,64],[128]."
@@ -61,6 +63,22 @@ def varied(plan: Plan, chosen: Mapping[str, str], flag: str = "--grid") -> Plan:
     return dataclasses.replace(plan, settings=plan.settings | values, seed=None)
 
 
+def _labels(name: str, texts: Sequence[str], env: str) -> dict[str, str]:
+    """How each value of a grid is shown. Text for the user's own code goes by its number."""
+    labels = {}
+    for number, text in enumerate(texts, 1):
+        values = parse_assignments([f"{name}={text}"], "--grid")
+        if storable(values) != values:
+            raise SettingsError(
+                f"--grid {name} holds a secret, by which no run can be recorded. Give it with "
+                "--set, in a sweep for each value."
+            )
+        ((setting, value),) = values.items()
+        value = checked_wrappers(value) if setting == "wrappers" else value
+        labels[text] = text if showable(setting, value, env) == value else f"<text-{number}>"
+    return labels
+
+
 def sweep(plan: Plan, seeds_text: str, grid_arguments: Sequence[str], out: Path | None) -> int:
     seeds, grid = parse_seeds(seeds_text), parse_grid(grid_arguments)
     products = itertools.islice(itertools.product(*grid.values()), _MOST_RUNS + 1)
@@ -69,6 +87,7 @@ def sweep(plan: Plan, seeds_text: str, grid_arguments: Sequence[str], out: Path 
         raise SettingsError(f"A sweep can have at most {_MOST_RUNS:,} runs.")
     with contextlib.closing(runs.open_env(plan)[1]) as maker:
         logged = Transitions(data.read(plan.data), maker.task(1)) if plan.data else None
+    labels = {name: _labels(name, texts, plan.env) for name, texts in grid.items()}
     for cell in cells:
         runs.check_settings(varied(plan, cell))
     shown = out or runs.new_folder(plan, "sweep-")
@@ -82,8 +101,11 @@ def sweep(plan: Plan, seeds_text: str, grid_arguments: Sequence[str], out: Path 
                     "compared. Restore it, or choose another --out."
                 )
             data.note_use(out, plan.data, logged.fingerprint)
-        plans = {" ".join(map("=".join, cell.items())): varied(plan, cell) for cell in cells}
-        comparison, succeeded = Comparison(plans, seeds, out), True
+        plans, in_full = {}, {}
+        for cell in cells:
+            label = " ".join(f"{name}={labels[name][text]}" for name, text in cell.items())
+            plans[label], in_full[label] = varied(plan, cell), " ".join(map("=".join, cell.items()))
+        comparison, succeeded = Comparison(plans, seeds, out, in_full), True
         left = len(comparison.todo)
         print(
             f"{left} of {len(plans) * len(seeds)} runs to do. To continue later, add --out {quoted}"
@@ -92,5 +114,7 @@ def sweep(plan: Plan, seeds_text: str, grid_arguments: Sequence[str], out: Path 
             with contextlib.closing(RayJobs(left)) as jobs:
                 succeeded = comparison.train(jobs)
         comparison.report(out, f"{plan.agent} on {plan.env}")
+    if any(label != text for label, text in in_full.items()):
+        print("<text-N> stands for the Nth value that --grid gave the setting.")
     print(f"Wrote results.csv and curves.png. Compare with: tensorboard --logdir {quoted}")
     return int(not succeeded)

@@ -11,10 +11,13 @@ from typing import Any
 import tfagents_lite as tfl
 from tfagents_lite.cli import data
 from tfagents_lite.cli.envs import resolve_env, resolve_wrappers
+from tfagents_lite.cli.hiding import showable
+from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.process import has_display
 from tfagents_lite.cli.progress_file import read_history
 from tfagents_lite.cli.runs import SETTINGS, read_plan
 from tfagents_lite.errors import SettingsError
+from tfagents_lite.reporting.history import History
 from tfagents_lite.reporting.plotting import plot
 from tfagents_lite.reporting.progress import score_text
 from tfagents_lite.running import recording
@@ -105,6 +108,11 @@ def export(run: Path, base: Path, kind: Any, keep: Any, last: bool) -> None:
         print(f"Exported the {which} policy to {agent.export(base, kind, keep)}")
 
 
+def _compared(plan: Plan) -> dict[str, Any]:
+    run = {name: getattr(plan, name) for name in ("agent", "env", "data", "imitate", "sample")}
+    return run | plan.settings
+
+
 def plot_runs(runs: Sequence[Path], out: Path) -> None:
     """Runs that differ only in their seeds share a curve and a band."""
     found = [
@@ -113,10 +121,19 @@ def plot_runs(runs: Sequence[Path], out: Path) -> None:
     found = list({run.resolve(): run for run in found}.values())  # Named twice is not two seeds.
     histories = [read_history(run) for run in found]
     plans = [read_plan(run) for run in found]
-    groups = collections.defaultdict(list)
-    for plan, history in zip(plans, histories, strict=True):
-        alike = [p.settings for p in plans if (p.agent, p.env) == (plan.agent, plan.env)]
-        varied = [f"{k}={v}" for k, v in plan.settings.items() if any(s.get(k) != v for s in alike)]
-        groups[", ".join([f"{plan.agent} on {plan.subject}", *varied])].append(history)
+    groups: dict[str, list[History]] = {}
+    labels: dict[tuple[str, str, str], str] = {}
+    every = [_compared(plan) for plan in plans]
+    for run, plan, mine, history in zip(found, plans, every, histories, strict=True):
+        alike = [x for x in every if (x["agent"], x["env"]) == (plan.agent, plan.env)]
+        varied = {k: v for k, v in mine.items() if any(x.get(k) != v for x in alike)}
+        key = plan.agent, plan.env, repr(varied)
+        if key not in labels:
+            parts = (f"{k}={showable(k, v, plan.env)}" for k, v in varied.items())
+            label = ", ".join([f"{plan.agent} on {plan.subject}", *parts])
+            # Where only text differs, which is not shown, the folders tell the curves apart.
+            hidden = any(showable(k, v, plan.env) != v for k, v in varied.items())
+            labels[key] = f"{label} ({run})" if hidden or label in groups else label
+        groups.setdefault(labels[key], []).append(history)
     plot(groups, out)
     print(f"Wrote {out}")

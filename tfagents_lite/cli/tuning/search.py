@@ -13,7 +13,8 @@ from optuna.trial import FrozenTrial
 from tfagents_lite.cli import runs
 from tfagents_lite.cli.claims import claim
 from tfagents_lite.cli.comparing import PLAN, Comparison
-from tfagents_lite.cli.envs import names_code, wrapper_flags
+from tfagents_lite.cli.envs import names_code
+from tfagents_lite.cli.hiding import unrecorded_flags
 from tfagents_lite.cli.jobs import Jobs, LocalJobs, failure, local_slots, wants_gpu
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.ray_jobs import RayJobs
@@ -61,8 +62,8 @@ class _Search:
             self._show_progress()
 
     def _start_worker(self, jobs: Jobs, ticket: str) -> None:
-        name, wrappers = uuid.uuid4().hex[:8], wrapper_flags(self.plan.settings.get("wrappers"))
-        arguments = [*wrappers, "--", str(self.out), name, ticket, self.plan.env]
+        name, more = uuid.uuid4().hex[:8], unrecorded_flags(self.plan.settings, shown=False)
+        arguments = [*more, "--", str(self.out), name, ticket, self.plan.env]
         with storage_errors(self.out):
             (self.out / "logs").mkdir(exist_ok=True)
             jobs.start(
@@ -195,8 +196,8 @@ def tune(plan: Plan, options: Options, out: Path | None) -> int:
         except KeyboardInterrupt:
             print(f"Stopped. {again}")
             return 128 + signal.SIGINT
-    own = [plan.agent, plan.env] * names_code(plan.env) + wrapper_flags(
-        plan.settings.get("wrappers")
+    own = [plan.agent, plan.env] * names_code(plan.env) + unrecorded_flags(
+        plan.settings, shown=True
     )
     command = " ".join(["tfagents-lite train", *map(shlex.quote, own), "--config"])
     print(f"The tables and the plots are in {shown}.")

@@ -132,9 +132,7 @@ def gather(plan: Plan, arguments: Sequence[str], use_default: bool) -> Space:
         name, _, spec = argument.partition("=")
         name = plain_name(name)
         if name.partition(".")[0] in _TASK:
-            raise SettingsError(
-                f"--space {argument} would change the task that is scored. Use sweep."
-            )
+            raise SettingsError(f"--space {name} would change the task that is scored. Use sweep.")
         if name in specs or name in plan.given:
             raise SettingsError(
                 f"{name} is given twice. Either search it with one --space, or set it."

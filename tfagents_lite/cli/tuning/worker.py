@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import os
 import sys
 import traceback
 from pathlib import Path
@@ -11,7 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tfagents_lite.cli.assignments import parse_assignments
 from tfagents_lite.cli.config import Config
+from tfagents_lite.cli.hiding import scrubbed
 from tfagents_lite.cli.process import prepare_process
 from tfagents_lite.errors import DivergedError
 from tfagents_lite.seeds import derive_seed
@@ -32,13 +33,10 @@ def _train(plan: "Plan", trial: "optuna.Trial", episodes_seed: int) -> float | N
     from tfagents_lite.cli import runs
     from tfagents_lite.cli.tuning.study import STAGES
 
-    parent = os.getppid()
     with runs.new_agent(plan) as agent, agent.evaluator() as evaluator:
         for stage in range(1, STAGES + 1):
             agent.fit(plan.steps * stage // STAGES - agent.requested_steps, verbose=0)
             played = evaluator.run(plan.eval_episodes, episodes_seed, None, not plan.sample)
-            if os.getppid() != parent:
-                sys.exit("The search that started this process has gone.")
             if not math.isfinite(played.mean_return):
                 raise DivergedError(f"Its score was {played.mean_return}.")
             trial.report(played.mean_return, stage)
@@ -54,8 +52,9 @@ def work(
     ticket: str,
     env: str,
     wrappers: Annotated[list[str] | None, typer.Option("--wrapper")] = None,
+    sets: Annotated[list[str] | None, typer.Option("--set")] = None,
 ) -> None:
-    """The env and the wrappers are arguments, since a stored file never imports code."""
+    """A stored file never imports code or holds a secret, so those come as arguments."""
     prepare_process()
     from tfagents_lite.cli.comparing import PLAN
     from tfagents_lite.cli.plan import Plan
@@ -63,7 +62,7 @@ def work(
     from tfagents_lite.cli.tuning.study import RECORD, Study
 
     named = {"env": env, "wrappers": wrappers} if wrappers else {"env": env}
-    plan = Plan.gather(Config(out / PLAN), named, use_preset=False)
+    plan = Plan.gather(Config(out / PLAN), parse_assignments(sets or []) | named, use_preset=False)
     space, seed = (
         Space(plan, json.loads((out / RECORD).read_text("utf-8"))["space"]),
         plan.seed or 0,
@@ -80,8 +79,9 @@ def work(
         except DivergedError as error:
             study.end(trial.number, "diverged", cause=str(error))
         except Exception as error:  # The user's env may raise anything.
-            traceback.print_exc()
-            study.end(trial.number, "failed", cause=f"{type(error).__name__}: {error}")
+            print(scrubbed(traceback.format_exc(), plan.settings), file=sys.stderr)
+            cause = scrubbed(f"{type(error).__name__}: {error}", plan.settings)
+            study.end(trial.number, "failed", cause=cause)
         else:
             study.end(trial.number, "pruned" if score is None else "complete", score)
 
