@@ -268,7 +268,9 @@ def export(
 @app.command()
 def plot(
     runs: Annotated[list[Path], Argument(help="Runs, or folders of runs.")],
-    out: Annotated[Path, Option(metavar="FILE", help="A .png, .svg or .pdf.")] = Path("curves.png"),
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="A .png, .svg or .pdf; by default a new one.")
+    ] = None,
 ) -> None:
     """Draw learning curves, with a band across seeds."""
     prepare_process()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tfagents_lite.checkpoints.archive import checkpoint_name
+from tfagents_lite.checkpoints.archive import checkpoint_name, checkpoints_in
 from tfagents_lite.checkpoints.plain import for_people
 from tfagents_lite.cli import data, runs
 from tfagents_lite.cli.changes_file import Change, read_changes, write_changes
@@ -15,7 +15,7 @@ from tfagents_lite.cli.envs import names_code
 from tfagents_lite.cli.hiding import showable
 from tfagents_lite.cli.plan import RUN_KEYS, Plan
 from tfagents_lite.cli.stretching import stretched
-from tfagents_lite.errors import DataError, SettingsError
+from tfagents_lite.errors import DataError, NotFoundError, SettingsError
 from tfagents_lite.files import lock_folder, storage_errors
 
 # These say how the work is done, not what comes of it, so they need no steps to be left.
@@ -41,6 +41,12 @@ def _require_effect(names: set[str], plan: Plan, agent: Any, complete: bool) -> 
 def _read(run: Path, given: Mapping[str, Any]) -> tuple[Plan, Plan]:
     """The plan as it was last carried out, and as it is now."""
     plan = runs.read_plan(run, **given)
+    if not Config(run / runs.SETTINGS).is_record:
+        raise NotFoundError(
+            f"{run} is not a run: train did not write its {runs.SETTINGS}, which has no "
+            f"format_version. Start one with: tfagents-lite train --config "
+            f"{runs.quoted(run / runs.SETTINGS)}"
+        )
     if plan.settings.get("env_kwargs") == "<custom>":
         raise SettingsError(
             f"{plan.sources.get('env_kwargs', run)}: this run's env_kwargs were not recorded. "
@@ -96,6 +102,13 @@ def resume(
     _read(run, given)  # So that no lock is left in a folder that is not a run.
     with lock_folder(run):
         before, plan = _read(run, given)
+        exported = (run / runs.RESULT).exists() or (run / "savedmodel").exists()
+        if exported and not checkpoints_in(run / "checkpoints"):
+            raise NotFoundError(
+                f"The checkpoints of {run} are gone, and starting again would overwrite its "
+                "results. Restore them, or start another run with: tfagents-lite train --config "
+                f"{runs.quoted(run / runs.SETTINGS)}"
+            )
         agent, known = changed_agent(run, before, plan, given, replay)
         with agent:
             plan = runs.as_built(plan, agent)

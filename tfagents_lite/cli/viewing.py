@@ -113,7 +113,7 @@ def _compared(plan: Plan) -> dict[str, Any]:
     return run | plan.settings
 
 
-def plot_runs(runs: Sequence[Path], out: Path) -> None:
+def plot_runs(runs: Sequence[Path], out: Path | None) -> None:
     """Runs that differ only in their seeds share a curve and a band."""
     found = [
         path.parent for run in runs for path in sorted(run.rglob(SETTINGS)) or [run / SETTINGS]
@@ -135,5 +135,8 @@ def plot_runs(runs: Sequence[Path], out: Path) -> None:
             hidden = any(showable(k, v, plan.env) != v for k, v in varied.items())
             labels[key] = f"{label} ({run})" if hidden or label in groups else label
         groups.setdefault(labels[key], []).append(history)
+    if out is None:
+        numbered = (Path(f"curves-{number}.png") for number in itertools.count(2))
+        out = next(x for x in itertools.chain([Path("curves.png")], numbered) if not x.exists())
     plot(groups, out)
     print(f"Wrote {out}")
