@@ -5,9 +5,7 @@ import csv
 import functools
 import os
 import signal
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import keras
@@ -17,11 +15,11 @@ import pytest
 import tensorflow as tf
 
 import tfagents_lite as tfl
-from tests.helpers.agents import child_environment, python, small, train
+from tests.helpers.agents import python, small, train
+from tests.helpers.cluster import LocalCluster, kill_tree
 from tests.helpers.commands import run
 from tests.helpers.envs import Counter, die, hang, once
 from tests.helpers.goals import AGE, Errand, Scaled
-from tests.helpers.server import free_port
 from tfagents_lite.distributed import cluster
 
 
@@ -158,53 +156,21 @@ def test_a_worker_that_keeps_failing_ends_the_run_after_a_checkpoint():
     assert_gone(processes)
 
 
-# The `ray` command, which with several nodes would otherwise listen on the outward address.
-RAY_ON_LOOPBACK = """
-from ray._private import ray_constants, services
-from ray.scripts.scripts import main
-ray_constants.ENABLE_RAY_CLUSTER = True
-services.node_ip_address_from_perspective = lambda *_: "127.0.0.1"
-main()
-"""
-
-
-def kill_tree(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        parent = psutil.Process(process.pid)
-        for member in [*parent.children(recursive=True), parent]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
-    process.wait()
-
-
-def test_training_goes_on_when_a_cluster_loses_a_node(tmp_path, monkeypatch):
-    address = f"127.0.0.1:{free_port()}"
-    quick = {"RAY_health_check_period_ms": "300", "RAY_health_check_initial_delay_ms": "0"}
-    variables = child_environment(**cluster.private_environment(tmp_path), **quick)
-
-    def start_node(stack, name, *options):
-        command = [sys.executable, "-uc", RAY_ON_LOOPBACK, "start", "--block", "--num-cpus=1"]
-        command += ["--node-ip-address=127.0.0.1", "--disable-usage-stats", *options]
-        own = variables | {"NODE": name}
-        with Path(name).open("w") as log:
-            node = subprocess.Popen(command, env=own, stdout=log, stderr=log)
-        stack.callback(kill_tree, node)
-        while "Ray runtime started" not in Path(name).read_text():
-            assert node.poll() is None, Path(name).read_text()
-            time.sleep(0.1)
-        return node
-
+def test_a_worker_moves_to_a_node_that_joins_and_training_outlives_its_loss(tmp_path, monkeypatch):
     def where(env):
         return {"info": {"second": os.environ["NODE"] == "second"}}
 
-    with contextlib.ExitStack() as stack:
-        port = address.split(":")[1]
-        start_node(stack, "head", "--head", f"--port={port}", "--include-dashboard=false")
-        second = start_node(stack, "second", f"--address={address}")
-        monkeypatch.setenv("RAY_ADDRESS", address)
+    with LocalCluster(tmp_path) as stack:
+        stack.start_head()
+        monkeypatch.setenv("RAY_ADDRESS", stack.address)
         env = functools.partial(Numbered, 5, trouble=where)
         agent = stack.enter_context(small("DQN", env, workers=2, replay_capacity=10**5))
         board = tfl.callbacks.TensorBoard(info_keys=["second"])
+        train(agent, 200, board)
+        # An autoscaler adds a node for the core that is asked for and not there.
+        groups = sys.modules["ray"].util.placement_group_table().values()
+        assert sorted(group["state"] for group in groups) == ["CREATED", "PENDING"]
+        second = stack.start_node("second")
         while not train(agent, 200, board)["info/second"][-1]:
             assert agent.steps < 50_000, "no worker was placed on the second node"
         kill_tree(second)
