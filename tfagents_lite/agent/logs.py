@@ -15,7 +15,10 @@ from tfagents_lite.heads import QValues
 
 
 class Units(NamedTuple):
-    """The size of a typical reward and of a typical discounted return, before any normalising."""
+    """The size of a typical reward and of a typical discounted return, in the env's units.
+
+    Both are 0 for a log without rewards.
+    """
 
     reward: float
     value: float
@@ -28,7 +31,7 @@ def running_returns(steps: Transitions, settings: Any) -> tuple[np.ndarray, Unit
     pairs = zip(rewards, settings.gamma * ~steps.first, strict=True)
     sums = itertools.accumulate(pairs, lambda total, x: x[0] + x[1] * total, initial=0.0)
     returns = np.fromiter(sums, np.float64)[1:]
-    return returns, Units(np.sqrt(np.mean(rewards**2)) or 1.0, np.abs(returns).mean() or 1.0)
+    return returns, Units(np.sqrt(np.mean(rewards**2)), np.abs(returns).mean())
 
 
 def adapt(experience: Experience, steps: Transitions, returns: np.ndarray) -> None:
@@ -61,12 +64,18 @@ def cloning_sampler(experience: Experience) -> Sampler:
     return Sampler(policy, sizes, tf.identity)
 
 
+def _scaled(experience: Experience, size: float) -> tf.Tensor:
+    """One of `Units` as the critic sees it. Where a log gives none, it is the critic's own 1."""
+    one = tf.constant(1.0)
+    return float(size) / experience.scale_reward.unscaled(one) if size else one
+
+
 def cloning_loss(experience: Experience, batch: Any, units: Units, training: bool) -> list[Any]:
     """The mean loss of the policy's best actions, and that of its spread."""
     policy = experience.policy
     features = policy.encoder(batch.observation, training=training)
     output = tf.cast(policy.network(features, training=training), tf.float32)
-    unit = float(units.reward) / experience.scale_reward.unscaled(tf.constant(1.0))
+    unit = _scaled(experience, units.reward)
     losses = (
         policy.head.imitation_loss(output, batch.action_mask, batch.action, unit),
         policy.head.spread_loss(output, batch.action),
@@ -76,8 +85,7 @@ def cloning_loss(experience: Experience, batch: Any, units: Units, training: boo
 
 def cloning_weight(experience: Experience, units: Units) -> Any:
     """What makes `cloning_loss` as large as the agent's own, whatever the rewards' scale."""
-    scale = 1 / experience.scale_reward.unscaled(tf.constant(1.0))
     if isinstance(experience.policy.head, QValues):
-        return tf.square(float(units.reward) * scale)  # Beside a squared error of values.
+        return tf.square(_scaled(experience, units.reward))  # Beside a squared error of values.
     # Beside an actor's value, or beside advantages, which have no unit.
-    return float(units.value) * scale if isinstance(experience, Replay) else 1.0
+    return _scaled(experience, units.value) if isinstance(experience, Replay) else 1.0

@@ -2,7 +2,7 @@
 
 import contextlib
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from tfagents_lite.spaces.description import (
 )
 from tfagents_lite.spaces.fields import MASK, Field, MaskField
 from tfagents_lite.spaces.paths import Path, identifiers, leaves
-from tfagents_lite.spaces.precision import PrecisionWatch
+from tfagents_lite.spaces.precision import PrecisionWatch, RoundingWatch
 
 Arrays = dict[str, np.ndarray]
 # Limits on a stored task. `Actions` keeps several wide arrays per element of its space.
@@ -76,6 +76,7 @@ class Task:
         action_space: spaces.Space,
         masked: bool = False,
         frame_stack: int = 1,
+        wide: Collection[str] = (),
     ) -> None:
         self.env_space, self.frame_stack = observation_space, frame_stack
         self.actions = Actions(action_space)
@@ -88,8 +89,10 @@ class Task:
             raise SpaceError(f"The observation space {observation_space} has nothing to observe.")
         names = tensor_names([path for path, _ in found])
         self.inputs = [
-            Field(name, *leaf, frame_stack) for name, leaf in zip(names, found, strict=True)
+            Field(name, *leaf, frame_stack, name in wide)
+            for name, leaf in zip(names, found, strict=True)
         ]
+        self.wide = [field.name for field in self.inputs if field.dtype == np.float64]
         self.masked = masked or keyed
         if self.masked and not self.actions.choices:
             raise SpaceError(f"Action masks need discrete actions, not {action_space}.")
@@ -107,6 +110,19 @@ class Task:
             self.env_space if self.frame_stack == 1 else _stacked(self.env_space, self.frame_stack)
         )
 
+    def widened(self, names: Collection[str]) -> "Task":
+        """The same task, with just the fields `names` held in float64."""
+        return Task(self.env_space, self.actions.space, self.masked, self.frame_stack, names)
+
+    def unrounded(self) -> "Task":
+        """A new agent's task: each Box keeps the digits that it declares, and must not get more."""
+        boxes = [field for field in self.inputs if field.plain]
+        task = self.widened([f.name for f in boxes if not np.can_cast(f.space.dtype, np.float32)])
+        for field in task.inputs:
+            if field.plain and field.dtype == np.float32:
+                field.watch = RoundingWatch(field.frame_shape, field.label)
+        return task
+
     def watch_precision(self, quiet: bool = False) -> None:
         """Judge each Box by its bounds now, and from now on by the values that it converts."""
         for field in self.inputs:
@@ -123,6 +139,7 @@ class Task:
             "action_space": describe(self.actions.space),
             "masked": self.masked,
             "frame_stack": self.frame_stack,
+            **({"float64": self.wide} if self.wide else {}),
         }
 
     @classmethod
@@ -135,7 +152,8 @@ class Task:
             if type(stack) is not int or not 1 <= stack <= _MOST_FRAMES:
                 raise ValueError(f"frame_stack is {stack!r:.40}")
             actions = rebuild(description["action_space"], _MOST_ACTION_BYTES)
-            task = cls(rebuild(description["observation_space"]), actions, masked, stack)
+            observations = rebuild(description["observation_space"])
+            task = cls(observations, actions, masked, stack, list(description.get("float64", ())))
             widths = (
                 f.categories[1].sum() * stack if f.categories else f.size for f in task.inputs
             )
