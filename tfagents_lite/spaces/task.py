@@ -10,6 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from tfagents_lite.errors import SpaceError
+from tfagents_lite.spaces import tables
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.description import (
     describe,
@@ -102,6 +103,8 @@ class Task:
             *self.inputs,
             *([self.mask] if self.mask and self.masked else []),
         ]
+        self.column_names: dict[str, list[str]] = {}
+        """The columns of each table that was learnt from, by the label of its space."""
 
     @property
     def observation_space(self) -> spaces.Space:
@@ -112,7 +115,9 @@ class Task:
 
     def widened(self, names: Collection[str]) -> "Task":
         """The same task, with just the fields `names` held in float64."""
-        return Task(self.env_space, self.actions.space, self.masked, self.frame_stack, names)
+        task = Task(self.env_space, self.actions.space, self.masked, self.frame_stack, names)
+        task.column_names = self.column_names
+        return task
 
     def unrounded(self) -> "Task":
         """A new agent's task: each Box keeps the digits that it declares, and must not get more."""
@@ -140,6 +145,7 @@ class Task:
             "masked": self.masked,
             "frame_stack": self.frame_stack,
             **({"float64": self.wide} if self.wide else {}),
+            **({"columns": dict(self.column_names)} if self.column_names else {}),
         }
 
     @classmethod
@@ -159,6 +165,8 @@ class Task:
             )
             if sum(widths) > _MOST_STACKED_VALUES:
                 raise ValueError(f"a frame_stack of {stack} is too large for these observations")
+            for name, columns in dict(description.get("columns", {})).items():
+                task.column_names[name] = tables.as_text(columns)
         return task
 
     def difference(self, other: "Task") -> str | None:
@@ -230,8 +238,15 @@ class Task:
         def find(field: Field) -> Any:
             return [field.find(row) for row in observation] if rows else field.find(observation)
 
+        def convert(field: Field, value: Any) -> np.ndarray:
+            if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+                raise SpaceError(f"{field.label} has masked values")
+            if names := self.column_names.get(field.label):
+                value = tables.in_order(value, names, batched)
+            return field.convert(value, lead + field.shape)
+
         try:
-            batch = {f.name: f.convert(find(f), lead + f.shape) for f in self.inputs}
+            batch = {f.name: convert(f, find(f)) for f in self.inputs}
             if mask is None and self.mask is not None and self.masked:
                 if not (self.mask.in_observation or terminal):
                     raise SpaceError("this task has action masks, so pass action_mask")
@@ -239,7 +254,7 @@ class Task:
             if mask is not None:
                 if self.mask is None:
                     raise SpaceError("continuous actions cannot be masked")
-                batch[MASK] = self.mask.convert(mask, lead + self.mask.shape)
+                batch[MASK] = convert(self.mask, mask)
         except SpaceError as error:
             hint = f" (frame_stack is {self.frame_stack})" if self.frame_stack > 1 else ""
             raise SpaceError(f"Cannot use this observation: {error}{hint}.") from None
