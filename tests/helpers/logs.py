@@ -31,3 +31,35 @@ def bandit(action_space, choose, pay, count=600):
         seen, actions, pay(seen[:, 0], actions), seen, ended, ~ended, **task
     )
     return log, task
+
+
+SHOP = {
+    "observation_space": spaces.Box(-np.inf, np.inf, (1,), np.float64),
+    "action_space": spaces.Discrete(2),
+}
+# Other orders for the rows of `shops()`.
+ORDERS = {
+    "by date": np.arange(400).reshape(20, 20).T.ravel(),
+    "newest first": np.arange(400)[::-1],
+    "by date, newest first": np.arange(400).reshape(20, 20).T.ravel()[::-1],
+    "shuffled": np.random.default_rng(0).permutation(400),
+}
+
+
+def shops(levels=None, count=20, days=20):
+    """Episodes that see random numbers, whole if given `levels`, and pay 1 plus the action."""
+    random, shape = np.random.default_rng(0), (count, days + 1)
+    seen = random.random(shape) if levels is None else random.integers(levels, size=shape)
+    actions = random.integers(2, size=count * days)
+    return {
+        "observations": seen[:, :-1].reshape(-1, 1),
+        "actions": actions,
+        "rewards": 1.0 + actions,
+        "next_observations": seen[:, 1:].reshape(-1, 1),
+        "terminated": np.zeros(count * days, bool),
+        "truncated": np.arange(count * days) % days == days - 1,
+    }
+
+
+def pick(columns, rows):
+    return tfl.Dataset.from_arrays(**{name: x[rows] for name, x in columns.items()}, **SHOP)

@@ -24,6 +24,29 @@ class Units(NamedTuple):
     value: float
 
 
+def _chosen_n_step(settings: Any) -> bool:
+    """Whether the user asked for n-step returns. Under the default, one-step returns will do."""
+    fields, given = type(settings).model_fields, settings.model_fields_set
+    # `load` and `configure` give every setting.
+    named = "n_step" in given and given != fields.keys()
+    return bool(settings.n_step > 1 and (named or settings.n_step != fields["n_step"].default))
+
+
+def accept(steps: Transitions, settings: Any, cloning: bool) -> None:
+    """Refuse a log in an order that the settings cannot use, or else keep its columns' names."""
+    needs = {
+        "frame_stack": steps.task.frame_stack > 1,
+        "memory": settings.has_memory,
+        "hindsight": not cloning and settings.goals_per_real,
+        "n_step": not cloning and _chosen_n_step(settings),
+    }
+    without = {"hindsight": ", or set hindsight=0", "n_step": ", or set n_step=1"}
+    for name in filter(needs.get, needs):
+        steps.dataset.order.require(name, without.get(name, ""))
+    for label, names in steps.column_names().items():
+        steps.task.column_names.setdefault(label, names)
+
+
 def running_returns(steps: Transitions, settings: Any) -> tuple[np.ndarray, Units]:
     """The discounted sum of each episode's rewards so far, as `normalize_rewards` follows it."""
     rewards = steps.dataset.rewards.astype(np.float64)

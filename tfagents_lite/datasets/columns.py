@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tfagents_lite.errors import DataError
+from tfagents_lite.spaces import tables
 from tfagents_lite.spaces.paths import Path, label
 
 _BLOCK_BYTES = 2**23
@@ -15,10 +16,26 @@ class Table(dict):
     """A DataFrame's columns: the keys of a Dict space, or side by side the entries of a Box."""
 
 
+def in_order(values: np.ndarray, table: Any, names: list[str] | None) -> np.ndarray:
+    """`values`, laid out as the columns of `table` are, in the order of `names` if those match."""
+    order = names and isinstance(table, Table) and tables.positions(names, tables.as_text(table))
+    if not order or order == sorted(order):
+        return values
+    widths = [sum(x[0].size for _, x in leaves(part)) for part in table.values()]
+    parts = np.split(values.reshape(len(values), -1), np.cumsum(widths)[:-1], axis=1)
+    return np.concatenate([parts[at] for at in order], axis=1)
+
+
 def in_order_of(first: Any, second: Any) -> Any:
-    """`second`, with its columns in the order of `first` if they are tables of the same names."""
-    alike = isinstance(first, Table) and isinstance(second, Table) and first.keys() == second.keys()
-    return Table({key: second[key] for key in first}) if alike else second
+    """`second`, with each of its tables in the order of the matching one of `first`."""
+    if isinstance(first, Table) and isinstance(second, Table):
+        order, items = tables.positions(*map(tables.as_text, (first, second))), [*second.items()]
+        return second if order is None else Table(items[at] for at in order)
+    if isinstance(first, dict) and isinstance(second, dict):
+        return type(second)({key: in_order_of(first.get(key), x) for key, x in second.items()})
+    if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
+        return tuple(map(in_order_of, first, second))
+    return second
 
 
 def blocks(count: int, row_bytes: int) -> Iterator[slice]:
@@ -45,16 +62,29 @@ def mapped(function: Callable[..., Any], *columns: Any) -> Any:
     return function(*columns)
 
 
-def part_of(column: Any, path: Path, rows: Any, name: str) -> np.ndarray:
-    """Some rows of the leaf of a space at `path`."""
+def _under(table: Table, key: Any) -> Table:
+    """The columns whose first level of names is `key`."""
+    names = [x for x in table if isinstance(x, tuple) and x[:1] == (key,)]
+    return Table({x[1] if len(x) == 2 else x[1:]: table[x] for x in names})
+
+
+def find(column: Any, path: Path, name: str) -> Any:
+    """What holds the leaf of a space at `path`."""
     for depth, key in enumerate(path):
         if isinstance(column, Table) and key not in column:
-            column = tuple(column.values())
+            part = _under(column, key)
+            column = {key: part} if part else tuple(column.values())
         try:
             place: Any = (slice(None), key) if isinstance(column, np.ndarray) else key
             column = column[place]
         except (LookupError, TypeError):
             raise DataError(f"The dataset has no {label(name, path[: depth + 1])}.") from None
+    return column
+
+
+def part_of(column: Any, path: Path, rows: Any, name: str) -> np.ndarray:
+    """Some rows of the leaf of a space at `path`."""
+    column = find(column, path, name)
     if isinstance(column, Table | tuple):
         parts = [x[rows] for _, x in leaves(column)]
         return np.concatenate([x.reshape(len(x), -1) for x in parts], axis=1)
@@ -68,6 +98,8 @@ def _row_by_row(rows: list[Any], name: str) -> np.ndarray:
     read: list[np.ndarray] = []
     for index, row in enumerate(rows):
         word = str(row).strip().lower() if isinstance(row, str) else None
+        if isinstance(row, np.datetime64 | np.timedelta64) and np.isnat(row):
+            raise DataError(f"Row {index:,}: {name} is NaT, a missing time.")
         try:
             read.append(np.array(word == "true" if word in ("true", "false") else row, float))
         except (TypeError, ValueError):
@@ -82,7 +114,7 @@ def _row_by_row(rows: list[Any], name: str) -> np.ndarray:
 def _numeric(values: Any) -> np.ndarray | None:
     try:
         array = np.asarray(values)
-    except ValueError:
+    except (ValueError, np.ma.MaskError):
         return None
     return array if array.dtype.kind in "fiub" else None
 
@@ -111,11 +143,13 @@ def _are_columns(parts: tuple[Any, ...], count: int | None) -> bool:
 
 def read(given: Any, name: str, count: int | None = None) -> Any:
     """Arrays, nested in dicts and tuples, that have `count` rows. A clean array is not copied."""
-    if isinstance(given, Mapping) or hasattr(given, "columns"):
-        parts = {key: read(part, f"{name}[{key!r}]", count) for key, part in given.items()}
-        return (
-            parts if isinstance(given, Mapping) and not isinstance(given, Table) else Table(parts)
-        )
+    names = tables.column_names(given)
+    if names is not None and len(set(names)) < len(names):
+        twice = next(key for key in names if names.count(key) > 1)
+        raise DataError(f"{name} has two columns called {twice!r}. Rename or drop one.")
+    if names is not None or isinstance(given, Mapping):
+        parts = {key: read(given[key], f"{name}[{key!r}]", count) for key in names or given}
+        return parts if names is None and not isinstance(given, Table) else Table(parts)
     if isinstance(given, tuple) and _are_columns(given, count):
         return tuple(read(x, f"{name}[{index}]", count) for index, x in enumerate(given))
     if isinstance(given, str) or not np.iterable(given):
@@ -126,15 +160,33 @@ def read(given: Any, name: str, count: int | None = None) -> Any:
             f"{name} has {len(given):,} rows, but rewards has {count:,}. "
             f"So row {min(len(given), count or 0):,} is incomplete."
         )
+    _refuse_masked(given, name)
+    if isinstance(given, list | tuple) and given and hasattr(given[0], "iloc"):
+        return read(Table(_transposed([x.to_dict() for x in given], name)), name, count)
     array = _numeric(given)
     if array is None:
         rows = list(given)
+        _refuse_masked(rows, name)
         array = _numeric(rows)
         if array is None and isinstance(rows[0], Mapping | tuple):
             return _transposed(rows, name)
         array = _row_by_row(rows, name) if array is None else array
     _require_finite(array, name)
     return array
+
+
+def _refuse_masked(given: Any, name: str) -> None:
+    """NumPy would drop the mask, and leave whatever lies under it as data."""
+    masked: Any = ()
+    if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
+        masked = np.flatnonzero(np.ma.getmaskarray(given).reshape(len(given), -1).any(axis=1))
+    elif isinstance(given, list | tuple):
+        kind = np.ma.MaskedArray
+        masked = [at for at, x in enumerate(given) if isinstance(x, kind) and np.ma.is_masked(x)]
+    if len(masked):
+        raise DataError(
+            f"Row {masked[0]:,}: {name} is masked, so it has no value. Fill it in, or drop the row."
+        )
 
 
 def _require_finite(array: np.ndarray, name: str) -> None:

@@ -1,8 +1,9 @@
-"""`Dataset`: logged steps in time order."""
+"""`Dataset`: logged steps, one episode after another."""
 
 import dataclasses
 import functools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ import gymnasium
 import numpy as np
 
 from tfagents_lite.datasets import columns, minari, stored
-from tfagents_lite.datasets.transitions import Transitions
+from tfagents_lite.datasets.order import RowOrder
+from tfagents_lite.datasets.transitions import MaskError, OutsideSpaceError, Transitions
 from tfagents_lite.errors import DataError
+from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.task import Task
 
 _NESTED = ("observations", "actions", "next_observations", "action_masks", "next_action_masks")
@@ -19,10 +22,11 @@ _NESTED = ("observations", "actions", "next_observations", "action_masks", "next
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """Logged steps in time order, with raw observations and the env's own actions.
+    """Logged steps, with raw observations and the env's own actions.
 
-    Make one with `from_arrays`, `from_minari`, `load` or `record`. `len` counts its steps, and
-    `+` joins two. A column of a Dict or Tuple space is a dict or a tuple of arrays.
+    Each episode's rows come together, oldest first. Make one with `from_arrays`, `from_minari`,
+    `load` or `record`. `len` counts its steps, and `+` joins two. A column of a Dict or Tuple
+    space is a dict or a tuple of arrays.
     """
 
     observations: Any
@@ -68,9 +72,8 @@ class Dataset:
             name: None if x is None and "mask" in name else columns.read(x, name, len(paid))
             for name, x in zip(_NESTED, given, strict=True)
         }
-        nested["next_observations"] = columns.in_order_of(
-            nested["observations"], nested["next_observations"]
-        )
+        for name in ("observations", "action_masks"):
+            nested[f"next_{name}"] = columns.in_order_of(nested[name], nested[f"next_{name}"])
         dataset = cls(
             rewards=paid,
             terminated=columns.flags(terminated, "terminated", len(paid)),
@@ -85,9 +88,36 @@ class Dataset:
         return dataset
 
     @classmethod
-    def from_minari(cls, id_or_dataset: Any) -> "Dataset":
-        """From a Minari dataset, or the id of one on this machine. Needs the `minari` extra."""
-        return cls.from_arrays(**minari.read(id_or_dataset))
+    def from_minari(
+        cls,
+        id_or_dataset: Any,
+        *,
+        observation_keys: Sequence[Any] | None = None,
+        masked: bool = True,
+        clip_actions: bool = False,
+    ) -> "Dataset":
+        """From a Minari dataset, or the id of one on this machine. Needs the `minari` extra.
+
+        Args:
+            id_or_dataset: What to read.
+            observation_keys: The parts of a Dict or Tuple observation to keep. A tuple of keys
+                names a part further down.
+            masked: False leaves out any `action_mask`, for a log whose actions did not obey it.
+            clip_actions: Moves actions into the bounds of their Box, for an env that did so too.
+        """
+        arguments = minari.read(id_or_dataset, observation_keys, masked, clip_actions)
+        try:
+            return cls.from_arrays(**arguments)
+        except MaskError as error:
+            raise DataError(
+                f"{error} To read the log without its masks, give from_minari masked=False."
+            ) from None
+        except OutsideSpaceError as error:
+            if clip_actions or Actions(arguments["action_space"]).discrete:
+                raise
+            raise DataError(
+                f"{error} If the env clipped its actions, give from_minari clip_actions=True."
+            ) from None
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Dataset":
@@ -98,11 +128,12 @@ class Dataset:
         """Store it under a new Minari id, such as `"shop/rule-v0"`, with lossless images.
 
         `metadata` goes to `minari.create_dataset_from_buffers`. Returns the Minari dataset.
+        If it fails, nothing is left behind.
         """
         return minari.write(Transitions(self), id, metadata)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write it to one `.npz` file, atomically."""
+        """Write it to one `.npz` file, atomically. It replaces only another dataset's file."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return stored.write(values, Path(path))
 
@@ -116,30 +147,19 @@ class Dataset:
         return Task(self.observation_space, self.action_space, self.action_masks is not None)
 
     @functools.cached_property
+    def order(self) -> RowOrder:
+        """How its rows follow one another, as the library reads them."""
+        return RowOrder(self)
+
+    @property
     def starts(self) -> np.ndarray:
         """The rows that do not follow from the one before: after an episode's end, or a gap."""
-        broken = self.terminated | self.truncated
-        seen = dict(columns.leaves(self.observations))
-        following = self.next_observations
-        tables = all(isinstance(x, columns.Table) for x in (self.observations, following))
-        if tables and len(following) == len(self.observations):  # Its names may differ.
-            following = dict(zip(self.observations, following.values(), strict=True))
-        for path in seen:
-            after = columns.part_of(following, path, slice(None), "next_observations")
-            before = seen[path]
-            if before.size != after.size:
-                raise DataError(
-                    f"observations has shape {before.shape}, but next_observations {after.shape}."
-                )
-            for block in columns.blocks(len(self) - 1, 4 * before[0].size):
-                pair = (before[block.start + 1 : block.stop + 1], after[block])
-                one, other = (x.reshape(len(x), -1).astype(np.float32, copy=False) for x in pair)
-                broken[block] |= (one != other).any(axis=1)
-        return np.concatenate([[0], np.flatnonzero(broken[:-1]) + 1])
+        return self.order.starts
 
     @property
     def episodes(self) -> list[slice]:
         """The rows of each whole episode: from a start to an end, with no gap between."""
+        self.order.require("Finding episodes")
         ended, stops = self.terminated | self.truncated, [*self.starts[1:], len(self)]
         return [
             slice(int(start), int(stop))
@@ -174,4 +194,6 @@ class Dataset:
         return self.from_arrays(**joined)
 
     def __repr__(self) -> str:
+        if self.order.problem:
+            return f"<Dataset of {len(self):,} steps, which are not in the order of episodes>"
         return f"<Dataset of {len(self):,} steps, with {len(self.episodes):,} whole episodes>"

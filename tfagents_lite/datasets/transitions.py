@@ -8,8 +8,18 @@ import numpy as np
 
 from tfagents_lite.datasets import columns
 from tfagents_lite.errors import DataError, SpaceError
+from tfagents_lite.spaces import tables
 from tfagents_lite.spaces.fields import MASK, Field
+from tfagents_lite.spaces.paths import Path, label
 from tfagents_lite.spaces.task import Arrays, Task
+
+
+class OutsideSpaceError(DataError):
+    """A logged action is not in the action space."""
+
+
+class MaskError(DataError):
+    """A logged mask forbids the action that was taken, or every action."""
 
 
 class Transitions:
@@ -33,7 +43,11 @@ class Transitions:
             self._require_legal(rows, actions, before)
             paid = dataset.rewards[rows].astype(np.float32)
             for values in (*before.values(), *after.values(), actions, paid):
+                # Runs store it, so it must not depend on the dtype in which a policy is fed.
+                values = values.astype(np.float32) if values.dtype.itemsize == 8 else values
                 digest.update(np.ascontiguousarray(values).data)
+            for values in dataset.order.lost_in_float32(rows):
+                digest.update(values.tobytes())
         self.fingerprint = digest.hexdigest()
 
     def _require_same_kind(self) -> None:
@@ -51,9 +65,42 @@ class Transitions:
         size = 8 * sum(field.size for field in self.task.fields)
         return (rows[block] for block in columns.blocks(len(rows), size))
 
-    def _converted(self, field: Field, name: str, rows: np.ndarray) -> np.ndarray:
+    def _action_parts(self) -> list[tuple[Path, int]]:
+        """The path and the size of each leaf of the action space."""
+        actions = self.task.actions
+        parts = actions.nesting.parts if actions.nesting else ()
+        return [(x.path, x.columns.stop - x.columns.start) for x in parts] or [((), actions.size)]
+
+    def column_names(self) -> dict[str, list[str]]:
+        """The names in each table that fills a leaf of a space, as `Task.column_names` has them."""
+        dataset = self.dataset
+        found = {
+            field.label: columns.find(dataset.observations, field.path, "observations")
+            for field in self.task.fields
+            if field is not self.task.mask or dataset.action_masks is None
+        }
+        for path, _ in self._action_parts():
+            found[label("action", path)] = columns.find(dataset.actions, path, "actions")
+        found.setdefault(MASK, dataset.action_masks)
+        return {key: tables.as_text(x) for key, x in found.items() if isinstance(x, columns.Table)}
+
+    def _raw(self, field: Field, name: str, rows: np.ndarray) -> np.ndarray:
+        """Some rows of a field in the dataset's column `name`, in the dtype they were logged in."""
         path = () if name.endswith("masks") else field.path
-        values = columns.part_of(getattr(self.dataset, name), path, rows, name)
+        column = columns.find(getattr(self.dataset, name), path, name)
+        if field is self.task.mask and type(column) is dict and self.task.actions.nesting:
+            try:
+                return field.convert(columns.mapped(lambda x: x[rows], column), (-1, field.size))
+            except SpaceError as error:
+                raise DataError(f"Cannot use {name}: {error}.") from None
+        values = columns.part_of(column, (), rows, label(name, path))
+        # The next observations are laid out as the observations are, whatever their own names.
+        leading = columns.find(getattr(self.dataset, name.removeprefix("next_")), path, name)
+        table = leading if isinstance(leading, columns.Table) else column
+        return columns.in_order(values, table, self.task.column_names.get(field.label))
+
+    def _converted(self, field: Field, name: str, rows: np.ndarray) -> np.ndarray:
+        values = self._raw(field, name, rows)
         try:
             return field.convert(values, (-1, *field.frame_shape))
         except SpaceError:
@@ -83,11 +130,21 @@ class Transitions:
         found = {field.name: self._converted(field, name, rows) for field in self.task.inputs}
         return found | ({MASK: self._masks(rows, outcome)} if self.task.masked else {})
 
+    def unrounded(self, rows: np.ndarray, outcome: bool = False) -> Arrays:
+        """`frames`, with the observations in the dtype that they were logged in."""
+        name = "next_observations" if outcome else "observations"
+        found = {
+            field.name: self._raw(field, name, rows).reshape(-1, *field.frame_shape)
+            for field in self.task.inputs
+        }
+        return found | ({MASK: self._masks(rows, outcome)} if self.task.masked else {})
+
     def _checked(self, rows: np.ndarray, outcome: bool) -> Arrays:
         found = self.frames(rows, outcome)
         if fault := self.task.fault(found):
             name = "next_observations" if outcome else "observations"
-            raise DataError(f"Row {rows[fault[0]]:,} of {name}: {fault[1]}.")
+            kind = MaskError if fault[1].startswith(MASK) else DataError
+            raise kind(f"Row {rows[fault[0]]:,} of {name}: {fault[1]}.")
         return found
 
     def fields(self, rows: np.ndarray, outcome: bool = False) -> Arrays:
@@ -110,25 +167,26 @@ class Transitions:
 
     def raw_actions(self, rows: np.ndarray) -> np.ndarray:
         """The env's own values, a flat row each."""
-        actions, tables = self.task.actions, []
-        parts = actions.nesting.parts if actions.nesting else ()
-        wanted = [(x.path, x.columns.stop - x.columns.start) for x in parts] or [((), actions.size)]
-        for path, size in wanted:
-            values = columns.part_of(self.dataset.actions, path, rows, "actions")
+        actions, parts = self.task.actions, []
+        for path, size in self._action_parts():
+            column = columns.find(self.dataset.actions, path, "actions")
+            values = columns.part_of(column, (), rows, label("actions", path))
+            names = self.task.column_names.get(label("action", path))
+            values = columns.in_order(values, column, names)
             if values.size != len(rows) * size:
                 raise DataError(
-                    f"Row {rows[0]:,}: {columns.label('actions', path)} has shape "
+                    f"Row {rows[0]:,}: {label('actions', path)} has shape "
                     f"{values.shape[1:]}, which does not fit the action space {actions.space}."
                 )
-            tables.append(values.reshape(len(rows), size))
-        return np.concatenate(tables, axis=1)
+            parts.append(values.reshape(len(rows), size))
+        return np.concatenate(parts, axis=1)
 
     def actions(self, rows: np.ndarray) -> np.ndarray:
         """As `Actions.encode` gives them."""
         values = self.raw_actions(rows)
         held, inside = self.task.actions.encode_rows(values)
         for at in np.flatnonzero(~inside)[:1]:
-            raise DataError(
+            raise OutsideSpaceError(
                 f"Row {rows[at]:,}: actions is {values[at].squeeze().tolist()}, which is not in "
                 f"the action space {self.task.actions.space}."
             )
@@ -140,4 +198,4 @@ class Transitions:
             chosen = actions[:, : len(offsets)].astype(int) + offsets
             for at in np.flatnonzero(~np.take_along_axis(seen[MASK], chosen, 1).all(axis=1))[:1]:
                 value = self.raw_actions(rows[at : at + 1]).squeeze().tolist()
-                raise DataError(f"Row {rows[at]:,}: actions is {value}, which its {MASK} forbids.")
+                raise MaskError(f"Row {rows[at]:,}: actions is {value}, which its {MASK} forbids.")
