@@ -74,7 +74,7 @@ def test_assigning_a_setting_points_to_configure_unless_it_is_the_subclasss_own(
             super().build()
             self.gamma = self.settings.gamma
 
-    with pytest.warns(UserWarning, match=r"agent.configure\(gamma="):
+    with pytest.raises(tfl.Error, match=r"agent.configure\(gamma="):
         small("DQN").gamma = 0.9
     with silence():
         agent = small("DQN", kind=Keeps)

@@ -2,7 +2,6 @@
 
 import secrets
 import sys
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, cast
 
@@ -31,7 +30,7 @@ from tfagents_lite.networks.models import Recipe
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.reporting.history import History
 from tfagents_lite.running.fitting import Fit
-from tfagents_lite.settings import AgentSettings
+from tfagents_lite.settings import AgentSettings, Kind
 from tfagents_lite.values import whole_number
 
 _T = TypeVar("_T")
@@ -96,13 +95,8 @@ class Agent(BaseAgent):
                 if not ("_parts" in vars(self) and self._parts.building):
                     raise UsageError(f"An agent's {name} can only be set in build.")
                 self._parts.chosen[kind] = value
-        if name in self.Settings.model_fields and _caller() is not self:
-            held = getattr(self, name, None)
-            if held is None or isinstance(held, keras.Layer | keras.Optimizer | keras.Variable):
-                warnings.warn(
-                    f"Assigning agent.{name} changes no setting. Use agent.configure({name}=...).",
-                    stacklevel=2,
-                )
+        if _caller() is not self and "_parts" in vars(self) and not self._parts.building:
+            _refuse_assignment(self, name)
         replaced = vars(self).get(name)
         super().__setattr__(name, value)
         if isinstance(replaced, keras.Optimizer) and self._parts.building:
@@ -327,6 +321,23 @@ def _replay_of(parts: Parts, method: str) -> Replay:
             "Use imitate, or DQN, DDPG, TD3, SAC or XQC."
         )
     return experience
+
+
+def _refuse_assignment(agent: Agent, name: str) -> None:
+    """Raise if a user's assignment to this attribute would not reach training."""
+    built = name in agent._parts.from_build  # noqa: SLF001
+    if (name in vars(agent) and not built) or getattr(getattr(type(agent), name, 0), "fset", None):
+        return  # A subclass's own attribute or property.
+    if name in agent.Settings.model_fields or name in ("env", "seed"):
+        advice = f"Use agent.configure({name}=...)."
+        if agent.Settings.declared_kind(name) == Kind.FIXED:
+            advice = f"Nor can agent.configure change it: give {name} to a new agent."
+        raise SettingsError(f"Assigning agent.{name} changes no setting. {advice}")
+    if built and isinstance(vars(agent).get(name), keras.Layer | keras.Optimizer):
+        raise SettingsError(
+            f"agent.{name} cannot be replaced, since training and saving go on with the one that "
+            "build made. Change its weights in place, or its settings with agent.configure."
+        )
 
 
 def _caller() -> Any:
