@@ -99,12 +99,15 @@ def test_a_learning_rate_of_zero_stops_the_weights_after_tracing(how):
     keras_decay = keras.optimizers.schedules.PiecewiseConstantDecay([4], [0.1, 0.0])
     rate = {"assigned": 0.1, "ours": Linear(0.1, 0, 40), "keras": keras_decay}[how]
     agent = small("A2C", learning_rate=rate, **XLA)
-    start = agent.actor.get_weights()
-    train(agent, 40)
-    if how == "assigned":
-        agent.optimizer.learning_rate = 0
-    before = agent.actor.get_weights()
-    train(agent, 40)
+    start, before = agent.actor.get_weights(), []
+
+    def halfway(epoch, logs):
+        if epoch == 1:
+            before.extend(agent.actor.get_weights())
+            if how == "assigned":
+                agent.optimizer.learning_rate = 0
+
+    train(agent, 80, keras.callbacks.LambdaCallback(on_epoch_begin=halfway), steps_per_epoch=40)
     assert not np.array_equal(start[0], before[0])
     assert all(map(np.array_equal, before, agent.actor.get_weights()))
 

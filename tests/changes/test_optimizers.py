@@ -30,8 +30,8 @@ def test_a_new_rate_replaces_a_spent_schedule_and_the_moments_stay(name, rate):
     train(loaded, 8)
     assert moved(agent.actor.get_weights(), loaded.actor)
     loaded.configure(learning_rate=rate)
-    train(loaded, 8)
-    assert rates(loaded) == [0] * len(rates(agent))
+    with pytest.raises(tfl.Error, match="is at 0 from step 32 on"):
+        train(loaded, 8)
 
 
 def test_an_assigned_rate_survives_other_changes_but_not_being_given_again():
@@ -86,15 +86,6 @@ def test_keras_rate_scheduler_moves_every_rate(critic_rate, expected):
     agent = small("TD3", learning_rate=1.0, critic_learning_rate=critic_rate, run_eagerly=True)
     train(agent, 4, keras.callbacks.LearningRateScheduler(lambda epoch: 0.5))
     assert rates(agent) == expected
-
-
-def test_a_rate_that_clashes_with_a_schedule_gets_a_warning():
-    agent = small("A2C", learning_rate="linear(0.1, 0, 100)", run_eagerly=True)
-    with pytest.warns(UserWarning, match="LearningRateScheduler.*schedule"):
-        train(agent, 8, keras.callbacks.LearningRateScheduler(lambda epoch: 0.5))
-    agent.optimizer.learning_rate = 0.5
-    with pytest.warns(UserWarning, match="its schedule, linear.*overrides"):
-        train(agent, 8)
 
 
 def test_weights_excluded_from_decay_do_not_decay_even_after_loading():

@@ -7,6 +7,7 @@ from tfagents_lite.agent.offline import Lesson
 from tfagents_lite.agent.parts import Parts
 from tfagents_lite.envs.batch import Totals
 from tfagents_lite.errors import SettingsError
+from tfagents_lite.settings.types import KerasSchedule
 
 
 class Online:
@@ -25,6 +26,10 @@ class Online:
         parts = self._parts
         if parts.envs.maker.tensor_env is not None and info_keys:
             raise SettingsError("info_keys needs a Gymnasium env: a TensorFlow env has no info.")
+        if self.last > parts.agent.timeline_step:
+            # A schedule may also run out during the warm-up.
+            idle = parts.experience.warmup_steps - 1 if self.last > self.warmup else 0
+            parts.learner.optimizers.refuse_spent_schedules(max(parts.agent.steps, idle))
         parts.envs.warn_of_lost_changes()
         parts.learner.requested = self.last - self._offset
 
@@ -64,7 +69,14 @@ class FromData:
     def begin(self, info_keys: Sequence[str]) -> None:
         if info_keys:
             raise SettingsError("info_keys needs an env: a dataset has no info.")
-        self._parts.offline.require_suitable(self._lesson)
+        parts, step = self._parts, self._parts.agent.timeline_step
+        parts.offline.require_suitable(self._lesson)
+        if self.last == step:
+            return
+        if self._lesson.validation_split is None:
+            parts.learner.optimizers.refuse_spent_schedules(step)
+        elif not isinstance(parts.settings.learning_rate, KerasSchedule):
+            parts.learner.optimizers.refuse_spent_schedules(step, only=parts.agent.optimizer)
 
     def describe(self) -> tuple[str, str]:
         doing = "offline, from" if self._lesson.validation_split is None else "imitating"

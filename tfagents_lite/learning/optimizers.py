@@ -1,13 +1,14 @@
 """An agent's optimizers: making them, moving their rates, and restoring them."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.errors import SettingsError
 from tfagents_lite.learning.gradients import Trainable, trainable_weights
 from tfagents_lite.networks.models import layers_in
 from tfagents_lite.networks.optimizers import named_optimizer
@@ -15,19 +16,50 @@ from tfagents_lite.schedules import Schedule
 from tfagents_lite.settings.types import KerasSchedule
 from tfagents_lite.state import MisfitError, Stored
 
+_UPDATES_AHEAD = [0, *np.unique(np.geomspace(1, 1e9, 200).astype(int)).tolist()]
+
 
 @dataclasses.dataclass
 class _Entry:
     parts: Sequence[Trainable]
     rate: Any
+    # The setting that gives the rate.
+    setting: str
     optimizer: Any = None
     weights: Sequence[keras.Variable] = ()
     # What a schedule last set the rate to, which shows if anything else has set it since.
     scheduled_rate: float | None = None
+    # The variable or Keras schedule that traced updates read the rate from.
+    source: Any = None
+
+    @property
+    def scheduled(self) -> bool:
+        return isinstance(self.rate, Schedule | KerasSchedule)
+
+    def __str__(self) -> str:
+        keras_schedule = isinstance(self.rate, KerasSchedule)
+        return f"{self.setting}={type(self.rate).__name__ if keras_schedule else self.rate}"
+
+    def note_rate(self) -> None:
+        if isinstance(self.rate, Schedule):
+            self.scheduled_rate = float(self.optimizer.learning_rate.numpy())
+
+    def is_spent(self, step: int) -> bool:
+        """Whether its schedule gives 0 from now on."""
+        if isinstance(self.rate, Schedule):
+            return self.rate.at(step) == self.rate.end == 0
+        # A Keras schedule counts updates, and may rise again, so its future is sampled.
+        done = int(self.optimizer.iterations)
+        return not any(self.rate(tf.constant(done + ahead, tf.int64)) for ahead in _UPDATES_AHEAD)
 
 
 def _inner(optimizer: keras.Optimizer) -> keras.Optimizer:
     return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def _source_of_rate(optimizer: keras.Optimizer) -> Any:
+    # Keras's public property gives a schedule's value, and never the schedule.
+    return getattr(_inner(optimizer), "_learning_rate", None)
 
 
 def _counter_index(optimizer: keras.Optimizer) -> int:
@@ -44,12 +76,16 @@ def _replace(attributes: dict[str, Any], old: Any, new: Any) -> None:
 class Optimizers:
     def __init__(self, settings: Any) -> None:
         self._choice, self._rate = settings.optimizer, settings.learning_rate
+        self._rates = {name: getattr(settings, name) for name in settings.rate_settings}
         self._entries: list[_Entry] = []
         self._undecayed: set[int] = set()
 
     def make(self, parts: Sequence[Trainable], rate: Any) -> keras.Optimizer:
-        entry = _Entry(parts, self._rate if rate is None else rate)
+        rate = self._rate if rate is None else rate
+        setting = next((name for name, x in self._rates.items() if x is rate), "learning_rate")
+        entry = _Entry(parts, rate, setting)
         self._build(entry)
+        entry.note_rate()
         self._entries.append(entry)
         return entry.optimizer
 
@@ -66,6 +102,7 @@ class Optimizers:
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
         optimizer.build(weights)
         entry.optimizer, entry.weights = optimizer, weights
+        entry.source = _source_of_rate(optimizer)
 
     def discard(self, optimizer: Any) -> None:
         self._entries = [entry for entry in self._entries if entry.optimizer is not optimizer]
@@ -97,21 +134,49 @@ class Optimizers:
             if isinstance(entry.rate, Schedule):
                 entry.optimizer.learning_rate.assign(entry.rate(step))
 
-    def note_rates(self, warn: bool) -> None:
-        """Read the scheduled rates. With `warn`, say so if they have moved since the last time."""
+    def note_rates(self, warn: bool = False) -> None:
+        """Remember where the schedules have left the rates."""
+        if warn:
+            self.refuse_assigned_rates()
         for entry in self._entries:
+            entry.note_rate()
+
+    def refuse_assigned_rates(self) -> None:
+        """Raise if a rate was set by hand in a way that training would ignore or override."""
+        for entry in self._entries:
+            if _source_of_rate(entry.optimizer) is not entry.source:
+                raise SettingsError(
+                    "A schedule assigned to an optimizer's learning_rate is neither compiled nor "
+                    f"saved. Give it as agent.configure({entry.setting}=...)."
+                )
             if isinstance(entry.rate, Schedule):
                 rate = float(entry.optimizer.learning_rate.numpy())
-                if warn and entry.scheduled_rate not in (None, rate):
-                    warnings.warn(
-                        f"A learning rate was set to {rate:g}, but its schedule, {entry.rate}, "
-                        "overrides that. Use agent.configure(learning_rate=...) to replace it.",
-                        stacklevel=2,
+                if rate != entry.scheduled_rate:
+                    raise SettingsError(
+                        f"An optimizer's rate was set to {rate:g}, but the schedule {entry} would "
+                        f"override that. Use agent.configure({entry.setting}={rate:g}), or give "
+                        "the schedule there again to keep it."
                     )
-                entry.scheduled_rate = rate
 
-    def is_scheduled(self) -> bool:
-        return any(isinstance(entry.rate, Schedule | KerasSchedule) for entry in self._entries)
+    def refuse_schedules(self, rival: str) -> None:
+        """Raise if a rate that `rival` is going to set follows a schedule."""
+        for entry in self._entries:
+            if entry.scheduled:
+                raise SettingsError(
+                    f"{rival} cannot set a rate that follows the schedule {entry}. Leave it out, "
+                    f"or first give a number: agent.configure({entry.setting}=...)."
+                )
+
+    def refuse_spent_schedules(self, step: int, only: keras.Optimizer | None = None) -> None:
+        """Raise if the scheduled rates, or that of `only`, are all 0 from `step` on."""
+        entries = [x for x in self._entries if x.scheduled and only in (None, x.optimizer)]
+        if entries and all(entry.is_spent(step) for entry in entries):
+            first = entries[0]
+            raise SettingsError(
+                f"The schedule {first} is at 0 from step {step:,} on, so these updates would "
+                "learn nothing. Give a number or a longer schedule, with "
+                f"agent.configure({first.setting}=...) or --set {first.setting}=..."
+            )
 
     def follow(self, leader: keras.Optimizer) -> None:
         """Move the other rates as `leader`'s has moved from its setting."""
@@ -144,3 +209,6 @@ class Optimizers:
         if len(values) != len(variables):
             raise MisfitError(f"an optimizer has {len(values)} arrays, not {len(variables)}")
         stored.assign(dict(zip(values, variables, strict=True)))
+        for entry in self._entries:
+            if entry.optimizer is optimizer:
+                entry.note_rate()

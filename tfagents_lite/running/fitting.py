@@ -63,6 +63,7 @@ class Fit:
         self._parts, self._agent, self._verbose = parts, parts.agent, verbose
         self._course, self._last, first = course, course.last, parts.agent.timeline_step
         parts.learner.require_health("train on")
+        parts.learner.optimizers.refuse_assigned_rates()
         if verbose not in ("auto", 0, 1, 2):
             raise SettingsError(f"verbose is 'auto', 0, 1 or 2, not {verbose!r}.")
         self._hooks = Hooks(callbacks, parts)

@@ -36,11 +36,14 @@ class Callback(keras.callbacks.Callback):
 class _SharedRate(Callback):
     """Moves every optimizer's rate, since Keras's callbacks know of one optimizer only."""
 
-    def __init__(self, parts: Any) -> None:
+    def __init__(self, parts: Any, setter: str) -> None:
         super().__init__()
-        self._parts = parts
+        self._parts, self._setter = parts, setter
+        parts.learner.optimizers.refuse_schedules(setter)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        # A callback may have configured a schedule since.
+        self._parts.learner.optimizers.refuse_schedules(self._setter)
         self._parts.learner.optimizers.follow(self.model.optimizer)
 
     on_epoch_end = on_epoch_begin
@@ -50,9 +53,9 @@ class Hooks:
     """The callbacks of one `fit`, in their turns."""
 
     def __init__(self, callbacks: Any, parts: Any) -> None:
-        given = keras_callbacks.accepted(callbacks, parts.learner.optimizers.is_scheduled())
-        if any(isinstance(callback, keras_callbacks.RATE_SETTERS) for callback in given):
-            given.append(_SharedRate(parts))
+        given = keras_callbacks.accepted(callbacks)
+        if setters := [x for x in given if isinstance(x, keras_callbacks.RATE_SETTERS)]:
+            given.append(_SharedRate(parts, type(setters[0]).__name__))
         self.all = sorted(given, key=lambda x: x.turn if isinstance(x, Callback) else 0)
         self.ours = [callback for callback in self.all if isinstance(callback, Callback)]
         self.info_keys = tuple(key for callback in self.ours for key in callback.info_keys)

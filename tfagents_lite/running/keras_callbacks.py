@@ -1,7 +1,6 @@
 """Which of Keras's callbacks work with an agent, and what to use in place of the others."""
 
 import importlib.util
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ _INSTEAD = {
 }
 
 
-def accepted(callbacks: Any, scheduled: bool) -> list[keras.callbacks.Callback]:
+def accepted(callbacks: Any) -> list[keras.callbacks.Callback]:
     """What `fit` was given as a flat list. Raises for any that would fail or do nothing."""
     given = list(_flatten(callbacks))
     for callback in given:
@@ -35,14 +34,7 @@ def accepted(callbacks: Any, scheduled: bool) -> list[keras.callbacks.Callback]:
             "requests"
         ):
             raise DependencyError("Keras's RemoteMonitor needs requests: pip install requests")
-    clashing = [x for x in given if scheduled and isinstance(x, RATE_SETTERS)]
-    for callback in clashing:
-        warnings.warn(
-            f"{type(callback).__name__} is left out, since a learning rate already follows a "
-            "schedule. To use it, first give a number: agent.configure(learning_rate=...).",
-            stacklevel=4,
-        )
-    return [callback for callback in given if callback not in clashing]
+    return given
 
 
 def stops_on_nan(callbacks: Sequence[keras.callbacks.Callback]) -> bool:
