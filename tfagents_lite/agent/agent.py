@@ -60,6 +60,9 @@ class Agent(BaseAgent):
     """
 
     Settings: ClassVar[type[AgentSettings]] = AgentSettings
+    reward_powers: ClassVar[dict[str, int]] = {"train/q_value": 1, "train/value": 1}
+    """The logs of `train_step` that are put back into the env's units: 1 for a value, 2 for a
+    squared error."""
     optimizer: keras.Optimizer
 
     def __init__(
@@ -302,7 +305,7 @@ class Agent(BaseAgent):
         learner = self._parts.learner
 
         def logged(*tensors: Any) -> None:
-            learner.metrics.add(function(*tensors))
+            learner.log(function(*tensors))
 
         if updates == 1:
             logged(*tensors)

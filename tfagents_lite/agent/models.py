@@ -27,8 +27,10 @@ class ModelMaker:
         self.given: dict[str, keras.Layer] = {}
         """The first model made from each setting that the user gave."""
         self._origins: dict[int, tuple[str, Recipe, Any]] = {}
+        takes_reward = settings.has_memory and "reward" in settings.memory_inputs
+        how = (settings.normalize_observations, settings.unit_free, takes_reward)
         self.preprocessor: Preprocessor = self.once(
-            "preprocessor", lambda: Preprocessor(task, settings.normalize_observations)
+            "preprocessor", lambda: Preprocessor(task, *how)
         )
         self._features: tf.Tensor | None = None
 

@@ -91,7 +91,7 @@ def require_same_task(task: Task, maker: EnvMaker) -> Task:
         raise SpaceError(
             f"This policy was made for other spaces than {maker.name}'s: {difference}."
         )
-    return theirs
+    return theirs.widened(task.wide)
 
 
 class Evaluator:
