@@ -71,9 +71,12 @@ def make_registered(spec: EnvSpec, **kwargs: Any) -> gymnasium.Env:
                 raise missing_extra(spec.id, extra) from error
         raise
     except TypeError as error:
-        if kwargs and "unexpected keyword argument" in str(error):
-            cause = str(error).split(" was raised from")[0]
-            raise EnvError(f"{spec.id} does not take env_kwargs={kwargs}: {cause}") from error
+        # Gymnasium appends the kwargs' values, which may hold secrets.
+        cause = str(error).split(" was raised from")[0]
+        if kwargs and "unexpected keyword argument" in cause:
+            names = ", ".join(kwargs)
+            raise EnvError(f"{spec.id} does not take env_kwargs {names}: {cause}") from None
+        error.args = (cause,)
         raise
 
 
