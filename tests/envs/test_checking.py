@@ -77,3 +77,10 @@ def test_a_tensorflow_env_must_be_batched_and_stateless():
     with pytest.raises(tfl.Error, match="stateless"):
         tfl.check_env(Stateful)
     assert tfl.check_env("tf/Acrobot-v1", 20).warnings == []
+
+
+@pytest.mark.parametrize("length", [7, 150, 400])
+def test_the_env_takes_no_more_steps_than_were_asked_for(length):
+    env = Counter(length)
+    tfl.check_env(env, steps=400)
+    assert env.total == 400

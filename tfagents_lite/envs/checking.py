@@ -22,7 +22,7 @@ from tfagents_lite.spaces.task import Arrays, Task
 from tfagents_lite.values import whole_number
 
 _TENSOR_ENVS = 7  # Unlikely to equal another axis, so that mixed-up axes show.
-_PROBE_STEPS = 40
+_REPLAYED_STEPS = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,19 +121,31 @@ def warn_of_hazards(task: Task, maker: EnvMaker | None) -> None:
     """Warn of what would spoil training without an error. An agent calls this once."""
     if maker is not None and maker.wrapper_warning:
         warnings.warn(maker.wrapper_warning, stacklevel=2)
-    task.watch_precision()
-    wide = any(
-        f.watch and not f.watch.finding and not np.can_cast(np.dtype(f.space.dtype), np.float32)
-        for f in task.inputs
-    )
-    if maker is not None and maker.tensor_env is not None and wide:
-        # In training its values never leave the graph. It is pure, so playing changes nothing.
-        stream = EpisodeStream(EnvBatch(maker.pool(_TENSOR_ENVS), task), 0, record=False)
-        rng = np.random.default_rng(0)
-        with contextlib.suppress(EnvError):  # Training will raise it, with the right step.
-            seen = stream.start()
-            for _ in range(_PROBE_STEPS):
-                seen, _, _ = stream.step(_random_actions(task.actions, seen, _TENSOR_ENVS, rng))
+
+
+def _play(stream: EpisodeStream, steps: int) -> tuple[int, dict[str, str], str | None]:
+    """The number of episodes, the fields out of bounds, and why a replay went astray, if it did.
+
+    Part of one episode after the first is replayed, and that counts towards `steps`.
+    """
+    task, pool, rng = stream.envs.task, stream.envs.pool, np.random.default_rng(0)
+    strays: dict[str, str] = {}
+    seen, cause, replay_at = stream.start(), None, None
+    while steps > 0:
+        strays = _out_of_bounds(task, seen) | strays
+        seen, _, signals = stream.step(_random_actions(task.actions, seen, pool.size, rng))
+        steps -= 1
+        if replay_at is None and signals[:, 2].any():
+            replay_at = steps - min(_REPLAYED_STEPS, steps // 2)
+        if steps == replay_at and not pool.lockstep:
+            snapshot = stream.snapshot()
+            if (length := int(snapshot["lengths"].max())) <= steps:
+                cause = stream.restore(snapshot, seen, task.actions.dtype)
+                steps -= length
+                seen = stream.start() if cause else seen
+    if pool.lockstep:
+        cause = stream.restore(stream.snapshot(), seen, task.actions.dtype)
+    return int(stream.drain().get("train/return", (0, 0))[1]), strays, cause
 
 
 def check_env(
@@ -153,24 +165,10 @@ def check_env(
     recipe = Recipe(checked_wrappers(wrappers), reset_options, observation_keys)
     with contextlib.closing(EnvMaker(env, env_kwargs, recipe)) as maker:
         task = maker.task(1)
-        task.watch_precision(quiet=True)
         notes = _tensor_warnings(maker, task) if maker.tensor_env else []
         with contextlib.closing(maker.pool(_TENSOR_ENVS if maker.tensor_env else 1)) as pool:
-            stream, rng = (
-                EpisodeStream(EnvBatch(pool, task), 0, record=True),
-                np.random.default_rng(0),
-            )
-            seen = stream.start()
-            strays: dict[str, str] = {}
-            for _ in range(steps):
-                strays = _out_of_bounds(task, seen) | strays
-                seen, _, _ = stream.step(_random_actions(task.actions, seen, pool.size, rng))
-            episodes = int(stream.drain().get("train/return", (0, 0))[1])
-            cause = stream.restore(stream.snapshot(), seen, task.actions.dtype)
-    for name, watch in task.watches.items():
-        watch.judge_values()
-        if watch.finding:
-            strays[name] = watch.finding  # Rounding alone can put such a value out of bounds.
+            stream = EpisodeStream(EnvBatch(pool, task), 0, record=True)
+            episodes, strays, cause = _play(stream, steps)
     notes += strays.values()
     if not episodes and maker.time_limit is None:
         notes.append(f"No episode ended in {steps:,} steps, and there is no time limit.")
