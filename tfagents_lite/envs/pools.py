@@ -2,17 +2,16 @@
 
 import contextlib
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from tfagents_lite.envs.making import Stepper
+from tfagents_lite.envs.same_step import OverwriteCheck, copying_steps
 from tfagents_lite.envs.wrappers import LIFE_LOST, life_counters, normalizers
 from tfagents_lite.errors import EnvError, UsageError
 from tfagents_lite.spaces.fields import MASK
@@ -90,6 +89,10 @@ def _refusal(env: VectorEnv, mode: AutoresetMode | None, cause: str) -> EnvError
     )
 
 
+def _is_ale(env: VectorEnv) -> bool:
+    return type(env).__name__ == "AtariVectorEnv"
+
+
 class VectorPool(EnvPool):
     """A user's `VectorEnv`. Ended envs are reset by mask, so no autoreset step ever happens."""
 
@@ -105,7 +108,9 @@ class VectorPool(EnvPool):
         self._same_step = self._mode == AutoresetMode.SAME_STEP
         self._standard = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
         self._restarted: list[Reply] = []
-        self._warned = False
+        self._overwrites = None
+        if self._same_step and not isinstance(base, SyncVectorEnv) and not _is_ale(base):
+            self._overwrites = OverwriteCheck(env.single_observation_space, type(base).__name__)
         self._counts_lives = life_counters(base) if self._standard else []  # type: ignore[arg-type]
         self._lives = np.zeros(self.size, int)
         if self._mode is None:
@@ -117,8 +122,7 @@ class VectorPool(EnvPool):
         if self._same_step and ask_for_mask:
             raise _refusal(env, self._mode, "action_masks() cannot be read before the reset")
         if self._mode == AutoresetMode.NEXT_STEP:
-            atari = type(base).__name__ == "AtariVectorEnv"
-            if not (self._standard or atari) or not getattr(base, "shared_memory", True):
+            if not (self._standard or _is_ale(base)) or not getattr(base, "shared_memory", True):
                 raise _refusal(env, self._mode, "it cannot reset only the envs that have ended")
             self._require_stateless_wrappers()
 
@@ -158,7 +162,10 @@ class VectorPool(EnvPool):
 
     def start(self, seeds: Sequence[int]) -> list[Reply]:
         seed: Any = list(seeds) if self._standard else seeds[0]
-        return self._split(*self._env.reset(seed=seed, options=dict(self._options) or None))
+        replies = self._split(*self._env.reset(seed=seed, options=dict(self._options) or None))
+        if self._overwrites:
+            self._overwrites.remember([seen for seen, _ in replies])
+        return replies
 
     def reset(self, rows: Sequence[int], seeds: Sequence[int]) -> list[Reply]:
         if not self._same_step:
@@ -183,24 +190,17 @@ class VectorPool(EnvPool):
         batch = as_batch(self._env.single_action_space, actions)
         lives, games = self._lives, any(self._counts_lives)
         step = self._step_games if games else self._env.step
-        observation, reward, terminated, truncated, info = step(batch)
+        with copying_steps(self._env.unwrapped) if self._same_step else contextlib.nullcontext():
+            observation, reward, terminated, truncated, info = step(batch)
         self._restarted = self._split(observation, info)
+        ended = np.flatnonzero(np.logical_or(terminated, truncated)) if self._same_step else ()
+        finals = {row: info["final_obs"][row] for row in ended}
+        # Only scoring asks for the whole info, and it never reads a last observation.
+        if self._overwrites and not self.whole_info:
+            self._overwrites.check([seen for seen, _ in self._restarted], finals, terminated)
         for row, (seen, row_info) in enumerate(self._restarted):
-            if self._same_step and (terminated[row] or truncated[row]):
-                final = info["final_obs"][row]
-                if not terminated[row] and data_equivalence(final, seen, exact=True):
-                    self._warn_of_lost_observation()
-                seen, row_info = final, self._row_info(info.get("final_info", {}), row)
+            if row in finals:
+                seen, row_info = finals[row], self._row_info(info.get("final_info", {}), row)
             if games and self._counts_lives[row] and self._lives[row] < lives[row]:
                 row_info = {**row_info, LIFE_LOST: True}
             yield seen, reward[row], terminated[row], truncated[row], row_info
-
-    def _warn_of_lost_observation(self) -> None:
-        if not self._warned:
-            self._warned = True
-            warnings.warn(
-                "A truncated episode's last observation equals the next one's first. If the env "
-                "reuses its observation array, SameStep autoreset has overwritten it: return a "
-                "copy from the env, or use the NextStep mode.",
-                stacklevel=2,
-            )
