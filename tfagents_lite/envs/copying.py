@@ -1,13 +1,14 @@
 """Making another env like one that the user made, where its spec says all there is to say."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
+from tfagents_lite.envs.environment import Environment
 from tfagents_lite.envs.wrappers import layers, normalizers
 from tfagents_lite.errors import UsageError
 
@@ -23,6 +24,18 @@ def _outline(env: Any) -> dict[str, Any]:
             if isinstance(value, _PLAIN) and not name.startswith("_"):
                 outline[f"{type(layer).__name__}.{name}"] = copy.copy(value)
     return outline
+
+
+def require_separate(trained: Iterable[Any], others: Iterable[Any]) -> None:
+    """Refuse to play in `others` if one is, or wraps, an env of training's. Pure envs may be."""
+    used = {id(layer) for env in trained for layer in layers(env)}
+    found = (layer for env in others for layer in layers(env))
+    if any(id(layer) in used and not isinstance(layer, Environment) for layer in found):
+        raise UsageError(
+            "This is the env object that the agent trains on, and playing in it would cut into "
+            "the training episodes. Pass another env, or a function that makes a new one each "
+            "time. If there is only one, save the agent, load it without an env, and pass it then."
+        )
 
 
 def copier(env: Any) -> Callable[..., gymnasium.Env]:
