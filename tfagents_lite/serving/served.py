@@ -12,10 +12,11 @@ from tfagents_lite.envs.recipe import Recipe
 from tfagents_lite.errors import SpaceError
 from tfagents_lite.serving.exported import ExportedPolicy
 from tfagents_lite.serving.rest import Server
-from tfagents_lite.serving.wire import Wire, wire_name
+from tfagents_lite.serving.wire import Wire, mask_name, wire_name
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.memory import NEXT_STATE, Memory
+from tfagents_lite.spaces.paths import identifiers
 from tfagents_lite.spaces.task import Arrays, Task, tensor_names
 
 
@@ -66,23 +67,35 @@ class ServedPolicy(ExportedPolicy):
             return tuple(parts[str(index)] for index in range(len(parts)))
         return parts["action"] if self._parts == ["action"] else parts
 
-    def _flags(self, mask: Any, batched: bool) -> Any:
-        """A mask that comes in pieces, as one array."""
-        if isinstance(mask, Mapping) or (isinstance(mask, tuple) and not np.isscalar(mask[0])):
-            pieces = [x for _, x in _leaves(mask) if x is not None]
-            return np.hstack([np.reshape(x, (len(x), -1) if batched else -1) for x in pieces])
-        return mask
+    def _mask_input(self, path: tuple[Any, ...]) -> str:
+        """The input for a piece of a mask: that of its part of the action, if it has its own."""
+        outputs = (identifiers([("action", *path[:end])])[0] for end in range(len(path), 0, -1))
+        return next((name for name in map(mask_name, outputs) if name in self._wanted), MASK)
+
+    def _masks(self, mask: Any, batched: bool) -> dict[str, Any]:
+        """A mask, which may come in pieces, as one array per input."""
+        if not (
+            isinstance(mask, Mapping) or (isinstance(mask, tuple) and not np.isscalar(mask[0]))
+        ):
+            return {MASK: mask}
+        found: dict[str, list[np.ndarray]] = {}
+        for path, x in _leaves(mask):
+            if x is not None:
+                flags = np.reshape(x, (len(x), -1) if batched else -1)
+                found.setdefault(self._mask_input(path), []).append(flags)
+        return {name: np.hstack(pieces) for name, pieces in found.items()}
 
     def _inputs(self, observation: Any, mask: Any, batched: bool) -> Arrays:
         wanted = self._wanted
-        lone = wanted.keys() - {MASK} == {"observation"} and not isinstance(observation, Mapping)
+        seen = {name for name in wanted if name.partition("__")[0] != MASK}
+        lone = seen == {"observation"} and not isinstance(observation, Mapping)
         leaves = {(): observation} if lone else dict(_leaves(observation))
         paths = [path for path in leaves if path[:1] != (MASK,)]
         given = {name: leaves[path] for name, path in zip(self._names(paths), paths, strict=True)}
         if mask is None and isinstance(observation, Mapping):
             mask = observation.get(MASK)
         if mask is not None:
-            given[MASK] = self._flags(mask, batched)
+            given |= self._masks(mask, batched)
         if given.keys() != wanted.keys():
             raise SpaceError(f"The served policy takes {sorted(wanted)}, not {sorted(given)}.")
         inputs = {}
@@ -124,6 +137,8 @@ class ServedPolicy(ExportedPolicy):
             maker.recipe = dataclasses.replace(maker.recipe, observation_keys=keys or None)
         stacks = {shape[0] for shape in wanted.values() if shape}
         for task in map(maker.task, sorted({1, *stacks})):
+            if task.actions.nesting:
+                task.actions.nesting.sorted_masks = MASK in wanted
             if {name: x.shape for name, x in Wire(task, self._memory).fields.items()} == wanted:
                 return maker, task
         maker.close()

@@ -2,7 +2,10 @@
 
 import numpy as np
 
+from tfagents_lite.spaces.actions import Actions
+from tfagents_lite.spaces.fields import MASK, MaskField
 from tfagents_lite.spaces.memory import NEXT_STATE, STATE, Memory
+from tfagents_lite.spaces.nested import Part
 from tfagents_lite.spaces.task import Arrays, Task
 
 # The dtype of each tensor, and its shape without the batch axis.
@@ -23,10 +26,26 @@ def memory_inputs(memory: Memory | None, fields: Arrays) -> Arrays:
     )
 
 
+def mask_name(output: str) -> str:
+    """The input that masks one part of an action, from the name of that part's output."""
+    return f"{MASK}__{output.removeprefix('action_')}"
+
+
+def _mask_of(part: Part) -> MaskField:
+    field = MaskField(Actions(part.space), in_observation=False)
+    field.name, field.path = mask_name(part.name), (MASK, *part.path)
+    return field
+
+
 class Wire:
     def __init__(self, task: Task, memory: Memory | None) -> None:
         self.task, self.memory, actions = task, memory, task.actions
-        self.fields = {wire_name(f.name, memory is not None): f for f in task.fields}
+        self.mask_parts: list[MaskField] = []
+        """The inputs that take the mask's place, where the order of a flat one would be unclear."""
+        if task.masked and actions.nesting and not actions.nesting.takes_flat_masks:
+            self.mask_parts = list(map(_mask_of, actions.nesting.discrete_parts))
+        fields = [*task.inputs, *self.mask_parts] if self.mask_parts else task.fields
+        self.fields = {wire_name(f.name, memory is not None): f for f in fields}
         self.inputs: Specs = {name: (f.wire_dtype, f.shape) for name, f in self.fields.items()}
         self.outputs: Specs = {"action": (actions.wire_dtype, actions.shape)}
         """Those that every signature has."""
@@ -38,6 +57,9 @@ class Wire:
             self.outputs[NEXT_STATE] = self.inputs["state"]
 
     def send_observation(self, fields: Arrays) -> Arrays:
+        if self.mask_parts and (nesting := self.task.actions.nesting):
+            names = [field.name for field in self.mask_parts]
+            fields = fields | dict(zip(names, nesting.split_mask(fields[MASK]), strict=True))
         return {name: fields[f.name].astype(f.wire_dtype) for name, f in self.fields.items()}
 
     def send(self, fields: Arrays) -> Arrays:

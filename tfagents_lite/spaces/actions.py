@@ -148,6 +148,12 @@ class Actions:
             values = np.clip(values.astype(object), *bounds)
         return np.array(values, self.dtype)
 
+    def given_mask(self, flags: np.ndarray) -> Any:
+        """A mask as the agent holds it, in a form that a user could have given."""
+        if self.nesting is None or self.nesting.takes_flat_masks:
+            return flags
+        return self.nesting.nested_mask(flags)
+
     def member(self, row: np.ndarray) -> Any:
         """One row of a policy's output, as the action space itself would hold it."""
         if self.nesting:

@@ -32,7 +32,8 @@ def _bound(bound: np.ndarray) -> Any:
     return values[0] if len(set(values)) == 1 else values
 
 
-def describe(space: spaces.Space) -> dict[str, Any]:
+def describe(space: spaces.Space, ordered: bool = False) -> dict[str, Any]:
+    """A Dict's keys are sorted, so that equal spaces give equal results, unless `ordered`."""
     if isinstance(space, spaces.Box):
         return {
             "type": "Box",
@@ -53,10 +54,10 @@ def describe(space: spaces.Space) -> dict[str, Any]:
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "shape": list(space.shape)}
     if isinstance(space, spaces.Dict):
-        keys = sorted(space.spaces, key=str)
-        return {"type": "Dict", "spaces": [[key, describe(space[key])] for key in keys]}
+        keys = list(space.spaces) if ordered else sorted(space.spaces, key=str)
+        return {"type": "Dict", "spaces": [[key, describe(space[key], ordered)] for key in keys]}
     if isinstance(space, spaces.Tuple):
-        return {"type": "Tuple", "spaces": [describe(part) for part in space.spaces]}
+        return {"type": "Tuple", "spaces": [describe(part, ordered) for part in space.spaces]}
     raise unsupported(space, "observation")
 
 
@@ -139,7 +140,7 @@ def _build(description: dict[str, Any]) -> spaces.Space:
             shape = tuple(description["shape"])
             return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
         case "Dict":
-            return spaces.Dict({key: _build(part) for key, part in description["spaces"]})
+            return spaces.Dict([(key, _build(part)) for key, part in description["spaces"]])
     return spaces.Tuple([_build(part) for part in description["spaces"]])
 
 
