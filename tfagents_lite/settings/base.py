@@ -2,12 +2,13 @@
 
 import difflib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 import keras
 import pydantic
 
+from tfagents_lite.envs.redaction import redacted
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.settings.types import (
     CELLS,
@@ -120,6 +121,9 @@ class AgentSettings(pydantic.BaseModel):
         """How many rows a network gets at once, from which the command line chooses threads."""
         return self.num_envs
 
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        return ((name, redacted(name, value, None)) for name, value in self)
+
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_"):
             raise SettingsError(f"Settings are read-only. Use agent.configure({name}=...).")
@@ -182,7 +186,8 @@ class AgentSettings(pydantic.BaseModel):
         cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         if error["type"].startswith(("greater", "less")):
             cause = _range(cls.model_fields[name]) or cause
-        subject = f"{name}={values.get(name)!r:.80}" if name else f"{agent}'s settings"
+        shown = redacted(name, values.get(name), None)
+        subject = f"{name}={shown!r:.80}" if name else f"{agent}'s settings"
         return f"{subject}: {cause.rstrip('.')}."
 
 
