@@ -71,6 +71,7 @@ class Offline:
                 "fit_offline cannot use prioritized, since conservatism relies on the data's own "
                 "proportions. Set prioritized=False."
             )
+        logs.accept(lesson.steps, self._learner.settings, lesson.validation_split is not None)
 
     def prepare(self, lesson: Lesson) -> None:
         settings, steps, policy = self._learner.settings, lesson.steps, self._actor.policy
