@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,6 +76,8 @@ class EnvBatch:
         self.lost_life: list[int] = []
         self.infos: list[Any] = [{}] * self.size
         """The `info` of each env's last step."""
+        self.watch_info: Callable[[int, Any], None] | None = None
+        """Gets each step's row and `info`, before a reset can change it."""
         self._info: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
         self._stacked = task.inputs if task.frame_stack > 1 else []
         self._inputs = [(field, self.observation[field.name]) for field in task.inputs]
@@ -121,6 +123,8 @@ class EnvBatch:
     def _begin(self, rows: Sequence[int], replies: Iterable[Reply]) -> None:
         for row, (observation, info) in zip(rows, replies, strict=True):
             try:
+                if MASK in info and self.task.mask is not None and not self.task.masked:
+                    raise SpaceError("it gives an action mask, but the policy was made without")
                 self._write(row, observation, info, False)
             except SpaceError as error:
                 raise self._error(row, error, True) from None
@@ -142,6 +146,8 @@ class EnvBatch:
             observation, reward, terminated, truncated, info = reply
             self.steps[row] += 1
             self.infos[row] = info
+            if self.watch_info is not None:
+                self.watch_info(row, info)
             try:
                 outcome = read_outcome(reward, terminated, truncated)
                 self._write(row, observation, info, outcome[1])

@@ -45,6 +45,8 @@ class Learner:
         self.preprocessor: keras.Layer | None = None
         self.unscaled: Callable[[Any], Any] = lambda value: value
         """Puts a critic's value into the env's units."""
+        self.python_errors: list[BaseException] = []
+        """What Python code raised inside a program, where TensorFlow turns it into an OpError."""
         self.diverged = self.offline = False
         self.penalty: Callable[[Any], Penalty] | None = None
         """Given each update's batch. Programs must be dropped when it is set."""
@@ -142,6 +144,11 @@ class Learner:
         with self.placement.scope():
             try:
                 result = self.runner.run(work)
+            except tf.errors.OpError:
+                if not self.python_errors:
+                    raise
+                error = self.python_errors.pop()
+                raise error from error.__cause__
             finally:
                 self.optimizers.note_rates(warn=False)
             totals, failed = self.metrics.drain()
