@@ -130,10 +130,14 @@ class Policy(keras.Model):
         self, observation: Any, action_mask: Any = None, state: Any = None, reward: Any = None
     ) -> Tensors:
         fields = {f.name: tf.cast(f.find(observation), f.dtype) for f in self.task.inputs}
+        mask = self.task.mask
+        if action_mask is None and mask is not None and self.task.masked:
+            action_mask = mask.find(observation)
+        if action_mask is not None and mask is not None and (pieces := mask.pieces(action_mask)):
+            rows = [tf.cast(tf.reshape(x, [tf.shape(x)[0], -1]), mask.dtype) for x in pieces]
+            action_mask = tf.concat(rows, axis=1)
         if action_mask is not None:
             fields[MASK] = action_mask
-        elif self.task.mask is not None and self.task.masked:
-            fields[MASK] = self.task.mask.find(observation)
         return self.details(fields | self.state_field(state, reward))
 
     def get_config(self) -> dict[str, Any]:

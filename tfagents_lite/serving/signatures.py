@@ -9,14 +9,15 @@ import tensorflow as tf
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.policies.preprocessing import Tensors
 from tfagents_lite.serving.wire import Wire
-from tfagents_lite.spaces.fields import Field
-from tfagents_lite.spaces.task import Task
+from tfagents_lite.spaces.fields import MASK, Field, MaskField
 
 Endpoint = Callable[..., Tensors]
 
 
 def wire_of(policy: Policy) -> Wire:
-    return Wire(policy.task, policy.memory)
+    """Inputs are float32 wherever that is fine enough, since clients and runtimes expect it."""
+    with tf.init_scope():
+        return Wire(policy.task.widened(policy.preprocessor.needing_float64()), policy.memory)
 
 
 def input_specs(wire: Wire) -> list[tf.TensorSpec]:
@@ -29,7 +30,7 @@ def _require(condition: tf.Tensor, message: str) -> Any:
     return tf.debugging.Assert(tf.reduce_all(condition), [message])
 
 
-def _value_checks(task: Task, field: Field, values: tf.Tensor) -> list[Any]:
+def _value_checks(field: Field, values: tf.Tensor) -> list[Any]:
     if field.categories is None:
         finite = values.dtype.is_floating
         return (
@@ -38,8 +39,8 @@ def _value_checks(task: Task, field: Field, values: tf.Tensor) -> list[Any]:
     starts, counts = field.categories
     inside = (values >= starts) & (values < starts + counts)
     checks = [_require(inside, f"{field.name} is outside {field.space}")]
-    if task.mask is not None and field is task.mask:
-        choices = tf.split(values, task.mask.counts.tolist(), axis=1)
+    if isinstance(field, MaskField):
+        choices = tf.split(values, field.counts.tolist(), axis=1)
         legal = tf.stack([tf.reduce_max(choice, axis=1) for choice in choices])
         checks.append(_require(legal > 0, f"{field.name} allows no action"))
     return checks
@@ -54,7 +55,7 @@ def _checked(wire: Wire, inputs: Tensors) -> Tensors:
     checks = []
     for name, x in shaped.items():
         if name in wire.fields:
-            checks += _value_checks(wire.task, wire.fields[name], x)
+            checks += _value_checks(wire.fields[name], x)
         else:
             checks.append(_require(tf.math.is_finite(x), f"{name} is not finite"))
     if len(shaped) > 1:
@@ -75,6 +76,8 @@ def _serve(policy: Policy, signature: str, checked: bool, *inputs: tf.Tensor) ->
     values = dict(zip(wire.inputs, inputs, strict=True))
     values = _checked(wire, values) if checked else values
     fields = {f.name: tf.cast(values.pop(name), f.dtype) for name, f in wire.fields.items()}
+    if wire.mask_parts:
+        fields[MASK] = tf.concat([fields.pop(part.name) for part in wire.mask_parts], axis=1)
     output, core = policy.output_of(fields | policy.state_field(**values))
     if checked:
         with tf.control_dependencies(

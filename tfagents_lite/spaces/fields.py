@@ -1,7 +1,6 @@
 """One leaf of an observation: where to find it, how to store it, and what may be in it."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -143,15 +142,7 @@ class MaskField(Field):
 
     def pieces(self, value: Any) -> list[Any] | None:
         """Each discrete part's flags, if `value` is nested as a Dict or Tuple action is."""
-        if self._nesting is None or not isinstance(value, Mapping | tuple):
-            return None
-        if isinstance(value, tuple) and all(map(np.isscalar, value)):
-            return None
-        try:
-            found = [follow(value, part.path) for part in self._nesting.discrete_parts]
-        except (LookupError, TypeError):
-            raise SpaceError(f"{MASK} needs flags for each discrete part of the action") from None
-        return [x for part in found for x in (part if isinstance(part, tuple) else [part])]
+        return None if self._nesting is None else self._nesting.mask_pieces(value)
 
     def convert(self, value: Any, shape: tuple[int, ...]) -> np.ndarray:
         batched = len(shape) == 2
