@@ -62,7 +62,3 @@ def former_defaults(
     if agent == "PGPE" and str(given.get("optimizer", "clipup")).strip().lower() != "clipup":
         implied.pop("learning_rate", None)  # Other optimizers have a default of their own.
     return implied
-
-
-def format_1_defaults(agent: str, given: Mapping[str, Any], only_added: bool) -> dict[str, Any]:
-    return former_defaults(1, agent, given, only_added)

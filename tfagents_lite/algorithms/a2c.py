@@ -31,6 +31,8 @@ _WITH_STDDEV = (heads.Gaussian, heads.CategoricalGaussian)
 class A2C(Agent):
     """Makes one policy-gradient update from each short rollout of several envs."""
 
+    reward_powers = Agent.reward_powers | {"loss/critic": 2}
+
     class Settings(GradientSettings):
         with_memory: ClassVar = {"memory_units": 64, "rollout_length": 32}
 

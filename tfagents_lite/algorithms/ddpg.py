@@ -24,6 +24,8 @@ from tfagents_lite.settings import (
 class DDPG(Agent):
     """Learns a deterministic continuous policy by climbing a learnt Q-function."""
 
+    reward_powers = Agent.reward_powers | {"loss/actor": 1, "loss/critic": 2}
+
     class Settings(ActorCriticSettings):
         normalization: Fixed[Normalization] = "batch"
         noise: Free[Annotated[Literal["gaussian", "ou"], Word]] = "ou"

@@ -31,6 +31,8 @@ from tfagents_lite.settings import (
 class DQN(Agent):
     """Learns the value of each discrete action from replay, and explores epsilon-greedily."""
 
+    reward_powers = Agent.reward_powers | {"loss/q": 2}
+
     class Settings(ReplaySettings):
         default_follows: ClassVar = {"target_update_steps": "tau"}
 

@@ -20,7 +20,6 @@ from tfagents_lite.settings import (
     Converted,
     Count,
     Fixed,
-    Flag,
     Fraction,
     Free,
     Model,

@@ -26,6 +26,8 @@ from tfagents_lite.settings import (
 class SAC(Agent):
     """Learns a stochastic continuous policy that is paid for its entropy as well."""
 
+    reward_powers = Agent.reward_powers | {"loss/actor": 1, "loss/critic": 2}
+
     class Settings(ActorCriticSettings):
         input_scale: Fixed[Positive | None] = None
         temperature: Converted[Positive] = 0.2

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tfagents_lite import losses, ops
 from tfagents_lite.algorithms.ddpg import DDPG
 from tfagents_lite.experience import ReplayBatch
-from tfagents_lite.settings import Count, Fixed, Flag, Free, NonNegative, Normalization, Positive
+from tfagents_lite.settings import Count, Fixed, Free, NonNegative, Normalization, Positive
 
 
 class TD3(DDPG):

@@ -33,6 +33,8 @@ from tfagents_lite.settings import (
 class XQC(Agent):
     """Learns a stochastic continuous policy from few steps, with well-conditioned critics."""
 
+    reward_powers = Agent.reward_powers | {"loss/actor": 1}
+
     class Settings(ActorCriticSettings):
         return_spread: ClassVar[float] = 1.0  # The atoms reach `max_value`.
 

@@ -116,7 +116,7 @@ class Learner:
         """Add to the metrics, in the env's units where the algorithm's `reward_powers` says how."""
         converted = dict(scalars)
         for tag in scalars:
-            for _ in range(getattr(self.algorithm, "reward_powers", {}).get(tag, 0)):
+            for _ in range(self.algorithm.reward_powers.get(tag, 0)):
                 converted[tag] = self.unscaled(tf.cast(converted[tag], tf.float32))
         self.metrics.add(converted)
 
