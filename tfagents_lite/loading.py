@@ -18,9 +18,13 @@ from tfagents_lite.agent.envs import StoredEnv
 from tfagents_lite.agent.parts import Parts
 from tfagents_lite.algorithms import a2c, ddpg, dqn, pgpe, ppo, sac, td3, xqc
 from tfagents_lite.checkpoints.archive import Archive, DamagedError, checkpoints_in
+from tfagents_lite.checkpoints.lineage import Lineage, lineage_in
 from tfagents_lite.checkpoints.manifest import Manifest
-from tfagents_lite.checkpoints.settings import decode_settings, encode_settings
+from tfagents_lite.checkpoints.plain import for_people, from_json
+from tfagents_lite.checkpoints.settings import ENV_SETTINGS, decode_settings, encode_settings
+from tfagents_lite.envs.changes import EnvChanges
 from tfagents_lite.envs.maker import canonical_id
+from tfagents_lite.envs.redaction import redacted
 from tfagents_lite.errors import Error, FormatError, NotFoundError, SettingsError
 from tfagents_lite.networks.models import seeded
 from tfagents_lite.releases import ADDED_SETTINGS
@@ -59,6 +63,7 @@ def load(
         seed: As in `Agent.configure`.
         replay: As in `Agent.configure`.
         **overrides: Settings to change, as in `Agent.configure`, or models to give again.
+            `env_kwargs` that hold only what could not be stored, such as secrets, join the rest.
     """
     path, request = Path(path), changes.Request(overrides, seed, replay)
     if not path.is_dir():
@@ -116,25 +121,64 @@ def _within_size_of(archive: Archive) -> Iterator[None]:
         yield
 
 
+def _upgrade(manifest: Manifest, kind: type[Agent]) -> None:
+    """Say in today's terms what an older checkpoint means."""
+    added = {k: x for k, x in ADDED_SETTINGS.items() if k in kind.Settings.model_fields}
+    manifest.settings = encode_settings(added, {}) | manifest.settings
+    if manifest.lineage:
+        return
+    # Before checkpoints had a lineage, this was the default, and so vouches for nothing.
+    if manifest.settings.get("exact_resume") is True:
+        manifest.settings["exact_resume"] = None
+    for change in manifest.setting_changes:
+        for side in change.keys() & {"before", "after"}:
+            shown = redacted(str(change.get("setting")), change[side], manifest.env_id)
+            change[side] = for_people(shown)
+
+
+def _env_state(manifest: Manifest, path: Path) -> tuple[dict[str, Any], EnvChanges]:
+    """The stored settings that shape the env, and what `agent.envs` had done to it."""
+    try:
+        settings = {name: from_json(manifest.settings.get(name)) for name in ENV_SETTINGS}
+        values = {name: from_json(x) for name, x in manifest.env_attributes.items()}
+    except (LookupError, TypeError, ValueError, OverflowError) as error:
+        raise FormatError(f"{path} has env settings that cannot be read: {error}.") from error
+    return settings, EnvChanges(
+        [("set", *pair) for pair in values.items()], {*manifest.env_changes}
+    )
+
+
 def _load(path: Path, env: Any, custom_objects: Mapping[str, Any], request: Request) -> Agent:
     with contextlib.closing(Archive(path)) as archive, contextlib.ExitStack() as undo:
         archive.verify()
         manifest, state = archive.checked_manifest(), archive.state()
         kind = _agent_class(manifest.agent, custom_objects)
-        added = {k: x for k, x in ADDED_SETTINGS.items() if k in kind.Settings.model_fields}
-        manifest.settings = encode_settings(added, {}) | manifest.settings
+        _upgrade(manifest, kind)
+        old, env_changes = _env_state(manifest, path)
+        request = request.filling(old)
         changed: set[str] = set()
         try:
             with _within_size_of(archive):
                 settings, changed = _settings(kind, manifest, env, custom_objects, request, path)
-                task = Task.rebuild(manifest.task)
-                env_id = _registered(manifest.env_id)
-                parts = Parts(StoredEnv(task, env_id, manifest.env_name, manifest.env_title))
+                overridden = changes.overridden(old["env_kwargs"], settings["env_kwargs"])
+                stored_env = StoredEnv(
+                    Task.rebuild(manifest.task),
+                    _registered(manifest.env_id),
+                    manifest.env_name,
+                    manifest.env_title,
+                    manifest.env_identity,
+                    env_changes.for_new_envs(overridden),
+                    changed,
+                    vouched="exact_resume" in request.settings,
+                    may_normalize=not Lineage(lineage_in(manifest)).run_id,
+                )
+                parts = Parts(stored_env)
                 seed = manifest.seed if request.seed is None else request.seed
                 agent = kind(env, seed=seed, _parts=parts, **settings)
             undo.callback(agent.close)
-            parts.envs.lost_changes = manifest.env_changes
-            restoring.restore(parts, manifest, state, request, changed, env is not None)
+            altered = changes.alters_task(old, dict(parts.settings), changed)
+            restoring.restore(parts, manifest, state, request, changed, env is not None, altered)
+            agent._lineage = Lineage(lineage_in(manifest))  # noqa: SLF001
         except MisfitError as error:
             raise restoring.refusal(kind.Settings, changed, error) or FormatError(
                 f"{path} does not fit the rebuilt agent: {error}. {_GIVE_MODELS}"

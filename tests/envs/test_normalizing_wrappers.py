@@ -4,10 +4,12 @@ from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import tfagents_lite as tfl
+from tests.helpers.agents import small, train
 from tests.helpers.envs import Counter
+from tests.helpers.manifests import as_released
 
-OBSERVATIONS = ("NormalizeObservation", "normalize_observations=True")
-REWARDS = ("NormalizeReward", "normalize_rewards=True")
+OBSERVATIONS = ("NormalizeObservation",)
+REWARDS = ("NormalizeReward",)
 
 
 class Scaled(wrappers.NormalizeReward):
@@ -34,6 +36,7 @@ def registered():
         (lambda: Scaled(buried()), OBSERVATIONS + REWARDS),
         (lambda: SyncVectorEnv([Counter, lambda: Scaled(Counter())]), REWARDS),
         (lambda: AsyncVectorEnv([buried]), OBSERVATIONS),
+        (lambda: wrappers.vector.NormalizeObservation(SyncVectorEnv([Counter])), OBSERVATIONS),
         (
             lambda: wrappers.vector.NormalizeReward(
                 SyncVectorEnv([Counter], autoreset_mode="SameStep")
@@ -42,15 +45,34 @@ def registered():
         ),
     ],
 )
-def test_check_env_names_a_normalizing_wrapper_and_its_setting_once(make, words):
-    (warning,) = tfl.check_env(make(), steps=5).warnings
-    assert {word for word in OBSERVATIONS + REWARDS if word in warning} == set(words)
+def test_a_normalizing_wrapper_is_refused_by_name(make, words):
+    env = make()
+    for build in (tfl.A2C, tfl.check_env):
+        with pytest.raises(tfl.Error, match=f"wrapped in {' and '.join(words)}, whose"):
+            build(env)
 
 
-def test_a_vector_wrapper_that_would_count_autoreset_steps_is_refused_with_the_setting():
-    env = wrappers.vector.NormalizeObservation(SyncVectorEnv([Counter]))
-    with pytest.raises(tfl.Error, match=".*".join(OBSERVATIONS)):
-        tfl.check_env(env)
+def test_one_cannot_be_added_later():
+    agent = small("A2C", Counter)
+    for attempt in (
+        lambda: small("PGPE", wrappers=["NormalizeReward"]),
+        lambda: agent.configure(wrappers=["NormalizeObservation"]),
+        lambda: agent.configure(buried),
+        lambda: agent.evaluate(buried),
+        lambda: tfl.load(agent.save("a.tfl"), buried),
+    ):
+        with pytest.raises(tfl.Error, match="Leave out the wrapper"):
+            attempt()
+
+
+def test_an_older_checkpoint_with_one_opens_and_trains_on_only_without_it():
+    as_released(small("A2C").save("a.tfl"), {"wrappers": [{"wrapper": "NormalizeObservation"}]})
+    loaded = tfl.load("a.tfl", "CartPole-v1")
+    assert loaded.evaluate(episodes=1).mean_return > 0
+    for attempt in (lambda: train(loaded, 8), lambda: tfl.load("a.tfl").export("out")):
+        with pytest.raises(tfl.Error, match="Leave out the wrapper"):
+            attempt()
+    train(tfl.load("a.tfl", wrappers=[]), 8)
 
 
 def test_wrappers_without_statistics_get_no_warning():

@@ -1,7 +1,5 @@
 """Wrappers, reset options, observation keys and the live envs."""
 
-import warnings
-
 import gymnasium
 import numpy as np
 import pytest
@@ -79,20 +77,6 @@ def test_a_curriculum_reaches_the_live_envs(way):
         with pytest.raises(tfl.Error, match="no attribute 'levle'"):
             agent.envs.set_attr("levle", 0)
         assert train(agent, 24)["train/return"] == [30]
-
-
-def test_a_resume_says_that_its_envs_lack_a_change_until_it_is_made_again():
-    agent = small("A2C", Errand, **AGE)
-    agent.envs.set_attr("level", 2)
-    train(agent, 40)
-    agent.save("a.tfl")
-    with pytest.warns(UserWarning, match="had set or called level"):
-        train(tfl.load("a.tfl", Errand), 8)
-    resumed = tfl.load("a.tfl", Errand)
-    resumed.envs.set_attr("level", 2)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        assert train(resumed, 24)["train/return"] == train(agent, 24)["train/return"] == [20]
-    np.testing.assert_equal(resumed.get_weights(), agent.get_weights())
 
 
 def test_one_env_object_is_trained_on_and_a_copy_is_evaluated():

@@ -1,6 +1,7 @@
 """Using an agent between calls of `fit`: acting, scoring, changing and storing it."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from gymnasium import Space
 from tfagents_lite.agent import restoring, saving
 from tfagents_lite.agent.changes import Request
 from tfagents_lite.agent.parts import Parts
+from tfagents_lite.checkpoints.lineage import Lineage
 from tfagents_lite.compute import metrics
 from tfagents_lite.compute.calls import holding
 from tfagents_lite.envs.maker import EnvMaker
@@ -46,6 +48,10 @@ class BaseAgent(Playable):
     unscored_step: int | None
     """The step whose evaluation was cut short, if any. The next `fit` makes up for it."""
     _parts: Parts
+
+    @functools.cached_property
+    def _lineage(self) -> Lineage:
+        return Lineage()
 
     @property
     def settings(self: _HasSettings[_Settings]) -> _Settings:
@@ -117,7 +123,7 @@ class BaseAgent(Playable):
             env: Another env with the same spaces, to go on training in.
             seed: Determines the rest of the run.
             replay: Whether to keep the steps that the agent has stored. By default they stay,
-                with a warning if they are of another env.
+                unless the env or its `env_kwargs`, `wrappers` or `reset_options` change.
             **changes: New values of settings that are not fixed.
         """
         restoring.configure(self._parts, env, Request(changes, seed, replay))
@@ -184,8 +190,7 @@ class BaseAgent(Playable):
     ) -> np.ndarray:
         """The critic's estimate for each of a batch: max Q, V, or Q(s, policy(s)).
 
-        It is in the units of the env's rewards, also under `normalize_rewards`. With memory it
-        needs what `predict` does.
+        It is in the units of the env's rewards. With memory it needs what `predict` does.
         """
         parts = self._parts.require_whole()
         fields = self._batch(observations, action_mask, state, reward)
@@ -204,7 +209,8 @@ class BaseAgent(Playable):
         """Score the policy on raw rewards, without touching its training.
 
         Args:
-            env: Where to play. By default, new copies of the agent's env.
+            env: Where to play. By default, new copies of the agent's env, with the values that
+                `envs.set_attr` has set.
             episodes: How many to play.
             seed: Determines the episodes. By default they are new each time.
             max_steps: Cuts each episode. The default is the env's time limit, or 30,000.
@@ -272,9 +278,12 @@ class BaseAgent(Playable):
             self.set_weights(weights)
             parts.learner.diverged, parts.score = diverged, score
 
-    def get_config(self) -> dict[str, Any]:
-        """The settings as JSON values, which is how a checkpoint holds them."""
-        return saving.config(self._parts)
+    def get_config(self, redacted: bool = False) -> dict[str, Any]:
+        """The settings as JSON values, which is how a checkpoint holds them: without secrets.
+
+        With `redacted`, the text that your own env or wrapper is given is left out too.
+        """
+        return (saving.redacted_config if redacted else saving.config)(self._parts)
 
     def save(self, path: str | os.PathLike[str], replay: bool = True) -> Path:
         """Write the whole training state to one file, atomically. `tfl.load` reads it."""
@@ -291,11 +300,12 @@ class BaseAgent(Playable):
         Args:
             base_path: The folder that TF Serving watches.
             format: `"onnx"` gives `model.onnx`, `"litert"` `model.tflite`. Neither checks inputs.
-            keep: Remove all but this many of the newest versions.
+            keep: Remove all but this many of the newest exports for the same env.
         """
         from tfagents_lite.serving.export import export
 
         self._parts.learner.require_health("export")
+        self._parts.envs.refuse_normalizers(among=["NormalizeObservation"])
         with tf.device(self._parts.learner.placement.device):
             return export(self.policy, Path(base_path), saving.card(self._parts), format, keep)
 

@@ -4,12 +4,20 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import keras
 
-from tfagents_lite.checkpoints.settings import encode_settings, readable
+from tfagents_lite.checkpoints.plain import from_json, to_json
+from tfagents_lite.checkpoints.settings import (
+    ENV_SETTINGS,
+    encode_settings,
+    readable,
+    redact_settings,
+)
 from tfagents_lite.envs.recipe import read_wrappers
+from tfagents_lite.envs.redaction import without_secrets
+from tfagents_lite.envs.unsaved import Unsaved, fill_in, only_fills_gaps
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.settings import AgentSettings, Kind
 from tfagents_lite.settings.types import KerasSchedule
@@ -27,6 +35,16 @@ class Request:
         if self.replay not in (None, True, False):
             raise SettingsError(f"replay must be True or False, not {self.replay!r}.")
 
+    def filling(self, old: Mapping[str, Any]) -> Self:
+        """Arguments that only supply what could not be stored join the `old` ones."""
+        settings = dict(self.settings)
+        for name in ("env_kwargs", "reset_options"):
+            stored, given = old.get(name), settings.get(name)
+            tables = isinstance(stored, dict) and isinstance(given, Mapping)
+            if tables and only_fills_gaps(old[name], settings[name]):
+                settings[name] = fill_in(old[name], settings[name])
+        return dataclasses.replace(self, settings=settings)
+
 
 def _encoded(name: str, value: Any) -> Any:
     return encode_settings({name: value}, {})[name]
@@ -38,9 +56,11 @@ def _is_model(encoded: Any) -> bool:
 
 def _differs(name: str, stored: Any, value: Any) -> bool:
     """What could not be stored is taken to have been given again as it was."""
-    if isinstance(stored, dict) and "$unsaved" in stored:
-        return value is None or isinstance(value, str)
     new = _encoded(name, value)
+    if isinstance(stored, dict) and "$unsaved" in stored:
+        return stored != new and (value is None or isinstance(value, str))
+    if not _is_model(stored):
+        stored = _encoded(name, from_json(stored))  # An older file may hold its secrets.
     if isinstance(value, keras.Optimizer) and _is_model(stored) and "$keras" in new:
         # An optimizer object's rate is a setting of its own.
         stored, new = (
@@ -50,6 +70,45 @@ def _differs(name: str, stored: Any, value: Any) -> bool:
     elif _is_model(stored) and callable(value) and not isinstance(value, KerasSchedule):
         return False  # Given again, and checked by what it computes.
     return bool(stored != new)
+
+
+def _same(old: Any, new: Any) -> bool:
+    """Data is compared by value and objects by identity. A gap is taken to be filled as it was."""
+    if isinstance(old, Unsaved):
+        return True
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old.keys() == new.keys() and all(_same(old[key], new[key]) for key in old)
+    if isinstance(old, list | tuple) and isinstance(new, list | tuple):
+        return len(old) == len(new) and all(map(_same, old, new))
+    try:
+        return old is new or bool(to_json(old) == to_json(new))
+    except TypeError:
+        return callable(old) and bool(old == new)
+
+
+def _of_task(value: Any) -> Any:
+    """One of `ENV_SETTINGS`, less what leaves the task as it is: secrets, and how it is drawn."""
+    if isinstance(value, list):
+        return list(map(_of_task, value))
+    if isinstance(value, Unsaved):
+        return value
+    return {k: without_secrets(x, k) for k, x in (value or {}).items() if k != "render_mode"}
+
+
+def alters_task(old: Mapping[str, Any], new: Mapping[str, Any], names: set[str]) -> bool:
+    """Whether the changes to the settings `names` make the env another task."""
+    if "wrappers" in names:
+        pairs = zip(read_wrappers(old["wrappers"]), new["wrappers"], strict=False)
+        if any(was.make is not None and was.make != now.make for was, now in pairs):
+            return True
+    return any(not _same(_of_task(old[k]), _of_task(new[k])) for k in names & {*ENV_SETTINGS})
+
+
+def overridden(old: Any, new: Any) -> set[str]:
+    """The keys of `env_kwargs` that have new values."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return set()
+    return {key for key, value in new.items() if key not in old or not _same(old[key], value)}
 
 
 def needed_kwargs(stored: dict[str, Any], env: Any) -> dict[str, Any]:
@@ -98,10 +157,12 @@ def changed(
 
 
 def replaced(before: AgentSettings, given: Mapping[str, Any]) -> set[str]:
-    """The models, functions and optimizers that are other objects than a live agent's."""
+    """The settings that differ from a live agent's in what is not stored: objects and secrets."""
     objects = {k: x for k, x in given.items() if callable(x) or isinstance(x, keras.Optimizer)}
     names = {k for k, x in objects.items() if x != getattr(before, k)} - {"wrappers"}
     old, new = (read_wrappers(x) for x in (before.wrappers, given.get("wrappers", before.wrappers)))
+    given = {**given, "wrappers": new}
+    names |= {k for k in ENV_SETTINGS if k in given and not _same(getattr(before, k), given[k])}
     return names | {"wrappers"} if [x.make for x in old] != [x.make for x in new] else names
 
 
@@ -122,10 +183,17 @@ def refuse_fixed(settings: AgentSettings, stored: Mapping[str, Any], names: set[
 
 
 def record(
-    step: int, before: Mapping[str, Any], after: Mapping[str, Any], names: frozenset[str]
+    step: int,
+    before: Mapping[str, Any],
+    after: Mapping[str, Any],
+    names: frozenset[str],
+    env_ids: tuple[str | None, str | None],
 ) -> list[dict[str, Any]]:
-    """The entries of `Agent.setting_changes`, from encoded settings."""
-    old, new = (readable({name: x.get(name) for name in names}) for x in (before, after))
+    """The entries of `Agent.setting_changes`, from encoded settings and their envs' ids."""
+    old, new = (
+        readable(redact_settings({name: settings.get(name) for name in names}, env_id))
+        for settings, env_id in zip((before, after), env_ids, strict=True)
+    )
     return [
         {"step": step, "setting": name, "before": old[name], "after": new[name]}
         for name in sorted(names)

@@ -3,15 +3,17 @@
 import copy
 import dataclasses
 import warnings
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple, Self
 
 from gymnasium import Space
 
 from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.envs.changes import EnvChanges
 from tfagents_lite.envs.checking import warn_of_hazards
 from tfagents_lite.envs.goals import Goals
-from tfagents_lite.envs.maker import EnvMaker, is_same_task
+from tfagents_lite.envs.identity import Identity
+from tfagents_lite.envs.maker import EnvMaker, is_same_task, refuse_normalizers
 from tfagents_lite.envs.recipe import Recipe, select_keys
 from tfagents_lite.envs.stream import EpisodeStream
 from tfagents_lite.envs.unsaved import fill_in
@@ -23,6 +25,7 @@ from tfagents_lite.spaces.task import Task
 # A change to one of these makes another task.
 OF_TASK = {"env_kwargs", "wrappers", "reset_options"}
 _OF_ENVS = {*OF_TASK, "num_envs", "subprocess", "workers", "exact_resume", "seed"}
+_NORMALIZERS = ("NormalizeObservation", "NormalizeReward")
 
 
 class StoredEnv(NamedTuple):
@@ -32,6 +35,37 @@ class StoredEnv(NamedTuple):
     env_id: str | None
     env_name: str | None
     env_title: str | None
+    identity: Identity | None
+    changes: EnvChanges
+    changed: Set[str]
+    """The settings that have another value now."""
+    vouched: bool
+    """Whether `exact_resume` was given again."""
+    may_normalize: bool
+    """Whether the agent may have been trained under a normalising wrapper, and must still open."""
+
+    def is_other(self, maker: EnvMaker) -> bool:
+        """Whether `maker` makes another env than the one that the agent was trained on."""
+        if self.env_name is None:
+            return False
+        if self.env_id and maker.id:
+            return _gymnasium_name(self.env_id) != _gymnasium_name(maker.id)
+        retitled = _gymnasium_name(self.env_title or self.env_name) != _gymnasium_name(maker.title)
+        if (old := self.identity) is not None:
+            new = maker.identity
+            comparable = (old.classes and new.classes) or (old.spec_id and new.spec_id)
+            return old.differs(new, not self.changed & OF_TASK) or (retitled and not comparable)
+        if self.env_name == maker.name:
+            return retitled and self.env_title is not None
+        return retitled or not (self.env_id or maker.id)
+
+
+def _is_vouched(settings: Any) -> bool:
+    return getattr(settings, "exact_resume", None) is True
+
+
+def _gymnasium_name(name: str) -> str:
+    return name.removeprefix("tf/")
 
 
 class AgentEnvs:
@@ -53,17 +87,26 @@ class AgentEnvs:
         self._stream: EpisodeStream | None = None
         self.id, self.name = (stored.env_id, stored.env_name) if stored else (None, None)
         self.title = stored and (stored.env_title or stored.env_name)
-        self.lost_changes: list[str] = []
-        """What `agent.envs` had changed in envs that these take the place of."""
+        self._identity = stored and stored.identity
+        self._may_normalize = stored is not None and stored.may_normalize
+        self.is_other = not made and stored is not None and stored.is_other(self.maker)
+        """Whether the agent was trained on another env until now."""
+        self.changes = EnvChanges() if stored is None or self.is_other else stored.changes
+        if self.is_other and not (stored and stored.vouched) and _is_vouched(settings):
+            settings = settings.model_copy(update={"exact_resume": None})
         self.settings = settings
         if self._maker is not None:
             if masked or any(space is not None for space in spaces):
                 raise SettingsError("Give an env, or observation_space and action_space; not both.")
             self.id, self.name, self.title = self._maker.id, self._maker.name, self._maker.title
+            self._maker.changes = self.changes.done
+        if not self._may_normalize:
+            self._refuse_normalizers_or_close()
         if stored is not None:
             self.task = stored.task
             if self._maker is not None:
                 self.task = require_same_task(stored.task, self._maker)
+                self.task.column_names = stored.task.column_names
                 self._require_size(self._maker.fixed_size)
         elif self._maker is not None:
             single = self._maker.fixed_size == 1 and not hasattr(env, "num_envs")
@@ -86,9 +129,21 @@ class AgentEnvs:
             raise SettingsError(
                 "An agent needs an env, or both observation_space and action_space."
             )
+        if stored is None and self.settings.unit_free:
+            self.task = self.task.unrounded()
         self._check_processes()
         if not isinstance(env, EnvMaker):
             warn_of_hazards(self.task, self._maker)
+
+    def _refuse_normalizers_or_close(self) -> None:
+        if self._maker is not None and self._maker.normalizers:
+            self._maker.close()
+        self.refuse_normalizers()
+
+    def refuse_normalizers(self, among: Sequence[str] = _NORMALIZERS) -> None:
+        listed = [wrapper["wrapper"] for wrapper in self.settings.wrappers]
+        found = listed if self._maker is None else self._maker.normalizers
+        refuse_normalizers([name for name in among if name in found], self.name)
 
     def _adapt(self, size: int | None, atari: bool) -> None:
         """Fill in the defaults that depend on the env."""
@@ -146,8 +201,12 @@ class AgentEnvs:
                 raise UsageError(f"This agent has no env to step. It needs {how}.")
             maker = EnvMaker(self.id, self.settings.env_kwargs, Recipe.of(self.settings))
             require_same_task(self.task, maker)
-            self._maker = maker
+            maker.changes, self._maker = self.changes.done, maker
         return self._maker
+
+    @property
+    def identity(self) -> Identity | None:
+        return self._identity if self._maker is None else self._maker.identity
 
     @property
     def at_hand(self) -> bool:
@@ -170,45 +229,52 @@ class AgentEnvs:
         """The Gymnasium envs that training steps."""
         if self._batch is None:
             pool = self.maker.pool(self.settings.num_envs, self.settings.subprocess)
-            if self.maker.factory is not None and not self.settings.subprocess:
-                for change in self.maker.changes:
-                    pool.access(*change)
             self._batch = EnvBatch(pool, self.task)
         return self._batch
 
     def stream(self, seed: int) -> EpisodeStream:
         """Training's episodes in `batch`. They outlive the programs that step them."""
         if self._stream is None:
-            self._stream = EpisodeStream(self.batch, seed, self.settings.exact_resume)
+            # Actions are recorded unless it is off, so that a later load can vouch for the env.
+            record = self.settings.exact_resume is not False
+            may_replay = _is_vouched(self.settings) or self.maker.is_simulator
+            self._stream = EpisodeStream(self.batch, seed, record, may_replay)
         return self._stream
 
-    def successor(self, env: Any, settings: Any, changed: Set[str]) -> "AgentEnvs":
-        """The envs under other settings. These are left as they are, and shared where they fit."""
+    def successor(
+        self, env: Any, settings: Any, changed: Set[str], overridden: Set[str], vouched: bool
+    ) -> "AgentEnvs":
+        """The envs under other settings. These are left as they are, and shared where they fit.
+
+        `overridden` names the `env_kwargs` with new values, which win over `set_attr`'s.
+        """
         if env is None and not changed & _OF_ENVS:
             same = copy.copy(self)
-            same.settings = settings
+            same.settings, same.is_other = settings, False
             return same
         if env is None and self._maker is not None:
             env = self._maker.given if changed & OF_TASK else self._maker
-        stored = StoredEnv(self.task, self.id, self.name, self.title)
-        successor = AgentEnvs(env, (None, None), False, settings, stored)
-        successor.lost_changes = self.lost_changes if env is self._maker else self.changed_names
-        return successor
+        mine, changes = self._maker, self.changes
+        same_objects = mine is not None and env is mine.given and not mine.copyable
+        if not same_objects and (env is not mine or changed & OF_TASK):
+            changes = changes.for_new_envs(overridden)
+        known = self.task, self.id, self.name, self.title, self.identity
+        stored = StoredEnv(*known, changes, changed, vouched, self._may_normalize)
+        return AgentEnvs(env, (None, None), False, settings, stored)
 
-    @property
-    def changed_names(self) -> list[str]:
-        changes = [] if self._maker is None else self._maker.changes
-        return sorted({*self.lost_changes, *(name for _, name, _ in changes)})
+    def note_access(self, kind: str, name: str, values: Sequence[Any]) -> None:
+        """Record what `agent.envs` has done, unless it only read."""
+        if kind == "set" or (kind == "call" and not self.maker.only_reads(name)):
+            self.changes.add(kind, name, values)
 
-    def warn_of_lost_changes(self) -> None:
-        done = {name for _, name, _ in self.maker.changes}
-        if lost := [name for name in self.lost_changes if name not in done]:
-            warnings.warn(
-                f"agent.envs had set or called {', '.join(lost)} in the earlier envs, and these "
-                "new ones lack that, so training will not match an unbroken run. Do it again.",
-                stacklevel=5,
-            )
-        self.lost_changes = []
+    def require_trainable(self) -> None:
+        """Refuse to train in envs that are not as the agent needs them."""
+        self.maker.refuse_normalizers()
+        self.changes.require_all("the new envs lack that", "Do it again before fit")
+        if self.maker.tensor_env is not None and self.changes.done:
+            self.maker.pool(1)  # Raises, since a TensorFlow env takes no values.
+
+    warn_of_lost_changes = require_trainable
 
     def hand_over(self, successor: Self) -> None:
         """Close what `successor` does not share."""
@@ -218,9 +284,16 @@ class AgentEnvs:
             self._maker.close()
 
     def separate(self, env: Any, extra: Mapping[str, Any], **shaping: Any) -> EnvMaker:
-        """`env`, or else a new copy of the agent's own; never one that training steps."""
+        """`env`, or else a new copy of the agent's own; never one that training steps.
+
+        A copy gets the values that `agent.envs` has set.
+        """
         mine = None if self._maker is None else self._maker.given
         kwargs, recipe = self.settings.env_kwargs, Recipe.of(self.settings)
+        changes = self.changes.for_new_envs() if env is None else EnvChanges()
+        changes.require_all(
+            "new copies of the env would lack that", "Pass the env to play in as env"
+        )
         if env is None:
             drawn = self.id and "render_mode" in extra  # A twin is drawn by its original.
             env = self.id.removeprefix("tf/") if self.id and drawn else self.id or mine
@@ -233,9 +306,14 @@ class AgentEnvs:
             # Playing in the user's own object would change the training.
             env = self._maker.copy
         given = extra.keys() - {"render_mode"}
-        return EnvMaker(
+        maker = EnvMaker(
             env, fill_in(kwargs, extra) if given else {**kwargs, **extra}, recipe.but(**shaping)
         )
+        maker.changes = [change for change in changes.done if change[1] not in extra]
+        if maker.normalizers and not self._may_normalize:
+            maker.close()
+            maker.refuse_normalizers()
+        return maker
 
     def close(self) -> None:
         if self._batch is not None:

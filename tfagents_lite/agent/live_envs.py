@@ -9,14 +9,18 @@ from tfagents_lite.errors import SettingsError
 class LiveEnvs:
     """The training envs, wherever they run, with the methods of a Gymnasium `VectorEnv`.
 
-    A checkpoint does not hold what is changed here, and evaluation's envs do not get it.
+    Values that are set here are set again in new envs: after `load` or `configure`, and for
+    evaluation. A call is not repeated there, so `fit` is refused until you have made it again.
     """
 
     def __init__(self, access: Callable[[str, str, Sequence[Any]], list[Any]], size: int) -> None:
         self._access, self.num_envs = access, size
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of each env, and return the results. Other attributes are just read."""
+        """Call a method of each env, and return the results. Other attributes are just read.
+
+        `render`, `action_masks` and methods named `get_*`, `is_*` or `has_*` count as reading.
+        """
         return tuple(self._access("call", name, [(args, kwargs)]))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
@@ -32,3 +36,7 @@ class LiveEnvs:
                 f"[value] * {self.num_envs}."
             )
         self._access("set", name, values if isinstance(values, list | tuple) else [values])
+
+    def forget(self, name: str) -> None:
+        """Declare that new envs do not need what `call` or `set_attr` did under this name."""
+        self._access("forget", name, [])

@@ -1,7 +1,6 @@
 """Putting stored state into an agent that was built under the same or other settings."""
 
 import copy
-import warnings
 from typing import Any
 
 import keras
@@ -9,7 +8,7 @@ import numpy as np
 
 from tfagents_lite.agent import changes, saving
 from tfagents_lite.agent.changes import Request
-from tfagents_lite.agent.envs import OF_TASK
+from tfagents_lite.agent.envs import OF_TASK, AgentEnvs
 from tfagents_lite.agent.parts import Parts
 from tfagents_lite.checkpoints.manifest import Manifest
 from tfagents_lite.errors import SettingsError
@@ -33,8 +32,13 @@ def refusal(kind: type[AgentSettings], changed: set[str], error: MisfitError) ->
     )
 
 
-def _plain(name: str | None) -> str:
-    return (name or "").removeprefix("tf/")
+def _other_env(envs: AgentEnvs, request: Request, env_given: bool) -> bool:
+    """An env that comes with a choice of `replay` is another one, even if it looks the same."""
+    return envs.is_other or (env_given and request.replay is not None)
+
+
+def _keeps_steps(request: Request, other_task: bool) -> bool:
+    return not other_task if request.replay is None else request.replay
 
 
 def restore(
@@ -44,23 +48,23 @@ def restore(
     request: Request,
     changed: set[str],
     env_given: bool,
+    altered: bool,
 ) -> None:
+    """`altered` says whether the `changed` settings make the env another task."""
     agent, envs = parts.agent, parts.envs
     if changed & OF_TASK and envs.id is not None:
         envs.maker  # noqa: B018 - fails now if they give other spaces
-    renamed = manifest.env_name is not None and _plain(envs.name) != _plain(manifest.env_name)
-    chosen = env_given and request.replay is not None
-    changed = changed | {"env"} if renamed or chosen else set(changed)
+    other_env = _other_env(envs, request, env_given)
+    other_task, changed = other_env or altered, changed | ({"env"} if other_env else set())
     if agent.seed != manifest.seed:
         changed.add("seed")
-    # A function under another name may well make the same env, so its episodes are tried.
-    other_env = chosen or (renamed and None not in (envs.id, manifest.env_id))
-    dropped = _EPISODES if other_env or changed & {*OF_TASK, "num_envs", "seed"} else ()
-    dropped += _STEPS if request.replay is False else ()
+    if getattr(parts.settings, "exact_resume", None) != manifest.settings.get("exact_resume"):
+        changed.add("exact_resume")
+    dropped = _EPISODES if other_task or changed & {"num_envs", "seed"} else ()
+    dropped += () if _keeps_steps(request, other_task) else _STEPS
     state = {name: x for name, x in state.items() if not name.startswith(dropped)}
     state = parts.learner.attributes().migrate(state)
     stored = Stored(state, manifest.settings, frozenset(changed))
-    other_task = bool(changed & {"env", *OF_TASK})
 
     _restore_attributes(parts, manifest, stored, request)
     parts.learner.requested, parts.learner.draws = manifest.requested, manifest.draws
@@ -75,18 +79,14 @@ def restore(
         _require_behaviour(parts, stored)
     before = manifest.settings | {"seed": manifest.seed, "env": manifest.env_name}
     after = saving.config(parts) | {"seed": agent.seed, "env": envs.name} if changed else {}
-    noted = changes.record(agent.timeline_step, before, after, stored.changed)
+    noted = changes.record(
+        agent.timeline_step, before, after, stored.changed, (manifest.env_id, envs.id)
+    )
     agent.setting_changes = [*manifest.setting_changes, *noted]
     if changed:
         parts.score = None
         with parts.learner.placement.scope():
             agent.settings_changed(stored.changed)
-    if other_task and request.replay is None and stored.under("replay") and agent.steps:
-        warnings.warn(
-            "The env has changed, and the agent will go on learning from the replay of the old "
-            "one. Choose with replay=False or replay=True.",
-            stacklevel=4,
-        )
 
 
 def _restore_attributes(parts: Parts, manifest: Manifest, stored: Stored, request: Request) -> None:
@@ -127,7 +127,7 @@ def configure(parts: Parts, env: Any, request: Request) -> None:
     """Build the agent again in place, around its present networks, and restore its state."""
     agent, before = parts.agent, parts.settings
     name, kind = type(agent).__name__, agent.Settings
-    stored = saving.config(parts)
+    stored, request = saving.config(parts), request.filling(dict(before))
     kept = {k: v for k, v in dict(before).items() if k not in request.settings}
     if "env_kwargs" in kept:
         kept["env_kwargs"] = changes.needed_kwargs(before.env_kwargs, env)
@@ -135,25 +135,30 @@ def configure(parts: Parts, env: Any, request: Request) -> None:
     changed = changes.changed(settings, stored, kept) | changes.replaced(before, request.settings)
     changes.refuse_fixed(settings, stored, changed)
     seed = agent.seed if request.seed is None else whole_number("seed", request.seed, least=0)
+    if not {"optimizer", *kind.rate_settings} & request.settings.keys():
+        parts.learner.optimizers.refuse_assigned_rates()
 
     manifest, live = saving.snapshot(parts, replay=True)
     state = {k: x if k.startswith("replay/") else np.array(as_array(x)) for k, x in live.items()}
     own = any(not kind.is_built_in(setting) for setting in changed)
+    former, attributes = copy.copy(parts), dict(vars(agent))
+    reseeded = {"seed"} if seed != agent.seed else set()
+    overridden = changes.overridden(before.env_kwargs, settings.env_kwargs)
+    vouched = "exact_resume" in request.settings
+    envs = former.envs.successor(env, settings, changed | reseeded, overridden, vouched)
+    altered = changes.alters_task(dict(before), dict(settings), changed)
+    keeps_steps = _keeps_steps(request, altered or _other_env(envs, request, env is not None))
     reusable = {
         key: made
         for key, made in parts.models.made.items()
-        if "device" not in changed
-        and (not own if isinstance(made, keras.Layer) else request.replay is not False)
+        if "device" not in changed and (not own if isinstance(made, keras.Layer) else keeps_steps)
     }
-    former, attributes = copy.copy(parts), dict(vars(agent))
-    reseeded = {"seed"} if seed != agent.seed else set()
-    envs = former.envs.successor(env, settings, changed | reseeded)
     try:
         for attribute in former.from_build:
             vars(agent).pop(attribute, None)
         with former.learner.placement.scope():
             parts.assemble(agent, envs, seed, reusable)
-        restore(parts, manifest, state, request, changed, env is not None)
+        restore(parts, manifest, state, request, changed, env is not None, altered)
     except BaseException as error:
         envs.hand_over(former.envs)
         vars(agent).clear()

@@ -11,8 +11,11 @@ import tensorflow as tf
 
 from tfagents_lite.agent.parts import Parts
 from tfagents_lite.checkpoints import archive
+from tfagents_lite.checkpoints.lineage import Lineage
 from tfagents_lite.checkpoints.manifest import BestScore, Manifest
-from tfagents_lite.checkpoints.settings import encode_settings, readable
+from tfagents_lite.checkpoints.plain import to_json
+from tfagents_lite.checkpoints.settings import encode_settings, readable, redact_settings, storable
+from tfagents_lite.envs.unsaved import gaps
 from tfagents_lite.errors import StorageError
 from tfagents_lite.networks.models import full_precision, seeded
 from tfagents_lite.spaces.examples import examples
@@ -35,6 +38,24 @@ def versions() -> dict[str, str]:
 
 def config(parts: Parts) -> dict[str, Any]:
     return encode_settings(dict(parts.settings), parts.models.given)
+
+
+def redacted_config(parts: Parts) -> dict[str, Any]:
+    return redact_settings(config(parts), parts.envs.id)
+
+
+def lineage(parts: Parts) -> Lineage:
+    found: Lineage = parts.agent._lineage  # noqa: SLF001 - it outlives `configure`
+    return found
+
+
+def _env_changes(parts: Parts) -> tuple[dict[str, Any], list[str]]:
+    """The values of `set_attr` that can be stored, and the names of all else."""
+    changes = parts.envs.changes.for_new_envs()
+    values = {name: storable(list(x), name) for name, x in changes.values.items()}
+    unsaved = {path[0] for path in gaps(values)}
+    plain = {name: to_json(x) for name, x in values.items() if name not in unsaved}
+    return plain, sorted(changes.lost | unsaved)
 
 
 def behaviour(parts: Parts) -> np.ndarray:
@@ -61,7 +82,7 @@ def snapshot(parts: Parts, replay: bool) -> tuple[Manifest, State]:
     """All that a checkpoint holds. The state is the agent's own variables, not a copy."""
     parts.learner.notice_freezing()
     agent, attributes = parts.agent, parts.learner.attributes()
-    best = agent.best
+    best, (env_attributes, env_changes) = agent.best, _env_changes(parts)
     manifest = Manifest(
         agent=class_name(parts),
         versions=versions(),
@@ -78,7 +99,10 @@ def snapshot(parts: Parts, replay: bool) -> tuple[Manifest, State]:
         replay=replay,
         best=None if best is None else BestScore(mean_return=best.mean_return, steps=best.steps),
         env_title=parts.envs.title,
-        env_changes=parts.envs.changed_names,
+        env_identity=parts.envs.identity,
+        env_attributes=env_attributes,
+        env_changes=env_changes,
+        lineage=lineage(parts).at(agent.timeline_step),
         unscored_step=agent.unscored_step,
         setting_changes=agent.setting_changes,
         trainable={name: x.trainable for name, x in attributes.switches().items()},
@@ -106,7 +130,7 @@ def save(parts: Parts, path: Path, replay: bool) -> Path:
 
 def card(parts: Parts) -> dict[str, Any]:
     """What an export says about where it came from."""
-    agent = parts.agent
+    agent, settings = parts.agent, redacted_config(parts)
     score, steps, best = None, agent.timeline_step, agent.best
     if best is not None and all(map(np.array_equal, best.weights, agent.get_weights())):
         score, steps = {"mean_return": best.mean_return}, best.steps
@@ -118,9 +142,9 @@ def card(parts: Parts) -> dict[str, Any]:
         "env_maker": parts.envs.name,
         "seed": agent.seed,
         "steps": steps,
-        "settings": readable(config(parts)),
-        "env_kwargs": config(parts)["env_kwargs"],
-        "env_recipe": {name: config(parts)[name] for name in _RECIPE},
+        "settings": readable(settings),
+        "env_kwargs": settings["env_kwargs"],
+        "env_recipe": {name: settings[name] for name in _RECIPE},
         "score": score,
         "versions": versions(),
     }

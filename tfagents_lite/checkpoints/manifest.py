@@ -4,6 +4,8 @@ from typing import Any
 
 import pydantic
 
+from tfagents_lite.envs.identity import Identity
+
 
 class BestScore(pydantic.BaseModel):
     mean_return: float
@@ -28,7 +30,12 @@ class Manifest(pydantic.BaseModel):
     replay: bool
     best: BestScore | None
     env_title: str | None = None
+    env_identity: Identity | None = None
+    env_attributes: dict[str, list[Any]] = {}
+    """What `set_attr` has set, as `to_json` gives it."""
     env_changes: list[str] = []
+    """The names of what else `agent.envs` has done, which could not be stored."""
+    lineage: dict[str, int] = {}
     unscored_step: int | None = None
     setting_changes: list[dict[str, Any]] = []
     trainable: dict[str, bool] = {}

@@ -9,20 +9,32 @@ from typing import Any
 import keras
 
 from tfagents_lite.checkpoints.plain import Unsaved, for_people, from_json, to_json
-from tfagents_lite.errors import FormatError
+from tfagents_lite.envs.redaction import redacted, without_secrets
+from tfagents_lite.envs.unsaved import SECRET
+from tfagents_lite.errors import FormatError, SettingsError
 from tfagents_lite.schedules import Schedule
 
-__all__ = ["Unsaved", "decode_settings", "encode_settings", "readable"]
+__all__ = [
+    "Unsaved",
+    "decode_settings",
+    "encode_settings",
+    "readable",
+    "redact_settings",
+    "storable",
+]
+
+# The settings that are passed to an env or its wrappers.
+ENV_SETTINGS = ("env_kwargs", "wrappers", "reset_options")
 
 _UNSTORABLE = (TypeError, ValueError, NotImplementedError, RecursionError)
 _KERAS_KINDS = (keras.Layer, keras.Optimizer, keras.optimizers.schedules.LearningRateSchedule)
 
 
-def _encode(value: Any, built: keras.Layer | None) -> Any:
+def _encode(name: str, value: Any, built: keras.Layer | None) -> Any:
     if isinstance(value, Schedule):
         return str(value)
     if built is None and not isinstance(value, _KERAS_KINDS):
-        return to_json(value)
+        return to_json(without_secrets(value, name))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         config = keras.saving.serialize_keras_object(value if built is None else built)
@@ -37,8 +49,10 @@ def _unsaved(error: Exception) -> Unsaved:
     return Unsaved((str(error).strip() or type(error).__name__).splitlines()[0])
 
 
-def _storable(value: Any) -> Any:
+def storable(value: Any, name: str = "") -> Any:
+    """`value` with an `Unsaved` for each secret, or in its place if it is not plain data."""
     try:
+        value = without_secrets(value, name)
         to_json(value)
     except _UNSTORABLE as error:
         return _unsaved(error)
@@ -48,19 +62,27 @@ def _storable(value: Any) -> Any:
 def encode_settings(
     settings: Mapping[str, Any], built: Mapping[str, keras.Layer]
 ) -> dict[str, Any]:
-    """`built` holds the model that each builder made. What cannot be stored is marked as such."""
+    """`built` holds the model that each builder made. Secrets and non-data are marked unsaved."""
     encoded = {}
     for name, value in settings.items():
         try:
             if name in ("env_kwargs", "reset_options") and value is not None:
-                encoded[name] = to_json({key: _storable(item) for key, item in value.items()})
+                encoded[name] = to_json({key: storable(item, key) for key, item in value.items()})
             elif name == "wrappers":
-                encoded[name] = to_json([{k: _storable(x) for k, x in w.items()} for w in value])
+                encoded[name] = to_json([{k: storable(x, k) for k, x in w.items()} for w in value])
             else:
-                encoded[name] = _encode(value, built.get(name))
+                encoded[name] = _encode(name, value, built.get(name))
         except _UNSTORABLE as error:
             encoded[name] = to_json(_unsaved(error))
     return encoded
+
+
+def redact_settings(encoded: Mapping[str, Any], env_id: str | None) -> dict[str, Any]:
+    """Encoded settings without the text that a user's env or wrapper is given."""
+    return {
+        name: to_json(redacted(name, from_json(value), env_id)) if name in ENV_SETTINGS else value
+        for name, value in encoded.items()
+    }
 
 
 def readable(encoded: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,6 +143,8 @@ def decode_settings(
 ) -> dict[str, Any]:
     settings = {}
     for name, value in encoded.items():
+        if value == to_json(SECRET):
+            raise SettingsError(f"The secret {name} is not stored. Give tfl.load {name}=... again.")
         try:
             settings[name] = (
                 _decode_env_kwargs(value)

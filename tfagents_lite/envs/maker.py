@@ -1,26 +1,33 @@
 """Whatever a user passes as `env`, and how to get envs from it."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from tfagents_lite.envs import making
+from tfagents_lite.envs.changes import Change, copied
 from tfagents_lite.envs.classic import TWINS
 from tfagents_lite.envs.copying import copier
 from tfagents_lite.envs.environment import Environment
+from tfagents_lite.envs.identity import Identity, identify
 from tfagents_lite.envs.pools import EnvPool, SerialPool, VectorPool
 from tfagents_lite.envs.processes import ProcessPool
 from tfagents_lite.envs.recipe import Recipe, select_keys
+from tfagents_lite.envs.simulators import is_simulator, is_simulator_id
 from tfagents_lite.envs.tensors import TensorPool
 from tfagents_lite.envs.unsaved import require_saved
-from tfagents_lite.envs.wrappers import layers, normalizer_warning
-from tfagents_lite.errors import EnvError
+from tfagents_lite.envs.wrappers import layers, normalizer_warning, normalizers
+from tfagents_lite.errors import EnvError, UsageError
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import Task
+
+# How the names of methods that only read begin.
+_QUERIES = ("get_", "is_", "has_", "render", "action_masks")
 
 
 def _find_twin(name: str) -> str:
@@ -33,6 +40,15 @@ def _find_twin(name: str) -> str:
 def canonical_id(name: str) -> str:
     name = name.strip()
     return _find_twin(name) if name.lower().startswith("tf/") else making.find_spec(name).id
+
+
+def refuse_normalizers(names: list[str], env_name: str | None) -> None:
+    if names:
+        raise EnvError(
+            f"{env_name} is wrapped in {' and '.join(names)}, whose statistics would be missing "
+            "from evaluation, checkpoints and exports. Leave out the wrapper: the agent does this "
+            "itself, under normalize_observations and normalize_rewards."
+        )
 
 
 def is_same_task(env: Any, trained_on: str | None) -> bool:
@@ -56,8 +72,9 @@ class EnvMaker:
     ) -> None:
         self.given, self.kwargs, self.recipe = env, dict(kwargs or {}), recipe or Recipe()
         self.recipe.require_code()
-        self.changes: list[tuple[str, str, Sequence[Any]]] = []
+        self.changes: list[Change] = []
         """What `agent.envs` has done, which an env that is made again must be told too."""
+        self._changes_applied = False
         self.copy = copier(env)
         self.id: str | None = None
         self.tensor_env: Environment | None = None
@@ -80,6 +97,10 @@ class EnvMaker:
         self.name: str = self.id or (maker if maker.isidentifier() else kind)
         self.title: str = self.id or getattr(getattr(env, "spec", None), "id", kind)
         """What people call it. `name` tells two functions that make one kind of env apart."""
+        self._bare = env
+        self._identity = identify(env, self.given if self._owned else None, self.kwargs)
+        if self.id is not None and self.id in TWINS:
+            self._identity = Identity(None, self.id.removeprefix("tf/"), None, {})
         self._inspect(self._shaped(env))
         own = any(wrapper.is_own for wrapper in self.recipe.wrappers)
         self.thread_free &= self.render_mode is None and not own
@@ -105,8 +126,7 @@ class EnvMaker:
         spec = gymnasium.registry[name]
         self.atari = making.is_atari(spec) and "obs_type" not in self.kwargs
         # Simulators of unknown origin may be tied to the thread that made them.
-        known = str(spec.entry_point).startswith(("gymnasium.envs.", "ale_py."))
-        self.thread_free = known and not spec.additional_wrappers
+        self.thread_free = is_simulator_id(name)
         return functools.partial(making.make_registered, making.portable(spec))
 
     def _inspect(self, env: Any) -> None:
@@ -130,6 +150,8 @@ class EnvMaker:
                 if not isinstance(getattr(env, name, None), gymnasium.Space):
                     raise EnvError(f"{self.name}.{name} must be set to a Gymnasium space.")
             self.spaces = (env.observation_space, env.action_space)
+        self._layers, self.is_simulator = list(layers(env)), is_simulator(env)
+        self.normalizers = sorted({name for layer in self._layers for name in normalizers(layer)})
         self.wrapper_warning = normalizer_warning(env, self.name)
         self.masked = self.tensor_env is None and self._finds_mask()
 
@@ -146,6 +168,22 @@ class EnvMaker:
         if isinstance(base, SyncVectorEnv | AsyncVectorEnv):
             self.ask_for_mask = all(base.call("has_wrapper_attr", "action_masks"))
         return self.ask_for_mask or MASK in self._vector.reset(seed=0)[1]
+
+    def refuse_normalizers(self) -> None:
+        refuse_normalizers(self.normalizers, self.name)
+
+    @property
+    def identity(self) -> Identity:
+        assigned = {name: values for kind, name, values in self.changes if kind == "set"}
+        return self._identity.updated(self._bare, assigned)
+
+    def only_reads(self, name: str) -> bool:
+        """Whether `agent.envs.call(name)` is known to leave the envs as they are."""
+        single = (layer for layer in self._layers if not isinstance(layer, VectorEnv))
+        members = (inspect.getattr_static(layer, name, self) for layer in single)
+        member = next((x for x in members if x is not self), None)
+        data = isinstance(member, property) or not (member is None or hasattr(member, "__get__"))
+        return name.startswith(_QUERIES) or (data and not callable(member))
 
     @property
     def fixed_size(self) -> int | None:
@@ -176,16 +214,32 @@ class EnvMaker:
         return next((getattr(x, name) for x in layers(env) if hasattr(x, name)), None)
 
     def pool(self, size: int, subprocess: bool = False) -> EnvPool:
-        """`size` envs, or the user's own if their number is fixed."""
+        """`size` envs, or the user's own if their number is fixed, with `changes` applied."""
+        if subprocess and self.factory is not None:
+            self.close()
+            return ProcessPool(self.factory, size, self.ask_for_mask, self.changes)
+        pool = self._local_pool(size)
+        for kind, name, values in self.changes:
+            # Envs that outlive their pools have had the calls, and need the values only once.
+            if self.factory is not None or (kind == "set" and not self._changes_applied):
+                try:
+                    pool.access(kind, name, copied(values))
+                except (EnvError, UsageError) as error:
+                    pool.close()
+                    raise EnvError(
+                        f"These envs cannot take the {name} that agent.envs gave the earlier "
+                        f"ones: {error} To go on without it, use agent.envs.forget({name!r})."
+                    ) from error
+        self._changes_applied = True
+        return pool
+
+    def _local_pool(self, size: int) -> EnvPool:
         if self.tensor_env is not None:
             return TensorPool(self.tensor_env.batched(size))
         if self._vector is not None:
             return VectorPool(self._vector, self.ask_for_mask, self.recipe.reset_options)
         if self.factory is None:
             return SerialPool(self._objects, self.ask_for_mask, owned=False)
-        if subprocess:
-            self.close()
-            return ProcessPool(self.factory, size, self.ask_for_mask, self.changes)
         envs, self._objects = self._objects, []
         envs += [self.factory() for _ in range(size - len(envs))]
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < size:

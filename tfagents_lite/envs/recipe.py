@@ -11,7 +11,8 @@ from typing import Any, Self
 
 import gymnasium
 
-from tfagents_lite.envs.unsaved import Unsaved
+from tfagents_lite.envs.redaction import redacted
+from tfagents_lite.envs.unsaved import describe_gaps, fill_in, only_fills_gaps, require_saved
 from tfagents_lite.errors import EnvError, SettingsError
 
 _CALL = re.compile(r"([^(]+?)\s*(?:\((.*)\))?", re.S)
@@ -51,13 +52,12 @@ class Wrapper(dict[str, Any]):
     def is_own(self) -> bool:
         return ":" in self["wrapper"]
 
+    def __repr__(self) -> str:
+        return repr(redacted("wrappers", self, None))
+
     def wrap(self, env: Any) -> Any:
         arguments = {key: value for key, value in self.items() if key != "wrapper"}
         make = self.make or getattr(gymnasium.wrappers, self["wrapper"])
-        if lost := [key for key, value in arguments.items() if isinstance(value, Unsaved)]:
-            raise SettingsError(
-                f"{self['wrapper']}'s {lost[0]} could not be stored. Pass wrappers again."
-            )
         try:
             return make(env, **arguments)
         except (TypeError, ValueError, AssertionError) as error:
@@ -100,7 +100,7 @@ def checked_wrappers(given: Any) -> list[Wrapper]:
     try:
         return read_wrappers(given)
     except ValueError as error:
-        raise SettingsError(f"wrappers={given!r:.80}: {error}.") from None
+        raise SettingsError(f"wrappers: {error}.") from None
 
 
 class _WithOptions(gymnasium.Wrapper):
@@ -126,7 +126,9 @@ class Recipe:
     def but(self, options: Any = None, wrappers: Any = None) -> Self:
         """With any of the two that are given in place of its own."""
         if not isinstance(options, Mapping | None):
-            raise SettingsError(f"options must be a dict, not {options!r:.60}.")
+            raise SettingsError(f"options must be a dict, not {type(options).__name__}.")
+        if options and only_fills_gaps(stored := self.reset_options or {}, options):
+            options = fill_in(stored, options)
         return dataclasses.replace(
             self,
             reset_options=self.reset_options if options is None else options,
@@ -134,8 +136,17 @@ class Recipe:
         )
 
     def require_code(self) -> None:
-        if lost := [k for k, x in (self.reset_options or {}).items() if isinstance(x, Unsaved)]:
-            raise SettingsError(f"reset_options[{lost[0]!r}] could not be stored. Pass them again.")
+        try:
+            require_saved(self.reset_options or {}, "reset_options")
+        except SettingsError as error:
+            raise SettingsError(f"{error} To evaluate, pass them as options.") from None
+        for wrapper in self.wrappers:
+            if causes := describe_gaps(wrapper):
+                raise SettingsError(
+                    f"Of the arguments of the wrapper {wrapper['wrapper']}, {causes} could not be "
+                    "stored. Give it again with all its arguments, and any other wrappers: as "
+                    "wrappers=[...], or on the command line each with --wrapper."
+                )
         if lost := [x["wrapper"] for x in self.wrappers if x.is_own and x.make is None]:
             raise SettingsError(
                 f"A stored file never imports code, so give the wrapper {lost[0]} again, with any "

@@ -21,8 +21,8 @@ class EpisodeStream:
     logged and recorded as a whole.
     """
 
-    def __init__(self, envs: EnvBatch, seed: int, record: bool) -> None:
-        self.envs, self._seed = envs, seed
+    def __init__(self, envs: EnvBatch, seed: int, record: bool, may_replay: bool = True) -> None:
+        self.envs, self._seed, self._may_replay = envs, seed, may_replay
         self._record = record and not envs.pool.lockstep
         self._rows = list(range(envs.size))
         self.episodes = [0] * envs.size
@@ -123,6 +123,11 @@ class EpisodeStream:
                 return "a VectorEnv's episodes cannot be replayed one by one"
             if not self._record:
                 return "exact_resume is off"
+            if not self._may_replay:
+                return (
+                    "replaying their actions might repeat effects outside the env "
+                    "(if it is a simulator, set exact_resume=True)"
+                )
             if "actions/0" not in state:
                 return f"they were not recorded, or are over {LONGEST_RECORD:,} steps long"
             return self._replay(state, observation, dtype)

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 
 from tfagents_lite.envs.maker import EnvMaker, is_same_task
-from tfagents_lite.envs.unsaved import Unsaved, fill_in
+from tfagents_lite.envs.unsaved import fill_in, gaps
 from tfagents_lite.errors import FormatError, NotFoundError, SettingsError, SpaceError
 from tfagents_lite.serving.exported import ExportedPolicy
 from tfagents_lite.serving.extras import env_kwargs_in, read_card, recipe_in
@@ -65,13 +65,14 @@ class _FolderPolicy(ExportedPolicy):
         trained, recipe = env_kwargs_in(self.card) if same else {}, recipe_in(self.card)
         recipe = recipe.but(None if same else {}).but(**shaping)
         if kwargs is None:
-            # The command line passes the user's kwargs as `extra`, beside any render_mode.
-            kwargs = fill_in(trained, extra) if extra.keys() - {"render_mode"} else trained
+            kwargs = trained
         elif not isinstance(kwargs, Mapping):
-            raise SettingsError(f"env_kwargs must be a dict, not {kwargs!r:.60}.")
-        elif any(isinstance(value, Unsaved) for value in trained.values()):
+            raise SettingsError(f"env_kwargs must be a dict, not {type(kwargs).__name__}.")
+        elif gaps(trained):
             kwargs = fill_in(trained, kwargs)
-        return EnvMaker(env, {**kwargs, **extra}, recipe), self._task
+        # The command line passes the user's kwargs as `extra`, beside any render_mode.
+        kwargs = fill_in(kwargs, extra) if extra.keys() - {"render_mode"} else {**kwargs, **extra}
+        return EnvMaker(env, kwargs, recipe), self._task
 
 
 def _model_in(folder: Path) -> Path | None:

@@ -87,8 +87,9 @@ class ExportedPolicy(Playable):
         """Score the policy as `Agent.evaluate` does; one seed gives both the same episodes.
 
         For the env that a folder's policy was trained on, `env_kwargs` defaults to training's.
-        If some of those could not be stored, pass just them; the others are kept. Training's
-        `wrappers` apply too, and must be given again if any is your own. Samples ignore `seed`.
+        An export lacks those that are not plain data, and text for your own env: pass just them,
+        and the others are kept. The same holds for `options`. Training's `wrappers` apply too,
+        and must be given again if any is your own. Samples ignore `seed`.
         """
         where = self._env_for(env, {}, env_kwargs, options=options, wrappers=wrappers)
         with self._evaluator(*where) as evaluator:

@@ -23,6 +23,8 @@ class Server:
     """One served model. Requests share a connection, and asking twice does no harm."""
 
     def __init__(self, url: str, timeout: float, retries: int) -> None:
+        # urllib3 does not send these, and they must not show in an error.
+        url = re.sub(r"(?<=://)[^/\s]*@", "", url, count=1)
         self.url = url.strip().rstrip("/").removesuffix(":predict").removesuffix("/metadata")
         if not _URL.fullmatch(self.url):
             raise SettingsError(
