@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -28,6 +29,12 @@ def sync(path: Path) -> None:
 
 def partial_path(folder: Path) -> Path:
     return folder / f"{PARTIAL}{uuid.uuid4().hex}"
+
+
+def partials_in(folder: Path) -> list[Path]:
+    """The drafts that `partial_path` has named, and nothing of a user's that starts alike."""
+    found = folder.glob(f"{PARTIAL}*")
+    return [x for x in found if re.fullmatch(r"[0-9a-f]{32}", x.name.removeprefix(PARTIAL))]
 
 
 @contextlib.contextmanager

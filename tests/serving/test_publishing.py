@@ -66,6 +66,6 @@ def test_the_number_is_above_all_that_a_server_would_see_and_pruning_is_on_reque
     assert agent.export("out").name == "8"
     assert numbered() == ["007", "1", "8"]
     agent.export("out", keep=2)
-    assert numbered() == ["8", "9"]
+    assert numbered() == ["007", "8", "9"]
     with pytest.raises(tfl.Error, match="itself a version"):
         agent.export("out/9")

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from tfagents_lite.agent import saving
+from tfagents_lite.agent.parts import Parts
+from tfagents_lite.checkpoints.lineage import Lineage
 from tfagents_lite.running.hooks import Callback
 from tfagents_lite.values import whole_number
 
@@ -14,10 +17,25 @@ class Periodic(Callback):
     def __init__(self, every: int | None) -> None:
         super().__init__()
         self.every = None if every is None else whole_number("every", every)
-        self._seen = self._changes = 0
+        self._seen = self._changes = self._env_revision = 0
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._seen, self._changes = self.model.timeline_step, len(self._setting_changes)
+        self._env_revision = self._parts.envs.changes.revision
+
+    @property
+    def _parts(self) -> Parts:
+        parts: Parts = self.model._parts  # noqa: SLF001 - these callbacks are part of the package
+        return parts
+
+    @property
+    def _lineage(self) -> Lineage:
+        return saving.lineage(self._parts)
+
+    def _envs_changed(self) -> bool:
+        """Whether `agent.envs` has changed the envs since the last call."""
+        before, self._env_revision = self._env_revision, self._parts.envs.changes.revision
+        return before != self._env_revision
 
     @property
     def _setting_changes(self) -> list[dict[str, Any]]:

@@ -11,10 +11,10 @@ import numpy as np
 
 from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.callbacks.scoring import Evaluate
-from tfagents_lite.checkpoints.archive import Archive, checkpoint_name, checkpoints_in
+from tfagents_lite.checkpoints.archive import Archive, DamagedError, checkpoint_name, checkpoints_in
 from tfagents_lite.envs.episodes import StoppedError
 from tfagents_lite.errors import FormatError, SettingsError, StorageError
-from tfagents_lite.files import PARTIAL, lock_folder
+from tfagents_lite.files import lock_folder, partials_in, storage_errors
 from tfagents_lite.values import whole_number
 
 _LEAST_SECONDS = 30.0
@@ -27,7 +27,7 @@ class Checkpoint(Periodic):
     It also saves when an exception ends `fit`, unless the agent has diverged.
 
     Args:
-        directory: Where to write. Only one run at a time can.
+        directory: Where to write. One that holds another run's checkpoints is refused.
         every: Steps between saves. By default it goes by time: every 30 seconds, or less
             often if saving would take over 2% of the run.
         keep: How many checkpoints to keep. Two leave one to fall back on.
@@ -52,14 +52,30 @@ class Checkpoint(Periodic):
         super().on_train_begin()
         self._held.enter_context(lock_folder(self.directory))
         self._next_time, self._saved = time.monotonic() + _LEAST_SECONDS, -1
-        for draft in self.directory.glob(f"{PARTIAL}*"):
-            draft.unlink()
         for steps, path in checkpoints_in(self.directory):
-            if steps > self.model.timeline_step and _is_whole(path):
-                raise StorageError(
-                    f"{self.directory} holds a later checkpoint than this agent, {path.name}. "
-                    "Load that one to go on, or choose another directory."
-                )
+            if steps:  # A start that failed at its first step should not block the next.
+                self._require_replaceable(steps, path)
+        with storage_errors(self.directory):
+            for draft in filter(Path.is_file, partials_in(self.directory)):
+                draft.unlink(missing_ok=True)
+
+    def _is_own(self, path: Path) -> bool:
+        """Whether a file holds an earlier state of this agent."""
+        try:
+            with contextlib.closing(Archive(path)) as archive:
+                return self._lineage.includes(archive.checked_manifest(), self.model.timeline_step)
+        except (FormatError, OSError):
+            return False
+
+    def _require_replaceable(self, steps: int, path: Path) -> None:
+        if not path.is_file() or self._is_own(path) or _is_damaged(path):
+            return
+        later = steps > self.model.timeline_step
+        what = "a later checkpoint than this agent" if later else "a checkpoint of another run"
+        raise StorageError(
+            f"{self.directory} holds {what}, {path.name}. "
+            "Load that one to go on, or choose another directory."
+        )
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if self._due(self.every) if self.every else time.monotonic() >= self._next_time:
@@ -74,12 +90,14 @@ class Checkpoint(Periodic):
                 stacklevel=2,
             )
         elif self._new_changes() or steps != self._saved:
-            self.model.save(self.directory / checkpoint_name(steps), self.replay)
+            path = self.directory / checkpoint_name(steps)
+            self._require_replaceable(steps, path)
+            self.model.save(path, self.replay)
             self._saved = steps
-            for _, path in [x for x in checkpoints_in(self.directory) if x[0] <= steps][
-                self.keep :
-            ]:
-                path.unlink()
+            own = [path for _, path in checkpoints_in(self.directory) if self._is_own(path)]
+            with storage_errors(self.directory):
+                for path in own[self.keep :]:
+                    path.unlink(missing_ok=True)
         now = time.monotonic()
         self._next_time = now + max(_LEAST_SECONDS, (now - began) / _MOST_SHARE_OF_TIME)
 
@@ -88,20 +106,20 @@ class Checkpoint(Periodic):
         path = self.directory / checkpoint_name(steps)
         changed = any(change["step"] == steps for change in self._setting_changes)
         # One saved before the failure is better: it can continue the episodes in progress.
-        if changed or not (path.is_file() and _is_whole(path)):
+        if changed or not path.is_file() or _is_damaged(path):
             self.on_train_stop()
 
     def release(self) -> None:
         self._held.close()
 
 
-def _is_whole(path: Path) -> bool:
+def _is_damaged(path: Path) -> bool:
     try:
         with contextlib.closing(Archive(path)) as archive:
             archive.verify()
-    except FormatError:
-        return False
-    return True
+    except FormatError as error:
+        return isinstance(error, DamagedError)  # Not so a file of a newer format.
+    return False
 
 
 class Export(Periodic):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 import warnings
 from collections.abc import Sequence
@@ -26,13 +27,37 @@ from tfagents_lite.files import storage_errors
 _HISTOGRAMS_PER_RUN = 10
 
 
+def _printable(value: Any) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
+def _code(value: Any) -> str:
+    """A Markdown code span that nothing in `value` can end."""
+    text = _printable(value) if str(value).strip() else repr(value)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    pad = " " if len(fence) > 1 or text.endswith("\\") else ""
+    return f"{fence}{pad}{text}{pad}{fence}"
+
+
+def _folder_for(log_dir: Path, suffix: str) -> Path:
+    """The first of `log_dir`, `log_dir/run-2` and so on that holds no other run's curves."""
+    folder, number = log_dir, 1
+    while names := [x.name for x in folder.glob("events.out.tfevents.*.tfagents_lite*")]:
+        if any(name.endswith(suffix) for name in names):
+            break
+        number += 1
+        folder = log_dir / f"run-{number}"
+    return folder
+
+
 class TensorBoard(Periodic):
     """Write every epoch's logs, the settings and their changes, histograms and `Video`'s GIFs.
 
     A resumed run continues its curves, replacing whatever was logged after its checkpoint.
 
     Args:
-        log_dir: One folder per run.
+        log_dir: One folder per run. If it holds another run's curves, they stay, and this run
+            writes to the subfolder `run-2`, `run-3` and so on.
         info_keys: Keys of a Gymnasium env's `info` to log, as `info/KEY`: the mean over the
             steps that had the key.
         histograms_every: Steps between weight histograms, or 0 for none. The default gives ten.
@@ -67,26 +92,26 @@ class TensorBoard(Periodic):
         evaluated = any(isinstance(x, Evaluate) for x in self.params["callbacks"])
         self._score = "eval/return" if evaluated else "train/return"
         with storage_errors(self.log_dir):
-            self.log_dir.mkdir(parents=True, exist_ok=True)
+            suffix = f".tfagents_lite.{self._lineage.run_id}".rstrip(".")
+            folder = _folder_for(self.log_dir, suffix)
+            folder.mkdir(parents=True, exist_ok=True)
             # TensorBoard reads a run's files in the order of their names.
-            name = f"events.out.tfevents.{time.time():.6f}.tfagents_lite"
-            self._writer = RecordWriter((self.log_dir / name).open("xb"))
+            name = f"events.out.tfevents.{time.time():.6f}{suffix}"
+            self._writer = RecordWriter((folder / name).open("xb"))
         self._write(0, file_version="brain.Event:2")
         # Tells TensorBoard to forget what an earlier process logged beyond this step.
         self._write(agent.timeline_step + 1, session_log=SessionLog(status=SessionLog.START))
-        values = {
-            name: value if isinstance(value, bool | int | float | str) else json.dumps(value)
-            for name, value in (agent.describe() | readable(agent.get_config())).items()
-        }
-        self._write(
-            agent.timeline_step,
-            summary=hparams_pb(values, trial_id="/".join(self.log_dir.parts[-2:])),
-        )
+        values = agent.describe() | readable(agent.get_config(redacted=True))
+        for name, value in values.items():
+            if not isinstance(value, bool | int | float):
+                values[name] = _printable(value) if isinstance(value, str) else json.dumps(value)
+        trial = _printable("/".join(folder.parts[-2:]))
+        self._write(agent.timeline_step, summary=hparams_pb(values, trial_id=trial))
         self._write_changes([x for x in self._setting_changes if x["step"] == agent.timeline_step])
 
     def _write_changes(self, changes: Sequence[dict[str, Any]]) -> None:
         for change in changes:
-            text = f"`{change['before']}` to `{change['after']}`"
+            text = f"{_code(change['before'])} to {_code(change['after'])}"
             self._write(change["step"], summary=text_pb(f"settings/{change['setting']}", text))
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:

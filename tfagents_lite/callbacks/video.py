@@ -9,12 +9,25 @@ from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.callbacks.tensorboard import TensorBoard
 from tfagents_lite.envs.episodes import StoppedError
 from tfagents_lite.errors import SettingsError
-from tfagents_lite.files import atomic_write
+from tfagents_lite.files import atomic_write, storage_errors
 from tfagents_lite.reporting.progress import EpisodeProgress
 from tfagents_lite.running.recording import Recorder, to_gif
 from tfagents_lite.values import whole_number
 
 _VIDEOS_PER_RUN = 5
+
+
+def _write_new(folder: Path, stem: str, gif: bytes) -> None:
+    """Another run's recording of the same step stays, and this one gets a numbered name."""
+    path, number = folder / f"{stem}.gif", 1
+    with storage_errors(folder):
+        while path.exists():
+            if path.is_file() and path.read_bytes() == gif:
+                return
+            number += 1
+            path = folder / f"{stem}-{number}.gif"
+    with atomic_write(path) as file:
+        file.write(gif)
 
 
 class Video(Periodic):
@@ -57,7 +70,8 @@ class Video(Periodic):
         if not self._due(max(1, self.params["last_step"] // _VIDEOS_PER_RUN)):
             return
         agent = self.model
-        recorder = self._open() if self._new_changes() or self._recorder is None else self._recorder
+        outdated = any([self._new_changes(), self._envs_changed()])
+        recorder = self._open() if outdated or self._recorder is None else self._recorder
         try:
             gif = to_gif(self._frames(recorder), recorder.fps)
         except StoppedError:
@@ -65,8 +79,7 @@ class Video(Periodic):
         for board in self._boards:
             board.add_gif("eval/episode", gif)
         if self.directory is not None:
-            with atomic_write(self.directory / f"step-{agent.timeline_step:012d}.gif") as file:
-                file.write(gif)
+            _write_new(self.directory, f"step-{agent.timeline_step:012d}", gif)
 
     def _frames(self, recorder: Recorder) -> Iterator[Any]:
         agent, progress = self.model, EpisodeProgress("recording", 1, self.params["report"])

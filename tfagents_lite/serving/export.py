@@ -13,6 +13,7 @@ import tensorflow as tf
 from tfagents_lite.compute.placement import HOST
 from tfagents_lite.errors import ExportError, FormatError, SettingsError, SpaceError
 from tfagents_lite.files import storage_errors
+from tfagents_lite.forking import require_own_threads
 from tfagents_lite.networks.models import full_precision
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.serving import extras, versions
@@ -34,6 +35,7 @@ _ROWS = 8
 def export(
     policy: Policy, base: Path, card: Mapping[str, Any], kind: str, keep: int | None
 ) -> Path:
+    require_own_threads()
     kind = str(kind).strip().lower()
     if kind not in MODEL_FILES:
         raise SettingsError(f"format is 'savedmodel', 'onnx' or 'litert', not {kind!r}.")
@@ -49,7 +51,7 @@ def export(
             fields = examples(policy.task, _ROWS, policy.memory)
             write(policy, folder / MODEL_FILES[kind], fields, card)
         version = versions.publish(draft)
-        versions.tidy(base, keep)
+        versions.tidy(version, keep)
     return version if kind == "savedmodel" else version / MODEL_FILES[kind]
 
 
@@ -112,6 +114,11 @@ def _write_converted(policy: Policy, file: Path, fields: Arrays, card: Mapping[s
 
 
 def _write_litert(policy: Policy, file: Path) -> LiteRtRuntime:
+    if names := policy.preprocessor.needing_float64():
+        raise ExportError(
+            f"LiteRT computes in float32, which would blur {', '.join(names)}: the values are too "
+            "far from 0. Export as 'savedmodel' or 'onnx', or subtract the offset in the env."
+        )
     import_litert("interpreter")
     with tempfile.TemporaryDirectory(dir=file.parent) as source:
         signatures = _save(policy, Path(source), checked=False)
