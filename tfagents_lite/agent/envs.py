@@ -10,10 +10,11 @@ from gymnasium import Space
 
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.changes import EnvChanges
-from tfagents_lite.envs.checking import warn_of_hazards
+from tfagents_lite.envs.copying import require_separate
 from tfagents_lite.envs.goals import Goals
 from tfagents_lite.envs.identity import Identity
 from tfagents_lite.envs.maker import EnvMaker, is_same_task, refuse_normalizers
+from tfagents_lite.envs.pools import SerialPool
 from tfagents_lite.envs.recipe import Recipe, select_keys
 from tfagents_lite.envs.stream import EpisodeStream
 from tfagents_lite.envs.unsaved import fill_in
@@ -132,8 +133,6 @@ class AgentEnvs:
         if stored is None and self.settings.unit_free:
             self.task = self.task.unrounded()
         self._check_processes()
-        if not isinstance(env, EnvMaker):
-            warn_of_hazards(self.task, self._maker)
 
     def _refuse_normalizers_or_close(self) -> None:
         if self._maker is not None and self._maker.normalizers:
@@ -232,6 +231,12 @@ class AgentEnvs:
             self._batch = EnvBatch(pool, self.task)
         return self._batch
 
+    @property
+    def local_envs(self) -> list[Any]:
+        """The single envs that training steps in this process, once it has begun."""
+        pool = None if self._batch is None else self._batch.pool
+        return [x.env for x in pool.steppers] if isinstance(pool, SerialPool) else []
+
     def stream(self, seed: int) -> EpisodeStream:
         """Training's episodes in `batch`. They outlive the programs that step them."""
         if self._stream is None:
@@ -301,14 +306,15 @@ class AgentEnvs:
                 raise UsageError("This agent has no env of its own, so pass env.")
         elif env is not mine and not is_same_task(env, self.name):
             kwargs, recipe = {}, dataclasses.replace(recipe, reset_options=None)
-        same = getattr(env, "unwrapped", env) is getattr(mine, "unwrapped", mine)
-        if same and self._maker is not None and not self._maker.copyable:
+        if env is mine and self._maker is not None and not self._maker.copyable:
             # Playing in the user's own object would change the training.
             env = self._maker.copy
         given = extra.keys() - {"render_mode"}
         maker = EnvMaker(
             env, fill_in(kwargs, extra) if given else {**kwargs, **extra}, recipe.but(**shaping)
         )
+        if self._maker is not None:
+            require_separate([*self._maker.layers, *self.local_envs], maker.layers)
         maker.changes = [change for change in changes.done if change[1] not in extra]
         if maker.normalizers and not self._may_normalize:
             maker.close()

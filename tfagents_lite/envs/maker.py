@@ -150,24 +150,29 @@ class EnvMaker:
                 if not isinstance(getattr(env, name, None), gymnasium.Space):
                     raise EnvError(f"{self.name}.{name} must be set to a Gymnasium space.")
             self.spaces = (env.observation_space, env.action_space)
-        self._layers, self.is_simulator = list(layers(env)), is_simulator(env)
-        self.normalizers = sorted({name for layer in self._layers for name in normalizers(layer)})
+        self.layers, self.is_simulator = list(layers(env)), is_simulator(env)
+        self.normalizers = sorted({name for layer in self.layers for name in normalizers(layer)})
         self.wrapper_warning = normalizer_warning(env, self.name)
-        self.masked = self.tensor_env is None and self._finds_mask()
-
-    def _finds_mask(self) -> bool:
-        """Whether masks come from outside the observation."""
         observations, actions = self.spaces
         keyed = isinstance(observations, gymnasium.spaces.Dict) and MASK in observations.spaces
-        if keyed or self.atari or Actions(actions).choices is None:
-            return False
+        # Whether masks could come from outside the observation.
+        self._may_mask = not (
+            self.tensor_env is not None or keyed or self.atari or Actions(actions).choices is None
+        )
+        self.ask_for_mask = self._may_mask and self._has_mask_method()
+
+    def _has_mask_method(self) -> bool:
         if self._vector is None:
-            self.ask_for_mask = making.mask_method(self._objects[0]) is not None
-            return self.ask_for_mask or MASK in making.Stepper(self._objects[0], False).reset(0)[1]
+            return making.mask_method(self._objects[0]) is not None
         base = self._vector.unwrapped
-        if isinstance(base, SyncVectorEnv | AsyncVectorEnv):
-            self.ask_for_mask = all(base.call("has_wrapper_attr", "action_masks"))
-        return self.ask_for_mask or MASK in self._vector.reset(seed=0)[1]
+        standard = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
+        return standard and all(base.call("has_wrapper_attr", "action_masks"))  # type: ignore[attr-defined]
+
+    @functools.cached_property
+    def _info_has_mask(self) -> bool:
+        if self._vector is not None:
+            return MASK in self._vector.reset(seed=0)[1]
+        return MASK in making.Stepper(self.local_env(), False).reset(0)[1]
 
     def refuse_normalizers(self) -> None:
         refuse_normalizers(self.normalizers, self.name)
@@ -179,7 +184,7 @@ class EnvMaker:
 
     def only_reads(self, name: str) -> bool:
         """Whether `agent.envs.call(name)` is known to leave the envs as they are."""
-        single = (layer for layer in self._layers if not isinstance(layer, VectorEnv))
+        single = (layer for layer in self.layers if not isinstance(layer, VectorEnv))
         members = (inspect.getattr_static(layer, name, self) for layer in single)
         member = next((x for x in members if x is not self), None)
         data = isinstance(member, property) or not (member is None or hasattr(member, "__get__"))
@@ -197,9 +202,21 @@ class EnvMaker:
         """Whether another `EnvMaker` of the same argument would get envs of its own."""
         return self._owned or self.tensor_env is not None
 
-    def task(self, frame_stack: int) -> Task:
+    def task(self, frame_stack: int, masked: bool | None = None) -> Task:
+        """Finding a mask in `info` costs a reset. With `masked`, the first episode checks it."""
+        masked = self._may_mask and (
+            self.ask_for_mask or (self._info_has_mask if masked is None else masked)
+        )
         observations = select_keys(self.spaces[0], self.recipe.observation_keys, MASK)
-        return Task(observations, self.spaces[1], self.masked, frame_stack)
+        return Task(observations, self.spaces[1], masked, frame_stack)
+
+    def local_env(self) -> Any:
+        """An env in this process: one of the user's, or one that no pool has been given yet."""
+        if (env := self.tensor_env or self._vector) is not None:
+            return env
+        if not self._objects and self.factory is not None:
+            self._objects = [self.factory()]
+        return self._objects[0]
 
     def method(self, name: str) -> Any:
         """The method of that name of one env, or of any of its wrappers; None if it has none."""

@@ -18,6 +18,7 @@ from tfagents_lite.serving.rest import Server
 from tfagents_lite.serving.runtime import Runtime
 from tfagents_lite.serving.served import ServedPolicy
 from tfagents_lite.serving.versions import MODEL_FILES, versions_in
+from tfagents_lite.serving.wire import Wire
 from tfagents_lite.spaces.memory import Memory
 from tfagents_lite.spaces.task import Arrays, Task
 from tfagents_lite.values import whole_number
@@ -47,6 +48,10 @@ class _FolderPolicy(ExportedPolicy):
 
     def _own_task(self) -> Task:
         return self._task
+
+    def _wire_for(self, task: Task) -> Wire:
+        """The export's own, since the env's Dict action may list its keys in another order."""
+        return self._wire
 
     def _policy_memory(self) -> Memory | None:
         return self._wire.memory

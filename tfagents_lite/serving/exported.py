@@ -69,8 +69,11 @@ class ExportedPolicy(Playable):
         field = read_state(memory, state, reward, len(next(iter(inputs.values()))))
         return self._run("details", inputs | memory_inputs(memory, field))
 
+    def _wire_for(self, task: Task) -> Wire:
+        return Wire(task, self._policy_memory())
+
     def _actions(self, task: Task, fields: Arrays, draw: int | None) -> Arrays:
-        wire = Wire(task, self._policy_memory())
+        wire = self._wire_for(task)
         return wire.receive(self._choose(wire.send(fields), draw is None))
 
     def evaluate(
