@@ -117,7 +117,7 @@ def test_own_parts_act_learn_and_are_saved():
 
     agent = Assembled(Noting)
     train(agent, 4)
-    agent = tfl.load(agent.save("agent.tfl"), Noting, {"Assembled": Assembled})
+    agent = tfl.load(agent.save("agent.tfl"), Noting, {"Assembled": Assembled}, exact_resume=True)
     history = train(agent, 3, steps_per_epoch=1)
     # Episodes have three steps, and loading replays the fourth step.
     assert taken == [0, 1, 0, 0, 0, 1, 0, 0]

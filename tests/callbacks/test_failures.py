@@ -75,7 +75,7 @@ def test_the_first_error_is_raised_even_if_saving_and_closing_fail_too():
 
 
 def test_failing_at_once_leaves_the_checkpoint_that_resumes_exactly():
-    train(small("A2C", Counter), 8, Checkpoint("saved"))
+    train(small("A2C", Counter, exact_resume=True), 8, Checkpoint("saved"))
     with pytest.raises(LookupError):
         train(tfl.load("saved", failing(4)), 8, Checkpoint("saved"))
     with warnings.catch_warnings(action="error", category=UserWarning):

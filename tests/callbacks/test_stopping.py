@@ -51,7 +51,7 @@ def test_the_next_fit_makes_up_for_an_evaluation_that_was_given_up(steps):
     whole, cut = small("A2C", Counter), small("A2C", Counter)
     expected = train(whole, steps, first_is_best(whole), steps_per_epoch=8)
     train(cut, steps, Evaluate(stopping(cut, after=2), episodes=1), steps_per_epoch=8)
-    cut = tfl.load(cut.save("agent.tfl"), Counter)
+    cut = tfl.load(cut.save("agent.tfl"), Counter, exact_resume=True)
     history = train(cut, steps - 8, first_is_best(cut), steps_per_epoch=8)
     assert history["eval/return"] == expected["eval/return"]
     assert (cut.best.steps, cut.best.mean_return) == (8, 92)

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 
 # Under these, every other setting has something to act on.
 BASE = {
+    "exact_resume": True,
     "run_eagerly": True,
     "prioritized": True,
     "warmup_steps": 4,

@@ -14,7 +14,9 @@ ENDLESS = functools.partial(Counter, 10**6)
 
 
 def collector(env=ENDLESS, **settings):
-    return small("DQN", env, **{"warmup_steps": 10**6, "num_envs": 1, **settings})
+    return small(
+        "DQN", env, **{"warmup_steps": 10**6, "num_envs": 1, "exact_resume": True, **settings}
+    )
 
 
 def held(agent):
@@ -84,7 +86,7 @@ def harder():
 
 
 @pytest.mark.parametrize("how", ["load", "configure"])
-@pytest.mark.parametrize(("replay", "rewards"), [(True, {1, 5}), (False, {5})])
+@pytest.mark.parametrize(("replay", "rewards"), [(True, {1, 5}), (False, {5}), (None, {5})])
 def test_fine_tuning_takes_the_replay_along_or_not_and_forgets_the_best(how, replay, rewards):
     agent = small("DQN", Pays)
     train(agent, 24, tfl.callbacks.Evaluate(episodes=1))
@@ -99,13 +101,6 @@ def test_fine_tuning_takes_the_replay_along_or_not_and_forgets_the_best(how, rep
     assert tuned.setting_changes == [
         {"step": 24, "setting": "env", "before": "Pays", "after": "harder"}
     ]
-
-
-def test_a_replay_of_another_env_is_not_kept_in_silence():
-    agent = small("DQN", Pays)
-    train(agent, 8)
-    with pytest.warns(UserWarning, match="replay=False or replay=True"):
-        agent.configure(env_kwargs={"pay": 2.0})
 
 
 def test_an_env_of_other_spaces_is_refused_and_training_goes_on_as_before():

@@ -115,7 +115,7 @@ def test_an_env_may_use_the_agent_and_a_resume_is_exact(rig, monkeypatch):
     monkeypatch.setattr(relay, "_WARY_SECONDS", 0.3)
     agent, seen = rig.agent, []
     rig.train(8, None)
-    loaded = tfl.load(agent.save("agent.tfl"), functools.partial(Counter, 6))
+    loaded = tfl.load(agent.save("agent.tfl"), functools.partial(Counter, 6), exact_resume=True)
     double = tf.function(lambda x: 2 * x)
 
     def use(env):

@@ -123,7 +123,7 @@ class EpisodeStream:
                 return "a VectorEnv's episodes cannot be replayed one by one"
             if not self._record:
                 return "exact_resume is off"
-            if not self._may_replay:
+            if not self._may_replay and state["lengths"].any():
                 return (
                     "replaying their actions might repeat effects outside the env "
                     "(if it is a simulator, set exact_resume=True)"
