@@ -16,6 +16,7 @@ from tfagents_lite.agent.courses import FromData, Online
 from tfagents_lite.agent.envs import AgentEnvs
 from tfagents_lite.agent.live_envs import LiveEnvs
 from tfagents_lite.agent.offline import Lesson
+from tfagents_lite.agent.outputs import objection
 from tfagents_lite.agent.parts import Parts
 from tfagents_lite.datasets.dataset import Dataset
 from tfagents_lite.datasets.transitions import Transitions
@@ -242,10 +243,18 @@ class Agent(BaseAgent):
         inputs = features = self._parts.models.features
         if action_size is not None:
             inputs = [features, tf.zeros((features.shape[0], action_size))]
-        if isinstance(outputs, Head):
-            harmless = outputs.harmless_activations
-            return self._parts.models.network(name, default, inputs, [outputs.size], harmless)
-        return self._parts.models.network(name, default, inputs, tf.nest.flatten(outputs))
+        parts, head = self._parts, outputs if isinstance(outputs, Head) else None
+        sizes = [head.size] if head else tf.nest.flatten(outputs)
+        model = parts.models.network(name, default, inputs, sizes)
+        # What an algorithm's other networks stand for is not known here.
+        known = head or name in ("critic", "q_network") or self.Settings.is_built_in(name)
+        loaded = parts.stored_env is not None
+        if known and name in parts.models.given and (loaded or not parts.models.reusable):
+            found = objection(name, model, inputs, head or sizes)
+            if found and not loaded:
+                raise SettingsError(found)
+            parts.models.objection = parts.models.objection or found
+        return model
 
     def make_twin(self, model: keras.Layer) -> keras.Layer:
         """A second model like one from `make_network`, with other starting weights."""

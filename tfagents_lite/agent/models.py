@@ -1,7 +1,6 @@
 """Making an agent's networks from its settings, and making them only once under `configure`."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +25,8 @@ class ModelMaker:
         self.made: dict[Any, Any] = {}
         self.given: dict[str, keras.Layer] = {}
         """The first model made from each setting that the user gave."""
+        self.objection: str | None = None
+        """Why a loaded agent, which can still act, cannot be trained with its models."""
         self._origins: dict[int, tuple[str, Recipe, Any]] = {}
         takes_reward = settings.has_memory and "reward" in settings.memory_inputs
         how = (settings.normalize_observations, settings.unit_free, takes_reward)
@@ -86,27 +87,14 @@ class ModelMaker:
         return model
 
     def network(
-        self,
-        name: str,
-        default: Recipe,
-        inputs: Any,
-        sizes: Sequence[int] = (),
-        harmless: Sequence[str] = (),
+        self, name: str, default: Recipe, inputs: Any, sizes: Sequence[int] = ()
     ) -> keras.Layer:
-        """With `sizes` its output must be free, but for the last activations in `harmless`."""
         given = getattr(self._settings, name, None)
         recipe = default if given is None else given
         model = self.once(name, lambda: models.realize(name, recipe, inputs, sizes))
         self._origins[id(model)] = (name, recipe, inputs)
-        if given is not None and name not in self.given:
-            self.given[name] = model
-            last = models.last_activation(model, inputs) if sizes and not self.reusable else None
-            if last is not None and last not in harmless:
-                warnings.warn(
-                    f"The {name} ends in {last}, which bounds an output that must be free. End it "
-                    "in a linear layer: the agent adds any softmax, squashing and scaling itself.",
-                    stacklevel=2,
-                )
+        if given is not None:
+            self.given.setdefault(name, model)
         return model
 
     def twin(self, model: keras.Layer, agent: str) -> keras.Layer:

@@ -14,12 +14,6 @@ from tfagents_lite.errors import SettingsError
 from tfagents_lite.ops import moving_average
 
 Recipe: TypeAlias = keras.Layer | Callable[[], keras.Layer]
-_RESHAPING = ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims")
-_SCALING = ("Mul", "RealDiv", "AddV2", "Sub", "Neg")
-_BOUNDING = {
-    op: op.lower()
-    for op in ("Tanh", "Sigmoid", "Softmax", "Softplus", "Softsign", "Relu", "Relu6", "Elu", "Selu")
-} | {"Exp": "exp", "Maximum": "a clip", "Minimum": "a clip"}
 _global_random = threading.RLock()
 
 
@@ -59,18 +53,6 @@ def realize(name: str, recipe: Recipe, inputs: Any, sizes: Sequence[int] = ()) -
         expected = " or ".join(f"(batch, {size})" for size in sizes) or "(batch, features)"
         raise SettingsError(f"The {name} must give {expected}, but it gives {_shapes(outputs)}.")
     return model
-
-
-def last_activation(model: keras.Layer, inputs: Any) -> str | None:
-    """The function that bounds the model's output, if it ends in one."""
-    traced = tf.function(lambda: model(inputs, training=False), autograph=False)
-    operation = traced.get_concrete_function().graph.outputs[0].op
-    while True:
-        varying = [x.op for x in operation.inputs if x.op.type != "Const"]
-        if operation.type in _RESHAPING or (operation.type in _SCALING and len(varying) == 1):
-            operation = operation.inputs[0].op if operation.type in _RESHAPING else varying[0]
-        else:
-            return _BOUNDING.get(operation.type)
 
 
 class Shadow(keras.Model):

@@ -64,6 +64,8 @@ class Fit:
         self._course, self._last, first = course, course.last, parts.agent.timeline_step
         parts.learner.require_health("train on")
         parts.learner.optimizers.refuse_assigned_rates()
+        if parts.models.objection:
+            raise SettingsError(f"{parts.models.objection} That takes a new agent.")
         if verbose not in ("auto", 0, 1, 2):
             raise SettingsError(f"verbose is 'auto', 0, 1 or 2, not {verbose!r}.")
         self._hooks = Hooks(callbacks, parts)
