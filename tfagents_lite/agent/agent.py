@@ -173,6 +173,7 @@ class Agent(BaseAgent):
         """Add the dataset to the replay. It counts no steps, so schedules do not move."""
         replay, parts = _replay_of(self._parts, "remember"), self._parts
         steps = Transitions(dataset, parts.envs.task)
+        logs.accept(steps, parts.settings, cloning=False)
         replay.remember(steps)
         parts.offline.take_in(steps)
         parts.trainer.mark_break()
