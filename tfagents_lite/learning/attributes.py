@@ -119,13 +119,18 @@ class Attributes:
         renamed = {key.replace("own.", "", 1): key for key in missing}
         return {renamed.get(key, key): value for key, value in state.items()}
 
-    def restore(self, stored: Stored, may_differ: bool) -> None:
-        """Restore all but the optimizers. With `may_differ`, attributes may have come or gone."""
+    def restore(self, stored: Stored, may_differ: bool, first_release: bool = True) -> None:
+        """Restore all but the optimizers. With `may_differ`, attributes may have come or gone.
+
+        The `first_release` did not save what modules, metrics and generators hold.
+        """
         mine = self.state()
         theirs = {k for k in stored.state if k.startswith(("weights/", "state/"))}
         theirs = {key for key in theirs if _owner(key) not in _RESERVED}
         odd = set(map(_owner, mine)) ^ set(map(_owner, theirs))
-        unsaved = {key for key in odd & self.held.keys() if re.search(r"\.\D", key)}
+        unsaved = {
+            key for key in odd & self.held.keys() if first_release and re.search(r"\.\D", key)
+        }
         if unsaved and not may_differ:
             warnings.warn(
                 f"The checkpoint does not hold {', '.join(sorted(unsaved))}, which keeps its "
