@@ -55,7 +55,8 @@ class Least(keras.Layer):
         return tf.minimum(*(head(x) for head in self.heads))
 
 
-MIXED = Bandit(spaces.Tuple([spaces.Discrete(2), UNIT]), lambda _: 0)
+def mixed():
+    return Bandit(spaces.Tuple([spaces.Discrete(2), UNIT]), lambda _: 0)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,7 @@ def frozen():
     [
         ("PPO", {"env": "Pendulum-v1", "actor": ending(1, activation="tanh")}),
         ("PPO", {"actor": ending(2, activation="log_softmax")}),
-        ("PPO", {"env": MIXED, "actor": joined(ending(2), ending(1, activation="tanh"), inputs=1)}),
+        ("PPO", {"env": mixed, "actor": joined(ending(2), ending(1, activation="tanh"), inputs=1)}),
         ("PGPE", {"actor": ending(2, activation="softmax")}),
         ("SAC", {"actor": joined(ending(1), ending(1, activation="hard_tanh"))}),
         ("DDPG", {"critic": critic(Least)}),

@@ -126,7 +126,6 @@ def test_act_points_to_the_player_which_also_works_without_memory():
         ({"memory": "gru", "memory_inputs": "speed"}, "'action', 'reward' or both"),
         ({"memory": "gru", "sequence_length": 9}, "batch_size is only 8"),
         ({"memory": lambda: keras.layers.GRU(3)}, "must be a Keras RNN cell"),
-        ({"memory": lambda: keras.layers.GRUCell(3, dropout=0.1)}, "dropout"),
         ({"memory": lambda: keras.layers.GRUCell(3), "memory_units": 3}, "cannot go with yours"),
     ],
 )

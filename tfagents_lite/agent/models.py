@@ -68,13 +68,13 @@ class ModelMaker:
         action_size = self.preprocessor.task.actions.feature_size * ("action" in inputs)
 
         def make() -> Recurrent:
-            cell = settings.memory
-            if isinstance(cell, str):
-                width = self.features.shape[1] + action_size + ("reward" in inputs)
-                cell = recurrent.default_cell(cell, settings.memory_units, width)
-            elif not isinstance(cell, keras.Layer):
-                cell = cell()
-            recurrent.require_cell(cell)
+            given = settings.memory
+            width = self.features.shape[1] + action_size + ("reward" in inputs)
+            if isinstance(given, str):
+                cell = recurrent.default_cell(given, settings.memory_units, width)
+            else:
+                made = given if isinstance(given, keras.Layer) else given()
+                cell = recurrent.own_cell(made, width)
             return Recurrent(encoder, cell, action_size, "reward" in inputs)
 
         model: Recurrent = self.once("memory", make)
