@@ -84,7 +84,9 @@ def draws_for(seed: int, deterministic: bool) -> Iterator[int | None]:
 
 def require_same_task(task: Task, maker: EnvMaker) -> Task:
     """The env's own task, which may hold its mask elsewhere, if the policy can act in it."""
-    theirs = maker.task(task.frame_stack)
+    theirs = maker.task(task.frame_stack, task.masked)
+    if task.actions.nesting and theirs.actions.nesting:
+        theirs.actions.nesting.sorted_masks = task.actions.nesting.sorted_masks
     difference = task.difference(theirs)
     if difference:
         maker.close()
