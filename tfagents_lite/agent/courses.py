@@ -30,7 +30,7 @@ class Online:
             # A schedule may also run out during the warm-up.
             idle = parts.experience.warmup_steps - 1 if self.last > self.warmup else 0
             parts.learner.optimizers.refuse_spent_schedules(max(parts.agent.steps, idle))
-        parts.envs.warn_of_lost_changes()
+        parts.envs.require_trainable()
         parts.learner.requested = self.last - self._offset
 
     def describe(self) -> tuple[str, str]:
@@ -38,6 +38,7 @@ class Online:
 
     def advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
         parts = self._parts
+        parts.envs.require_trainable()  # A callback may have called configure.
         parts.own_loop.previous = {}
         cloning = parts.offline.go_online()
         return parts.trainer.advance(min(steps, cloning or steps), info_keys)
