@@ -91,6 +91,12 @@ class Evaluate(Periodic):
             raise SettingsError(f"{name}'s policy is deterministic, so Evaluate cannot sample it.")
         self._greedy_and_training, self._played, self._seen_monitor = None, False, False
         self._open()
+        assert self._evaluator is not None
+        if self.monitor == "eval/success" and not self._evaluator.has_info:
+            raise SettingsError(
+                "Evaluate cannot keep the best by eval/success, since a TensorFlow env has no info "
+                "to tell of it. Give Evaluate a Gymnasium env, or use monitor='eval/return'."
+            )
         self.overdue = self.model.unscored_step == self.model.timeline_step
 
     def _open(self) -> None:
@@ -159,8 +165,8 @@ class Evaluate(Periodic):
     def _advise(self) -> None:
         if self._played and not self._seen_monitor:
             warnings.warn(
-                "No evaluated episode ended with is_success or success in its info, so the best "
-                "policy was chosen by its return.",
+                "No evaluated episode ended with is_success or success in its info, so all "
+                "policies tied at no success, and the best is the one with the highest return.",
                 stacklevel=2,
             )
         if self._greedy_and_training and self.deterministic and self.model.policy.head.stochastic:

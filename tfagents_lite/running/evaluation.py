@@ -111,6 +111,10 @@ class Evaluator:
         self._task = require_same_task(task, maker)
         self._envs: EnvBatch | None = None
 
+    @property
+    def has_info(self) -> bool:
+        return self._maker.tensor_env is None
+
     def run(
         self,
         episodes: int = 10,

@@ -15,7 +15,7 @@ from tfagents_lite.forking import require_own_threads
 from tfagents_lite.reporting.history import History
 from tfagents_lite.reporting.progress import Display
 from tfagents_lite.running import keras_callbacks
-from tfagents_lite.running.hooks import Callback, Hooks
+from tfagents_lite.running.hooks import EPISODE_TAGS, Callback, Hooks
 from tfagents_lite.values import whole_number
 
 __all__ = ["Callback", "Fit", "default_epoch"]
@@ -127,6 +127,7 @@ class Fit:
                 hooks.end_epoch(epoch, logs, self._parts.learner.metrics.tags, only_ours=True)
                 history.add(self._steps, logs)
             while self._steps < self._last and not agent.stop_training:
+                self._check_monitors(logs)
                 logs = self._epoch(self._steps // self._period)
                 history.add(self._steps, logs)
             hooks.wind_up("on_train_stop")
@@ -143,6 +144,14 @@ class Fit:
             if self._display is not None:
                 self._display.close()
         return logs
+
+    def _check_monitors(self, logs: dict[str, float]) -> None:
+        """What an algorithm logs is known only once an update of it has been traced."""
+        learner, hooks = self._parts.learner, self._hooks
+        if not learner.runner.eager and any(tag.endswith("gradient_norm") for tag in logs):
+            episodes = EPISODE_TAGS if self._course.unit == "steps" else ()
+            tags = {*logs, *episodes, *learner.metrics.tags, *hooks.tags}
+            keras_callbacks.refuse_unlogged_monitors(hooks.all, tags)
 
     def _epoch(self, epoch: int) -> dict[str, float]:
         agent, hooks = self._agent, self._hooks

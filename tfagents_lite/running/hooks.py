@@ -8,6 +8,8 @@ import keras
 
 from tfagents_lite.running import keras_callbacks
 
+EPISODE_TAGS = ("train/return", "train/length", "train/success")
+
 
 class Callback(keras.callbacks.Callback):
     """A Keras callback with the hooks that reinforcement learning adds."""
@@ -58,6 +60,7 @@ class Hooks:
             given.append(_SharedRate(parts, type(setters[0]).__name__))
         self.all = sorted(given, key=lambda x: x.turn if isinstance(x, Callback) else 0)
         self.ours = [callback for callback in self.all if isinstance(callback, Callback)]
+        self.tags = [tag for callback in self.ours for tag in callback.tags]
         self.info_keys = tuple(key for callback in self.ours for key in callback.info_keys)
 
     def tell(self, hook: str, *arguments: Any) -> None:
@@ -68,10 +71,7 @@ class Hooks:
         self, epoch: int, logs: dict[str, float], tags: Sequence[str], only_ours: bool = False
     ) -> None:
         """`tags` are those that the agent can log, whether or not it did in this epoch."""
-        added = [tag for callback in self.ours for tag in callback.tags]
-        blank = dict.fromkeys(
-            ["train/return", "train/length", "train/success", *tags, *added], math.nan
-        )
+        blank = dict.fromkeys([*EPISODE_TAGS, *tags, *self.tags], math.nan)
         for callback in self.ours if only_ours else self.all:
             # Keras's CSVLogger drops every key that its first row lacked.
             needs_columns = isinstance(callback, keras.callbacks.CSVLogger) or (

@@ -1,7 +1,7 @@
 """Which of Keras's callbacks work with an agent, and what to use in place of the others."""
 
 import importlib.util
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -43,6 +43,19 @@ def stops_on_nan(callbacks: Sequence[keras.callbacks.Callback]) -> bool:
         isinstance(x, keras.callbacks.TerminateOnNaN) and not getattr(x, "raise_error", False)
         for x in callbacks
     )
+
+
+def refuse_unlogged_monitors(callbacks: Sequence[Any], tags: Collection[str]) -> None:
+    """Raise if a callback waits for a tag that is not among all those that a run can log."""
+    if any(map(_may_log_anything, callbacks)):
+        return
+    for callback in callbacks:
+        tag = getattr(callback, "monitor", None)
+        if tag is not None and tag not in tags and not tag.startswith(("info/", "workers/")):
+            raise SettingsError(
+                f"{type(callback).__name__} watches {tag!r}, which nothing logs. "
+                f"Use one of {', '.join(sorted(tags))}."
+            )
 
 
 def _flatten(callbacks: Any) -> Iterator[keras.callbacks.Callback]:
