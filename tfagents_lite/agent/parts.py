@@ -131,15 +131,14 @@ class Parts:
 
     def access_envs(self, kind: str, name: str, values: Sequence[Any]) -> list[Any]:
         holding.refuse()
+        if kind == "forget":
+            self.envs.changes.forget(name)
+            return []
         self.learner.notice_freezing()
         with self.learner.placement.scope():
             pool = self.trainer.worker_pool() if self.settings.workers else self.envs.batch.pool
         results: list[Any] = pool.access(kind, name, values)
-        changes = self.envs.maker.changes
-        if kind == "set" and changes and changes[-1][:2] == (kind, name):
-            changes.pop()
-        if kind != "get":
-            changes.append((kind, name, values))
+        self.envs.note_access(kind, name, values)
         return results
 
     def value(self, fields: Tensors) -> tf.Tensor:
