@@ -157,8 +157,13 @@ def read(
 
 def _episode(steps: Transitions, rows: np.ndarray) -> dict[str, Any]:
     dataset, task = steps.dataset, steps.task
-    before, last = steps.unrounded(rows), steps.unrounded(rows[-1:], outcome=True)
-    frames = {name: np.concatenate([before[name], last[name]]) for name in before}
+    sides = ((rows, False), (rows[-1:], True))
+    frames = {
+        field.name: np.concatenate([steps.unrounded(field, *side) for side in sides])
+        for field in task.inputs
+    }
+    if task.masked:
+        frames[MASK] = np.concatenate([steps.frames(*side)[MASK] for side in sides])
     truncated = dataset.truncated[rows]
     truncated[-1] |= not dataset.terminated[rows[-1]]
     return {

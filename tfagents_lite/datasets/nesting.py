@@ -48,5 +48,5 @@ def arguments_of(task: Task, before: Arrays, sent: np.ndarray, after: Arrays) ->
         frames = fields | {name: fields[name][:, -1].copy() for name in stacked}
         found[f"{side}observations"] = observations_of(task, frames)
         if task.masked and task.mask and not task.mask.in_observation:
-            found[f"{side}action_masks"] = fields[MASK]
+            found[f"{side}action_masks"] = task.actions.given_mask(fields[MASK])
     return found | {"actions": actions_of(task.actions, sent)}

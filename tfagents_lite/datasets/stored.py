@@ -68,7 +68,11 @@ def write(values: Mapping[str, Any], path: Path) -> Path:
     header = {
         "format_version": FORMAT_VERSION,
         "columns": {name: outline(x) for name, x in given.items() if name not in _SPACES},
-        "spaces": {name: describe(x) for name, x in given.items() if name in _SPACES},
+        "spaces": {
+            name: describe(x, ordered=name == "action_space")
+            for name, x in given.items()
+            if name in _SPACES
+        },
     }
     with atomic_write(path) as file:
         np.savez(file, header=json.dumps(header), **arrays)

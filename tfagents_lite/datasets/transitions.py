@@ -1,5 +1,6 @@
 """A dataset's rows in the form that a task holds them."""
 
+import functools
 import hashlib
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from tfagents_lite.datasets import columns
 from tfagents_lite.errors import DataError, SpaceError
 from tfagents_lite.spaces import tables
+from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.fields import MASK, Field
 from tfagents_lite.spaces.paths import Path, label
 from tfagents_lite.spaces.task import Arrays, Task
@@ -88,9 +90,14 @@ class Transitions:
         """Some rows of a field in the dataset's column `name`, in the dtype they were logged in."""
         path = () if name.endswith("masks") else field.path
         column = columns.find(getattr(self.dataset, name), path, name)
-        if field is self.task.mask and type(column) is dict and self.task.actions.nesting:
+        if field is self.task.mask and (nesting := self.task.actions.nesting):
             try:
-                return field.convert(columns.mapped(lambda x: x[rows], column), (-1, field.size))
+                if type(column) in (dict, tuple):
+                    nested = columns.mapped(lambda x: x[rows], column)
+                    return field.convert(nested, (-1, field.size))
+                # The log's own space says how its flat masks are laid out.
+                logged = self.dataset.action_space
+                ((logged is not None and Actions(logged).nesting) or nesting).require_flat_masks()
             except SpaceError as error:
                 raise DataError(f"Cannot use {name}: {error}.") from None
         values = columns.part_of(column, (), rows, label(name, path))
@@ -100,13 +107,15 @@ class Transitions:
         return columns.in_order(values, table, self.task.column_names.get(field.label))
 
     def _converted(self, field: Field, name: str, rows: np.ndarray) -> np.ndarray:
-        values = self._raw(field, name, rows)
+        values, convert = self._raw(field, name, rows), field.convert
+        if field is self.task.mask and self.task.actions.nesting:  # It is flat by now.
+            values, convert = values.reshape(len(rows), -1), functools.partial(Field.convert, field)
         try:
-            return field.convert(values, (-1, *field.frame_shape))
+            return convert(values, (-1, *field.frame_shape))
         except SpaceError:
             for row, value in zip(rows, values, strict=True):
                 try:
-                    field.convert(value, field.frame_shape)
+                    convert(value, field.frame_shape)
                 except SpaceError as error:
                     raise DataError(f"Row {row:,} of {name}: {error}.") from None
             raise
@@ -130,14 +139,15 @@ class Transitions:
         found = {field.name: self._converted(field, name, rows) for field in self.task.inputs}
         return found | ({MASK: self._masks(rows, outcome)} if self.task.masked else {})
 
-    def unrounded(self, rows: np.ndarray, outcome: bool = False) -> Arrays:
-        """`frames`, with the observations in the dtype that they were logged in."""
+    def unrounded(self, field: Field, rows: np.ndarray, outcome: bool = False) -> np.ndarray:
+        """One input of `frames`, in the dtype that it was logged in."""
         name = "next_observations" if outcome else "observations"
-        found = {
-            field.name: self._raw(field, name, rows).reshape(-1, *field.frame_shape)
-            for field in self.task.inputs
-        }
-        return found | ({MASK: self._masks(rows, outcome)} if self.task.masked else {})
+        return self._raw(field, name, rows).reshape(-1, *field.frame_shape)
+
+    def earlier(self, rows: np.ndarray, age: int) -> np.ndarray:
+        """The rows `age` steps before, or the start of their run if that is later."""
+        starts = self.dataset.starts
+        return np.maximum(rows - age, starts[np.searchsorted(starts, rows, "right") - 1])
 
     def _checked(self, rows: np.ndarray, outcome: bool) -> Arrays:
         found = self.frames(rows, outcome)
@@ -149,17 +159,10 @@ class Transitions:
 
     def fields(self, rows: np.ndarray, outcome: bool = False) -> Arrays:
         """What a policy takes. A stack repeats its oldest frame rather than cross a start."""
-        found, stack, starts = (
-            self.frames(rows, outcome),
-            self.task.frame_stack,
-            self.dataset.starts,
-        )
+        found, stack = self.frames(rows, outcome), self.task.frame_stack
         if stack == 1:
             return found
-        start = starts[np.searchsorted(starts, rows, "right") - 1]
-        older = [
-            self.frames(np.maximum(rows + outcome - k, start)) for k in range(stack - 1, 0, -1)
-        ]
+        older = [self.frames(self.earlier(rows, k - outcome)) for k in range(stack - 1, 0, -1)]
         names = [field.name for field in self.task.inputs]
         return found | {
             name: np.stack([x[name] for x in (*older, found)], axis=1) for name in names

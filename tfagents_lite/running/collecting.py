@@ -52,7 +52,8 @@ def acting_by(rule: Callable[..., Any], task: Task) -> Acting:
     def act(fields: Arrays, draw: int | None) -> Arrays:
         seen = columns.mapped(lambda x: x[0].copy(), nesting.observations_of(task, fields))
         beside = task.masked and task.mask is not None and not task.mask.in_observation
-        action = rule(seen, action_mask=fields[MASK][0].astype(np.int8)) if beside else rule(seen)
+        mask = task.actions.given_mask(fields[MASK][0].astype(np.int8)) if beside else None
+        action = rule(seen, action_mask=mask) if beside else rule(seen)
         return {"action": _row(task.actions, action)[None]}
 
     return Acting(act, None)

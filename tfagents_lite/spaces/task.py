@@ -19,7 +19,7 @@ from tfagents_lite.spaces.description import (
 )
 from tfagents_lite.spaces.fields import MASK, Field, MaskField
 from tfagents_lite.spaces.paths import Path, identifiers, leaves
-from tfagents_lite.spaces.precision import PrecisionWatch, RoundingWatch
+from tfagents_lite.spaces.precision import RoundingWatch
 
 Arrays = dict[str, np.ndarray]
 # Limits on a stored task. `Actions` keeps several wide arrays per element of its space.
@@ -117,6 +117,8 @@ class Task:
         """The same task, with just the fields `names` held in float64."""
         task = Task(self.env_space, self.actions.space, self.masked, self.frame_stack, names)
         task.column_names = self.column_names
+        if task.actions.nesting and self.actions.nesting:
+            task.actions.nesting.sorted_masks = self.actions.nesting.sorted_masks
         return task
 
     def unrounded(self) -> "Task":
@@ -128,22 +130,14 @@ class Task:
                 field.watch = RoundingWatch(field.frame_shape, field.label)
         return task
 
-    def watch_precision(self, quiet: bool = False) -> None:
-        """Judge each Box by its bounds now, and from now on by the values that it converts."""
-        for field in self.inputs:
-            if isinstance(field.space, spaces.Box) and field.watch is None:
-                field.watch = PrecisionWatch(field.label, field.space, quiet)
-
-    @property
-    def watches(self) -> dict[str, PrecisionWatch]:
-        return {field.name: field.watch for field in self.inputs if field.watch is not None}
-
     def describe(self) -> dict[str, Any]:
+        nesting = self.actions.nesting
         return {
             "observation_space": describe(self.env_space),
-            "action_space": describe(self.actions.space),
+            "action_space": describe(self.actions.space, ordered=True),
             "masked": self.masked,
             "frame_stack": self.frame_stack,
+            **({"sorted_masks": nesting.sorted_masks} if nesting else {}),
             **({"float64": self.wide} if self.wide else {}),
             **({"columns": dict(self.column_names)} if self.column_names else {}),
         }
@@ -160,6 +154,8 @@ class Task:
             actions = rebuild(description["action_space"], _MOST_ACTION_BYTES)
             observations = rebuild(description["observation_space"])
             task = cls(observations, actions, masked, stack, list(description.get("float64", ())))
+            if task.actions.nesting:  # Files without the key documented masks in sorted order.
+                task.actions.nesting.sorted_masks = description.get("sorted_masks") is not False
             widths = (
                 f.categories[1].sum() * stack if f.categories else f.size for f in task.inputs
             )
@@ -250,7 +246,8 @@ class Task:
             if mask is None and self.mask is not None and self.masked:
                 if not (self.mask.in_observation or terminal):
                     raise SpaceError("this task has action masks, so pass action_mask")
-                mask = find(self.mask) if self.mask.in_observation else np.ones(self.mask.shape)
+                legal = self.actions.given_mask(np.ones(self.mask.shape))
+                mask = find(self.mask) if self.mask.in_observation else legal
             if mask is not None:
                 if self.mask is None:
                     raise SpaceError("continuous actions cannot be masked")
