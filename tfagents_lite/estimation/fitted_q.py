@@ -1,15 +1,21 @@
 """Fitted Q evaluation (Le et al., 2019), as an agent that `fit_offline` trains."""
 
+import math
 from functools import partial
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import heads, losses, networks
 from tfagents_lite.agent.agent import Agent
 from tfagents_lite.experience import Replay, ReplayBatch
 from tfagents_lite.exploration import Exploration
-from tfagents_lite.settings import ActorCriticSettings, Count, Fixed, Flag, Fraction, Free, Real
+from tfagents_lite.settings import ActorCriticSettings, Count, Fixed, Fraction, Free, Real
+from tfagents_lite.spaces.task import Arrays
+
+# A basis takes at most this many of the encoder's features.
+_MOST_FEATURES = 128
 
 
 class FittedQ(Agent):
@@ -21,12 +27,15 @@ class FittedQ(Agent):
 
     class Settings(ActorCriticSettings):
         batch_size: Free[Count] = 256
-        normalize_observations: Fixed[Flag] = True
         tau: Free[Fraction] = 0.02
         time_limit: Fixed[Count | None] = None
-        # The critic gives the mean reward per step, in units of the log's rewards.
+        # The share of the logged steps that terminate.
+        termination_rate: Fixed[Fraction] = 0.0
+        # The critic gives how far the mean reward per step lies above this one.
         reward_mean: Fixed[Real] = 0.0
-        reward_spread: Fixed[Real] = 1.0
+        # The `RewardUnits` that were removed from the log's rewards.
+        reward_shift: Fixed[Real] = 0.0
+        reward_scale: Fixed[Real] = 1.0
 
     def build(self) -> None:
         settings, head = self.settings, heads.Clipped(self.action_space)
@@ -44,20 +53,36 @@ class FittedQ(Agent):
         self.exploration, self.experience = Exploration(), Replay()
         self.optimizer = self.make_optimizer([self.encoder, self.critic])
 
+    def most_steps(self) -> float:
+        """How many steps count, discounted, in an episode that does not terminate."""
+        gamma, limit = self.settings.gamma, self.settings.time_limit or math.inf
+        return float(limit if gamma == 1 else (1 - gamma**limit) / (1 - gamma))
+
+    def typical_steps(self) -> float:
+        """`most_steps`, or without a time limit how many count if steps terminate as logged."""
+        settings = self.settings
+        if settings.time_limit is None:
+            return 1 / (1 - settings.gamma * (1 - settings.termination_rate))
+        return self.most_steps()
+
     def _discounted_count(self, left: tf.Tensor) -> tf.Tensor:
         """The return of a reward of 1 at every step."""
         gamma = self.settings.gamma
         if self.settings.time_limit is None:
-            return tf.ones_like(left) / max(1 - gamma, 0.01)
+            return tf.ones_like(left) * self.typical_steps()
         return left if gamma == 1 else (1 - tf.pow(float(gamma), left)) / (1 - gamma)
+
+    def _inputs(self, action: tf.Tensor, left: tf.Tensor) -> tf.Tensor:
+        count, limit = self._discounted_count(left), self.settings.time_limit
+        left, limit = (left, limit) if limit else (tf.ones_like(left), 1)
+        clock = tf.stack([left / limit, tf.math.rsqrt(1 + count)], axis=1)
+        return tf.concat([action, 2 * clock - 1], axis=1)
 
     def _q(
         self, critic: keras.Layer, features: tf.Tensor, action: tf.Tensor, left: tf.Tensor
     ) -> tf.Tensor:
-        settings, count = self.settings, self._discounted_count(left)
-        clock = tf.stack([left / (settings.time_limit or 1), tf.math.rsqrt(1 + count)], axis=1)
-        rate = losses.least_q([critic], features, tf.concat([action, 2 * clock - 1], axis=1))
-        return count * (settings.reward_mean + settings.reward_spread * rate)
+        rate = losses.least_q([critic], features, self._inputs(action, left))
+        return self._discounted_count(left) * (self.settings.reward_mean + rate)
 
     def train_step(self, batch: ReplayBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
         settings, limit = self.settings, self.settings.time_limit
@@ -72,12 +97,28 @@ class FittedQ(Agent):
         def loss_function() -> tuple[tf.Tensor, tf.Tensor]:
             features = self.encoder(batch.observation, training=True)
             q = self._q(self.critic, features, batch.action, left)
-            return tf.reduce_mean(tf.square((target - q) / settings.reward_spread)), q
+            return tf.reduce_mean(tf.square(target - q)), q
 
         loss, q = self.minimize(loss_function, [self.encoder, self.critic], self.optimizer)
+        q = settings.reward_scale * q + settings.reward_shift * self._discounted_count(left)
         return {"loss/critic": loss, "train/q_value": tf.reduce_mean(q)}
 
-    def estimate_value(self, features: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-        rows = tf.shape(features)[0]
-        left = tf.fill([rows], float(self.settings.time_limit or 1))
-        return self._q(self.critic, features, tf.zeros([rows, self.policy.head.size]), left)
+    def q_and_basis(
+        self, fields: Arrays, action: np.ndarray, left: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's value, and features whose weighted sum can be added to that, in float64."""
+        features = self.encoder(self.policy.preprocessor.apply(fields), training=False)
+        actions, steps_left = (tf.cast(x, tf.float32) for x in (action, left))
+        inputs, critic = [features, self._inputs(actions, steps_left)], self.critic
+        if self.settings.critic is None:
+            both = keras.Model(critic.inputs, [critic.layers[-1].input, *critic.outputs])
+            hidden, rate = both(inputs, training=False)
+        else:
+            hidden = rate = critic(inputs, training=False)
+        parts = (np.ones(len(left)), features[:, :_MOST_FEATURES], action, hidden)
+        basis = np.column_stack([np.asarray(x, np.float64) for x in parts])
+        count = np.asarray(self._discounted_count(steps_left), np.float64)
+        if self.settings.time_limit is not None:
+            # One part of a value grows with the steps left, and another does not.
+            basis = np.hstack([count[:, None] * basis, (left > 0)[:, None] * basis])
+        return count * (self.settings.reward_mean + np.asarray(rate, np.float64).ravel()), basis

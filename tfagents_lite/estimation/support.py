@@ -1,26 +1,45 @@
 """How much of what a policy would do has been tried in a log."""
 
+from collections.abc import Iterator
+
 import numpy as np
-import tensorflow as tf
 
 from tfagents_lite.datasets.transitions import Transitions
-from tfagents_lite.policies.preprocessing import Preprocessor
+from tfagents_lite.estimation.units import mean_and_deviation
+from tfagents_lite.spaces.fields import Field
 
 _ASKED, _SEARCHED, _NEIGHBOURS, _COLUMNS = 1000, 20_000, 50, 256
 # An eighth of a continuous action's range, which runs from -1 to 1.
 _NEAR = 0.25
 
 
+def _flat(field: Field, frames: np.ndarray) -> np.ndarray:
+    """Categories are one-hot, so that no two of them are nearer than any others."""
+    rows = frames.reshape(len(frames), -1)
+    if not field.categories or field.binary:
+        return rows
+    starts, counts = (np.broadcast_to(x, field.frame_shape).ravel() for x in field.categories)
+    values = np.concatenate([np.arange(x, x + n) for x, n in zip(starts, counts, strict=True)])
+    return np.asarray(np.repeat(rows, counts, axis=1) == values)
+
+
 def _places(steps: Transitions, rows: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """The observations as standardised rows. Of a large one, some random entries."""
-    preprocessor, found, kept = Preprocessor(steps.task, False), [], None
-    for block in steps.blocks(rows):
-        parts = tf.nest.flatten(preprocessor.apply(steps.fields(block)))
-        flat = np.concatenate([np.reshape(x, (len(block), -1)) for x in parts], axis=1)
-        kept = random.permutation(flat.shape[1])[:_COLUMNS] if kept is None else kept
-        found.append(flat[:, kept])
-    places = np.concatenate(found, dtype=np.float64)
-    return np.asarray((places - places.mean(axis=0)) / (places.std(axis=0) + 1e-8), np.float32)
+    """What varies in the observations, as standardised rows. Of many elements, a random few."""
+    ages = range(steps.task.frame_stack)
+
+    def blocks() -> Iterator[np.ndarray]:
+        for block in steps.blocks(rows):
+            parts = (
+                _flat(field, steps.unrounded(field, steps.earlier(block, age)))
+                for field in steps.task.inputs
+                for age in ages
+            )
+            yield np.concatenate(list(parts), axis=1, dtype=np.float64)
+
+    mean, deviation = mean_and_deviation(blocks)
+    kept = random.permutation(np.flatnonzero(deviation))[:_COLUMNS]
+    places = [(x[:, kept] - mean[kept]) / deviation[kept] for x in blocks()]
+    return np.concatenate(places, dtype=np.float32)
 
 
 def unsupported_share(steps: Transitions, logged: np.ndarray, wanted: np.ndarray) -> float:
