@@ -24,6 +24,12 @@ def hard():
     return Maze()
 
 
+def pole(gravity):
+    env = gymnasium.make("CartPole-v1")
+    env.unwrapped.gravity = gravity
+    return env
+
+
 def thunk_for(level):
     def thunk():
         return Maze(level)
@@ -52,6 +58,9 @@ def has_replay(agent):
         ("FrozenLake-v1", gymnasium.make("FrozenLake-v1", is_slippery=False), False),
         (Maze, Counter, False),
         (easy, hard, False),
+        (Maze, hard, False),
+        ("CartPole-v1", functools.partial(pole, 20), False),
+        ("CartPole-v1", functools.partial(pole, 9.8), True),
         (Maze(), Maze(level=2), False),
         (Maze, functools.partial(Maze, level=2), False),
         (thunk_for(1), thunk_for(2), False),
@@ -59,7 +68,7 @@ def has_replay(agent):
         ("CartPole-v1", "tf/CartPole-v1", True),
         ("CartPole-v1", gymnasium.make("CartPole-v1", render_mode="rgb_array"), True),
         ("tf/CartPole-v1", lambda: gymnasium.make("CartPole-v1"), True),
-        (easy, Maze(port=8000), True),
+        (Maze, Maze(port=8000), True),
         (Maze, SyncVectorEnv([Maze]), True),
     ],
 )

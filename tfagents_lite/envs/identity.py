@@ -38,7 +38,10 @@ class Identity(NamedTuple):
     """For each constructor argument, digests of the values that it is known to have had."""
 
     def differs(self, other: "Identity", by_arguments: bool = True) -> bool:
-        """Whether a part that both know is not the same."""
+        """Whether they come from different functions, or a part that both know is not the same."""
+        # Without a spec, what a function does to its env may not show.
+        if self.function != other.function and not (self.spec_id and other.spec_id):
+            return True
         if any(a and b and a != b for a, b in zip(self[:3], other[:3], strict=True)):
             return True
         shared = self.arguments.keys() & other.arguments.keys() if by_arguments else ()
@@ -99,6 +102,9 @@ def _arguments(found: Sequence[Any]) -> dict[str, list[str]]:
                 for name, parameter in inspect.signature(constructor).parameters.items():
                     unknown = None if spec is None else parameter.default
                     values[name] = held.get(name, held.get(f"_{name}", unknown))
+        if type(layer).__module__.startswith("gymnasium.envs."):
+            # Their physical constants, such as gravity, are changed by assigning to them.
+            values |= {k: x for k, x in held.items() if type(x) in (int, float) and k[0] != "_"}
         given = {k: x for k, x in getattr(spec, "kwargs", {}).items() if k not in held}
         arguments |= _digests(type(layer).__name__, values | given)
     return arguments
