@@ -26,6 +26,7 @@ _PASSIVE = {
 _INCIDENTAL = re.compile(
     r"(^|_)(render|seed|port|host|verbose|debug|log|gui|headless|device|rank|worker|id)(_|$)"
 )
+_LONGEST = 256
 
 
 class Identity(NamedTuple):
@@ -61,8 +62,8 @@ class Identity(NamedTuple):
 def _digest(value: Any) -> str | None:
     """None unless the value is small, plain, and no path or address, which may just have moved."""
     if isinstance(value, np.ndarray | np.generic):
-        return _digest(value.tolist()) if value.size <= 1000 else None
-    if isinstance(value, list | tuple | dict) and len(value) <= 1000:
+        return _digest(value.tolist()) if value.size <= _LONGEST else None
+    if isinstance(value, list | tuple | dict) and len(value) <= _LONGEST:
         items = sorted(value.items(), key=repr) if isinstance(value, dict) else value
         parts = list(map(_digest, items))
         text = None if None in parts else repr(parts)
@@ -87,8 +88,8 @@ def _task_layers(env: Any) -> list[Any]:
 
 
 def _digests(owner: str, values: Mapping[str, Any]) -> dict[str, list[str]]:
-    kept = {k: x for k, x in values.items() if not (_INCIDENTAL.search(k) or is_secret(k, x))}
-    return {f"{owner}.{k}": [digest] for k, x in kept.items() if (digest := _digest(x))}
+    digests = {k: _digest(x) for k, x in values.items() if not _INCIDENTAL.search(k)}
+    return {f"{owner}.{k}": [x] for k, x in digests.items() if x and not is_secret(k, values[k])}
 
 
 def _arguments(found: Sequence[Any]) -> dict[str, list[str]]:

@@ -57,7 +57,8 @@ def is_secret(name: Any, value: Any) -> bool:
         if type(value) is int and _words(name).endswith(("password", "passcode", "api_key")):
             return True
     if isinstance(value, _SEQUENCES):
-        return any(without_secrets(item) is not item for item in value)
+        items = (item for item in value if not isinstance(item, int | float))
+        return any(without_secrets(item) is not item for item in items)
     if isinstance(value, bytes | os.PathLike):
         value = os.fsdecode(value) if isinstance(value, os.PathLike) else value.decode("latin-1")
     return isinstance(value, str) and bool(
