@@ -8,6 +8,7 @@ import secrets
 import shutil
 import signal
 import site
+import subprocess
 import sys
 import tempfile
 import threading
@@ -15,6 +16,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+from tfagents_lite.distributed import reaper
 from tfagents_lite.errors import WorkerError, import_extra
 
 # Python finds the home folder by the first, or on Windows by the second.
@@ -23,6 +27,7 @@ _REAL_HOME = "TFAGENTS_LITE_REAL_HOME"
 
 _users = 0
 _private_home: tempfile.TemporaryDirectory[str] | None = None
+_reaper: subprocess.Popen[bytes] | None = None
 _ours = False
 
 
@@ -81,9 +86,18 @@ def _globals_kept(variables: Mapping[str, str]) -> Iterator[None]:
             signal.signal(signal.SIGTERM, handler)
 
 
+def _agents(others: set[psutil.Process]) -> list[psutil.Process]:
+    """The children of the raylet that this process has started, beside its `others`."""
+    agents = []
+    for child in set(psutil.Process().children()) - others:
+        with contextlib.suppress(psutil.Error):
+            agents += child.children() if child.name().startswith("raylet") else []
+    return agents
+
+
 def connect() -> Any:
     """Returns the `ray` module, connected. Each call needs one of `disconnect`."""
-    global _users, _private_home, _ours
+    global _users, _private_home, _reaper, _ours
     if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
         address = os.environ.get("RAY_ADDRESS") or "local"
         options: dict[str, Any] = {"configure_logging": False, "log_to_driver": False}
@@ -93,11 +107,14 @@ def connect() -> Any:
             atexit.register(_private_home.cleanup)
             variables = private_environment(Path(_private_home.name))
             options |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+        others = set(psutil.Process().children())
         with _globals_kept(variables):
             try:
                 import_extra("ray", "Training on workers", "ray").init(address, **options)
             except ConnectionError as error:
                 raise WorkerError(f"Cannot reach the Ray cluster at {address}: {error}") from error
+        if address == "local" and _private_home is not None:
+            _reaper = reaper.start(_agents(others), _private_home.name)
         _ours = True
     _users += 1
     return sys.modules["ray"]
@@ -105,7 +122,7 @@ def connect() -> Any:
 
 def disconnect() -> None:
     """The last user ends a connection that was made here, and with it a private cluster."""
-    global _users, _ours
+    global _users, _reaper, _ours
     _users -= 1
     if _ours and not _users:
         _ours = False
@@ -113,6 +130,11 @@ def disconnect() -> None:
             sys.modules["ray"].shutdown()
         if _private_home is not None:
             _private_home.cleanup()
+        if _reaper is not None:
+            # A forked child may hold the pipe open, and there is nothing left to wait for.
+            with _reaper:
+                _reaper.kill()
+            _reaper = None
 
 
 def is_private() -> bool:
