@@ -1,9 +1,12 @@
 """Datasets as the command line names them: an `.npz` file, or a Minari id."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import tfagents_lite as tfl
+from tfagents_lite.datasets import minari
 from tfagents_lite.errors import SettingsError, StorageError
 from tfagents_lite.files import atomic_write, storage_errors
 
@@ -27,16 +30,18 @@ def lasting_name(name: str) -> str:
     return str(Path(name).expanduser().resolve()) if _is_file(name) else name
 
 
-def read(name: str) -> "tfl.Dataset":
+def read(name: str, observation_keys: Sequence[Any] | None) -> "tfl.Dataset":
     return (
         tfl.Dataset.load(Path(name).expanduser())
         if _is_file(name)
-        else tfl.Dataset.from_minari(name)
+        else tfl.Dataset.from_minari(name, observation_keys=observation_keys)
     )
 
 
 def require_free(name: str) -> None:
-    if _is_file(name) and Path(name).expanduser().exists():
+    if not _is_file(name):
+        minari.require_free(name)
+    elif Path(name).expanduser().exists():
         raise StorageError(f"{name} exists, and record never overwrites. Choose another --out.")
 
 

@@ -130,7 +130,7 @@ def _continue(
         new.append(Change(step, "replay", "kept", "dropped"))
     dataset = None
     if plan.data and runs.steps_left(plan, agent):
-        dataset = data.read(plan.data)
+        dataset = runs.dataset_of(plan)
         if data.has_changed(run, plan.data, agent.acting_on(dataset)[0].fingerprint):
             if "data" not in given:
                 raise DataError(

@@ -91,9 +91,11 @@ def open_env(plan: Plan) -> tuple[Any, EnvMaker]:
     return env, EnvMaker(env, settings.env_kwargs, Recipe.of(settings))
 
 
-def _dataset(plan: Plan, known: Any = None) -> Any:
+def dataset_of(plan: Plan, known: Any = None) -> Any:
     """The plan's data, if it has any. It is read unless already `known`."""
-    return data.read(plan.data) if plan.data and known is None else known
+    if known is not None or not plan.data:
+        return known
+    return data.read(plan.data, check_settings(plan).observation_keys)
 
 
 def prepare(plan: Plan, dataset: Any = None) -> Any:
@@ -104,7 +106,7 @@ def prepare(plan: Plan, dataset: Any = None) -> Any:
         with contextlib.closing(maker):
             task = maker.task(1)
     else:
-        task = _dataset(plan, dataset).task()
+        task = dataset_of(plan, dataset).task()
     settings, images = check_settings(plan), any(field.image_axes for field in task.inputs)
     set_threads(threads_for(settings.hidden_units, settings.rows_per_update(), images))
     if settings.device is None:
@@ -116,7 +118,7 @@ def new_agent(plan: Plan, dataset: Any = None) -> Any:
     env, kind = prepare(plan, dataset), getattr(tfl, plan.agent)
     if env is not None:
         return kind(env, seed=plan.seed, **plan.settings)
-    task = _dataset(plan, dataset).task()
+    task = dataset_of(plan, dataset).task()
     spaces = {"observation_space": task.env_space, "action_space": task.actions.space}
     return kind(seed=plan.seed, masked=task.masked, **spaces, **plan.settings)
 
@@ -170,7 +172,7 @@ def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
     """Returns the exit status."""
     if out is not None:
         _require_unused(out)
-    dataset = _dataset(plan)
+    dataset = dataset_of(plan)
     with new_agent(plan, dataset) as agent:
         require_scorable(plan, agent)
         if plan.data:
@@ -223,7 +225,7 @@ def carry_out(
 ) -> int:
     """Train for the steps that are left, if any, then score and export. Returns the exit status."""
     signals, steps = Signals(agent), steps_left(plan, agent)
-    dataset = _dataset(plan, dataset)
+    dataset = dataset_of(plan, dataset)
     scoring: dict[str, Any] = {"deterministic": not plan.sample, "monitor": plan.best_by}
 
     def begin() -> None:

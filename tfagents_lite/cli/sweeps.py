@@ -86,7 +86,7 @@ def sweep(plan: Plan, seeds_text: str, grid_arguments: Sequence[str], out: Path 
     if len(cells) * len(seeds) > _MOST_RUNS:
         raise SettingsError(f"A sweep can have at most {_MOST_RUNS:,} runs.")
     with contextlib.closing(runs.open_env(plan)[1]) as maker:
-        logged = Transitions(data.read(plan.data), maker.task(1)) if plan.data else None
+        logged = Transitions(runs.dataset_of(plan), maker.task(1)) if plan.data else None
     labels = {name: _labels(name, texts, plan.env) for name, texts in grid.items()}
     for cell in cells:
         runs.check_settings(varied(plan, cell))
