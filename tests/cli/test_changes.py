@@ -13,6 +13,7 @@ import pytest
 import tfagents_lite as tfl
 from tests.helpers.agents import replayed, same_weights
 from tests.helpers.commands import SMALL, run
+from tests.helpers.envs import Counter
 from tfagents_lite.cli import runs
 from tfagents_lite.cli.progress_file import read_history
 
@@ -183,7 +184,6 @@ def test_changes_are_recorded_once_wherever_a_kill_falls(finished, no_export, mo
     assert (tfl.load("r").steps, tfl.load("r").settings.gamma) == (120, 0.5)
 
 
-@pytest.mark.filterwarnings("ignore:The saved episodes")  # No reward ever repeats.
 def test_an_export_of_the_old_policy_is_said_to_be_one(no_export, capsys):
     Path("fading.py").write_text(
         "from tests.helpers.envs import Counter\nimport time\n"
@@ -194,16 +194,29 @@ def test_an_export_of_the_old_policy_is_said_to_be_one(no_export, capsys):
     assert "still the old policy" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("flag", "rewards"), [("--replay", {2, 10}), ("--no-replay", {2})])
+@pytest.mark.parametrize(("flag", "rewards"), [(["--replay"], {2, 10}), ([], {2})])
 def test_another_env_is_fine_tuned_on_with_or_without_the_replay(no_export, flag, rewards):
     Path("pays.py").write_text(PAYS)
     run("train", "dqn", "pays.py:much", "--steps=60", "--out=r", "--set=n_step=1", *QUICK)
-    assert run("resume", "r", "--env=pays.py:little", "--steps=120", flag) == 0
+    assert run("resume", "r", "--env=pays.py:little", "--steps=120", *flag) == 0
     agent = tfl.load("r")
     assert set(np.ravel(replayed(agent).reward)) == rewards
     assert agent.best.mean_return == 6
     assert tomllib.loads(RECORD.read_text())["env"] == "pays.py:little"
     assert [row[0] for row in changes() if row[1] == "env"] == ["60"]
+    assert (("60", "replay", "kept", "dropped") in changes()) == (not flag)
+
+
+def test_a_value_set_on_the_envs_of_a_runs_checkpoint_holds_for_the_commands(no_export, capsys):
+    env = "tests.helpers.envs:Counter"
+    run("train", "dqn", env, "--steps=30", "--out=r", *QUICK)
+    with tfl.load("r", Counter) as agent:
+        agent.envs.set_attr("length", 7)
+        agent.save(next(Path("r/checkpoints").glob("*30.tfl")))
+    assert run("resume", "r", f"--env={env}", "--steps=90") == 0
+    assert read_history(Path("r")).history["train/return"][-1] == 7
+    assert run("evaluate", "r/checkpoints", env, "--episodes=1") == 0
+    assert "Mean return 7.00" in capsys.readouterr().out
 
 
 def test_dropping_the_replay_alone_is_no_change_of_env(finished, no_export):

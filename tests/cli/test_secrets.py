@@ -18,7 +18,7 @@ ENV = """
 import gymnasium
 from tests.helpers.envs import Counter
 
-def shop(api_key, db, branch):
+def shop(api_key, db, branch=None):
     assert (api_key, db) == ("hunter" + "2", {"port": 5, "password": "hunter" + "3"})
     def trouble(env):
         if branch == "closed":
@@ -90,6 +90,16 @@ def test_a_sweep_hands_secrets_to_its_runs_and_numbers_a_users_text(capsys):
     assert (files_with("hunter"), files_with("timbuktu")) == (set(), {".toml", ".tfl"})
     with pytest.raises(tfl.Error, match="holds a secret"):
         run(*command, "--grid=env_kwargs.branch=sql://me:hunter5@host/db,other")
+
+
+@pytest.mark.slow
+def test_arguments_can_be_dropped_from_beside_a_secret(monkeypatch):
+    monkeypatch.setattr(tfl.Agent, "export", lambda self, base: base)
+    Path("mine.py").write_text("from tests.helpers.envs import *\nshop = lambda **_: Counter()")
+    assert run("train", *OWN[:-2], "--set=env_kwargs.size=3") == 0
+    only = '--set=env_kwargs={api_key="hunter2"}'
+    assert run("resume", "out", "--env=mine.py:shop", "--steps=200", only) == 0
+    assert list(tfl.load("out").settings.env_kwargs) == ["api_key"]
 
 
 def test_a_search_keeps_a_secret_out_of_its_journal_even_when_the_env_tells_it(capsys):

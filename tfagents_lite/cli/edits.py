@@ -12,6 +12,7 @@ from tfagents_lite.checkpoints.manifest import Manifest
 from tfagents_lite.checkpoints.plain import for_people, to_json
 from tfagents_lite.checkpoints.settings import decode_settings, readable
 from tfagents_lite.cli import runs
+from tfagents_lite.cli.assignments import TABLES
 from tfagents_lite.cli.hiding import storable
 from tfagents_lite.cli.plan import RUN_KEYS, Plan
 from tfagents_lite.envs.maker import canonical_id
@@ -74,6 +75,10 @@ def _build(
     if replay is not None and isinstance(env, str) and canonical_id(env) == manifest.env_id:
         env = None  # Beside `replay`, any env would count as a new one.
     agent = tfl.load(run, env, replay=replay, **edits)
+    wanted = {name: edits[name] for name in TABLES if edits.get(name)}
+    if any(getattr(agent.settings, name).keys() != table.keys() for name, table in wanted.items()):
+        # `load` adds a table of secrets alone to the stored one, but here the rest was deleted.
+        agent.configure(replay=replay, **wanted)
     return agent, len(manifest.setting_changes)
 
 

@@ -170,7 +170,9 @@ def resume(
     ] = None,
     steps: Steps = None,
     sets: Sets = None,
-    replay: Annotated[bool | None, Option(help="Whether the stored replay comes along.")] = None,
+    replay: Annotated[
+        bool | None, Option(help="Keep the stored replay. By default another env drops it.")
+    ] = None,
     wrappers: Wrappers = None,
     data: Annotated[
         str | None, Option(metavar="FILE.npz|ID", help="Go on with other or changed data.")

@@ -22,6 +22,8 @@ from tfagents_lite.files import lock_folder, storage_errors
 _HOW = {"workers", "worker_timeout", "subprocess", "device", "jit_compile", "run_eagerly"}
 # These decide when a run ends and how its result is scored.
 _ENDING = {"steps", "stop_at", "eval_episodes"}
+# A change of these drops the replay, unless `--replay` is given.
+_TASK = {"env", "env_kwargs", "reset_options", "wrappers"}
 # The changes that a checkpoint does not know of. It knows an env only by its id or class.
 _OWN = [*(name for name in RUN_KEYS if name not in ("agent", "seed")), "replay"]
 
@@ -126,8 +128,10 @@ def _continue(
     verbose: Any,
 ) -> int:
     new, step = _new_changes(before, plan, agent, known), agent.timeline_step
-    if replay is False and known is not None and "replay_capacity" in plan.settings:
-        new.append(Change(step, "replay", "kept", "dropped"))
+    if known is not None and "replay_capacity" in plan.settings:
+        other_env = agent.steps and any(change.setting in _TASK for change in new)
+        if replay is False or (other_env and not len(agent.experience.buffer)):
+            new.append(Change(step, "replay", "kept", "dropped"))
     dataset = None
     if plan.data and runs.steps_left(plan, agent):
         dataset = runs.dataset_of(plan)
@@ -175,6 +179,10 @@ def _continue(
         print(f"{run} is complete at step {step:,}. To train on, give a larger --steps.")
         return 0
     if known is None:
+        # TensorBoard would show the abandoned start as a second run.
+        with storage_errors(run):
+            for events in run.glob("events.out.tfevents.*.tfagents_lite*"):
+                events.unlink()
         print(f"{run} has no checkpoint yet, so it starts again from step 0.")
     elif runs.steps_left(plan, agent):
         print(f"Resuming {run} at step {step:,} of {plan.steps:,}.")

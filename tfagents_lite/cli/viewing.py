@@ -10,17 +10,22 @@ from typing import Any
 
 import tfagents_lite as tfl
 from tfagents_lite.cli import data
+from tfagents_lite.cli.changes_file import read_changes
+from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.envs import resolve_env, resolve_wrappers
-from tfagents_lite.cli.hiding import showable
+from tfagents_lite.cli.hiding import filled_table, showable
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.process import has_display
 from tfagents_lite.cli.progress_file import read_history
-from tfagents_lite.cli.runs import SETTINGS, read_plan
+from tfagents_lite.cli.runs import APPLIED, SETTINGS, read_plan
+from tfagents_lite.envs.maker import is_same_task
+from tfagents_lite.envs.unsaved import gaps, only_fills_gaps
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.reporting.history import History
 from tfagents_lite.reporting.plotting import plot
 from tfagents_lite.reporting.progress import score_text
 from tfagents_lite.running import recording
+from tfagents_lite.serving.extras import env_kwargs_in, recipe_in
 from tfagents_lite.values import whole_number
 
 
@@ -43,8 +48,30 @@ def where(env: str, given: Mapping[str, Any], wrappers: Sequence[str] | None) ->
     }
 
 
+def _with_run_text(source: str, policy: Any, place: Mapping[str, Any]) -> dict[str, Any]:
+    """`place`, with the env's text that an export leaves out and the run around it has."""
+    card, path = getattr(policy, "card", {}), Path(source)
+    run = next((x for x in (path, *path.parents[:2]) if (x / APPLIED).is_file()), None)
+    if run is None or not card or not is_same_task(place["env"], card.get("env_maker")):
+        return dict(place)
+    recorded, filled = Config(run / APPLIED).values, dict(place)
+    changed = {x.setting for x in read_changes(run) if x.step >= card["steps"]}
+    for name, argument, trained in (
+        ("env_kwargs", "env_kwargs", env_kwargs_in(card)),
+        ("reset_options", "options", recipe_in(card).reset_options or {}),
+    ):
+        if gaps(trained) and name not in changed and isinstance(recorded.get(name), dict):
+            given = place[argument] or {}
+            if name == "env_kwargs" or not given or only_fills_gaps(trained, given):
+                filled[argument] = filled_table(given, recorded[name])
+    return filled
+
+
 def evaluate(source: str, place: Mapping[str, Any], *arguments: Any) -> None:
-    with _open(source) as policy, policy.evaluator(**place) as evaluator:
+    with (
+        _open(source) as policy,
+        policy.evaluator(**_with_run_text(source, policy, place)) as evaluator,
+    ):
         score = evaluator.run(*arguments)
     figures = (score.mean_return, score.std_return, score.returns.min(), score.returns.max())
     mean, deviation, lowest, highest = map(score_text, figures)
@@ -77,7 +104,9 @@ def play(
         recording.require_video_name(out)
     with (
         _open(source) as policy,
-        contextlib.closing(policy.recorder(**place, mode=mode)) as recorder,
+        contextlib.closing(
+            policy.recorder(**_with_run_text(source, policy, place), mode=mode)
+        ) as recorder,
     ):
         frames = recorder.frames(episodes, seed, max_steps, deterministic)
         if out is None:
@@ -92,7 +121,7 @@ def record(source: str, place: Mapping[str, Any], out: str, **options: Any) -> N
     data.require_free(out)
     if source.strip().lower() != "random":
         with _open(source) as policy:
-            dataset = policy.record(**place, **options)
+            dataset = policy.record(**_with_run_text(source, policy, place), **options)
     elif place["options"] or place["wrappers"] or not options.pop("deterministic"):
         raise SettingsError("Random actions take no reset_options, --wrapper or --sample.")
     else:
