@@ -10,6 +10,7 @@ from typing import Any
 
 import tfagents_lite as tfl
 from tfagents_lite.cli import data
+from tfagents_lite.cli.assignments import TABLES
 from tfagents_lite.cli.changes_file import read_changes
 from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.envs import resolve_env, resolve_wrappers
@@ -139,7 +140,10 @@ def export(run: Path, base: Path, kind: Any, keep: Any, last: bool) -> None:
 
 def _compared(plan: Plan) -> dict[str, Any]:
     run = {name: getattr(plan, name) for name in ("agent", "env", "data", "imitate", "sample")}
-    return run | plan.settings
+    settings = dict(plan.settings)
+    for name in (name for name in TABLES if isinstance(settings.get(name), dict)):
+        settings |= {f"{name}.{key}": value for key, value in settings.pop(name).items()}
+    return run | settings
 
 
 def plot_runs(runs: Sequence[Path], out: Path | None) -> None:
