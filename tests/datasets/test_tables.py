@@ -112,8 +112,10 @@ def test_a_masked_value_is_refused_by_row(name, dress):
 def test_a_masked_array_is_read_if_nothing_is_masked_and_acted_on_only_then():
     log = named(rewards=np.ma.masked_equal(walk()["rewards"], -9999))
     assert log.rewards.tolist() == ROWS.tolist()
-    with pytest.raises(tfl.Error, match="observation has masked values"):
-        log.task().read(np.ma.masked_equal([[0, -9999]], -9999), None, batched=True)
+    hidden = np.ma.masked_equal([[0, -9999]], -9999)
+    for batch in (hidden, list(hidden)):
+        with pytest.raises(tfl.Error, match="observation has masked values"):
+            log.task().read(batch, None, batched=True)
 
 
 @pytest.mark.parametrize(

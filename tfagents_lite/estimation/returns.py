@@ -185,7 +185,7 @@ def estimate_return(
     with FittedQ(seed=seed, **task, **settings) as estimator:
         history = estimator.fit_offline(log, updates, callbacks, verbose)
         estimate = Estimate(first_value(estimator, estimator.acting_on(log)[0], firsts))
-    logged = [] if dataset.order.problem else dataset.returns(gamma, limit)
-    estimate.logged_return = float(np.mean(logged)) if len(logged) else math.nan
+    logged = np.empty(0) if dataset.order.problem else dataset.returns(gamma, limit)
+    estimate.logged_return = float(logged.mean()) if len(logged) else math.nan
     estimate.unsupported, estimate.max_steps, estimate.history = unsupported, limit, history
     return estimate

@@ -123,8 +123,8 @@ class Task:
 
     def unrounded(self) -> "Task":
         """A new agent's task: each Box keeps the digits that it declares, and must not get more."""
-        boxes = [field for field in self.inputs if field.plain]
-        task = self.widened([f.name for f in boxes if not np.can_cast(f.space.dtype, np.float32)])
+        dtypes = {field.name: np.dtype(field.space.dtype) for field in self.inputs if field.plain}
+        task = self.widened([name for name, x in dtypes.items() if not np.can_cast(x, np.float32)])
         for field in task.inputs:
             if field.plain and field.dtype == np.float32:
                 field.watch = RoundingWatch(field.frame_shape, field.label)
@@ -235,7 +235,8 @@ class Task:
             return [field.find(row) for row in observation] if rows else field.find(observation)
 
         def convert(field: Field, value: Any) -> np.ndarray:
-            if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+            parts = value if batched and isinstance(value, list) else [value]
+            if any(isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x) for x in parts):
                 raise SpaceError(f"{field.label} has masked values")
             if names := self.column_names.get(field.label):
                 value = tables.in_order(value, names, batched)
