@@ -1,14 +1,12 @@
 """Writes that either happen whole or leave what was there."""
 
 import contextlib
-import csv
-import io
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import filelock
 
@@ -62,13 +60,6 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
-
-
-def write_table(path: Path, rows: Iterable[Sequence[Any]]) -> None:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    with atomic_write(path) as file:
-        file.write(text.getvalue().encode(errors="backslashreplace"))
 
 
 @contextlib.contextmanager

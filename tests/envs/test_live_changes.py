@@ -38,13 +38,14 @@ def test_plain_values_are_set_again_after_load(make):
     assert loaded.envs.get_attr("table")[0]["a"].tolist() == [0, 1]
 
 
-def test_evaluation_and_recording_get_the_values_unless_given_an_env():
+def test_evaluation_and_recording_get_the_values_unless_given_another_env():
     agent = small("A2C", Paying)
     agent.envs.set_attr("pay", [2.0, 3.0])
     assert agent.evaluate(episodes=2).returns.tolist() == [8, 12]
     assert tfl.load(agent.save("a.tfl"), Paying).evaluate(episodes=1).mean_return == 8
     assert set(agent.record(1).rewards) == {2}
-    assert agent.evaluate(Paying, 1).mean_return == 4
+    assert agent.evaluate(Paying, 1).mean_return == 8
+    assert agent.evaluate(Paying(), 1).mean_return == 4
 
 
 def test_the_evaluate_callback_follows_a_curriculum():

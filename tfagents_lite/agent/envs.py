@@ -279,8 +279,6 @@ class AgentEnvs:
         if self.maker.tensor_env is not None and self.changes.done:
             self.maker.pool(1)  # Raises, since a TensorFlow env takes no values.
 
-    warn_of_lost_changes = require_trainable
-
     def hand_over(self, successor: Self) -> None:
         """Close what `successor` does not share."""
         if self._batch is not None and self._batch is not successor._batch:
@@ -291,20 +289,22 @@ class AgentEnvs:
     def separate(self, env: Any, extra: Mapping[str, Any], **shaping: Any) -> EnvMaker:
         """`env`, or else a new copy of the agent's own; never one that training steps.
 
-        A copy gets the values that `agent.envs` has set.
+        The env that was trained on gets training's arguments, and what `agent.envs` has set.
         """
         mine = None if self._maker is None else self._maker.given
         kwargs, recipe = self.settings.env_kwargs, Recipe.of(self.settings)
-        changes = self.changes.for_new_envs() if env is None else EnvChanges()
+        trained_on = env is None or env is mine or is_same_task(env, self.name)
+        changes = self.changes.for_new_envs() if trained_on else EnvChanges()
         changes.require_all(
-            "new copies of the env would lack that", "Pass the env to play in as env"
+            "new copies of the env would lack that",
+            "Pass the env to play in as an object, or as another function that makes it",
         )
         if env is None:
             drawn = self.id and "render_mode" in extra  # A twin is drawn by its original.
             env = self.id.removeprefix("tf/") if self.id and drawn else self.id or mine
             if env is None:
                 raise UsageError("This agent has no env of its own, so pass env.")
-        elif env is not mine and not is_same_task(env, self.name):
+        elif not trained_on:
             kwargs, recipe = {}, dataclasses.replace(recipe, reset_options=None)
         if env is mine and self._maker is not None and not self._maker.copyable:
             # Playing in the user's own object would change the training.

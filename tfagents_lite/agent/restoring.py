@@ -104,7 +104,7 @@ def _restore_attributes(parts: Parts, manifest: Manifest, stored: Stored, reques
     names = stored.changed & type(settings).model_fields.keys()
     own = any(not settings.is_built_in(name) for name in names)
     reshaped = own or any(settings.declared_kind(name) == Kind.CONVERTED for name in names)
-    attributes.restore(stored, may_differ=reshaped)
+    attributes.restore(stored, may_differ=reshaped, first_release=not manifest.trainable)
     new_rate = own or bool({*request.settings, *names} & {*settings.rate_settings})
     for key, optimizer in attributes.of_type(keras.Optimizer).items():
         if (theirs := stored.under(f"state/{key}")) or not reshaped:
