@@ -239,8 +239,8 @@ class Recurrent(keras.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Recurrent":
-        parts = keras.saving.deserialize_keras_object(config["parts"])
-        return cls(*parts, core_size=config.get("core_size"), name=config["name"])
+        parts = [*keras.saving.deserialize_keras_object(config["parts"]), config.get("core_size")]
+        return cls(*parts, name=config["name"])
 
     def build_from_config(self, config: Any) -> None:
         """The parts are built from their own configs."""
