@@ -132,7 +132,7 @@ class Evaluate(Periodic):
 
     def has_scored_best(self) -> bool:
         """Whether `agent.best` has its score from this callback, under the present settings."""
-        if any([self._new_changes(), self._envs_changed() and self.env is None]):
+        if any([self._new_changes(), self._envs_changed()]):
             self._open()
         return self._scored is not None and self._scored is self.model.best
 
