@@ -119,7 +119,7 @@ class Attributes:
         renamed = {key.replace("own.", "", 1): key for key in missing}
         return {renamed.get(key, key): value for key, value in state.items()}
 
-    def restore(self, stored: Stored, may_differ: bool, first_release: bool = True) -> None:
+    def restore(self, stored: Stored, may_differ: bool, first_release: bool) -> None:
         """Restore all but the optimizers. With `may_differ`, attributes may have come or gone.
 
         The `first_release` did not save what modules, metrics and generators hold.
