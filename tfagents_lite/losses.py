@@ -6,18 +6,35 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfagents_lite.networks.models import layers_in
 from tfagents_lite.schedules import value_at
 
-__all__ = ["actor_critic", "critics", "deterministic_actor", "least_q"]
+__all__ = ["actor_critic", "critics", "deterministic_actor", "in_training", "least_q"]
 
 Logs = dict[str, tf.Tensor]
+
+
+def in_training(model: keras.Layer, inputs: Any) -> tf.Tensor:
+    """The output of a value network in training mode, without batch-norm's noise.
+
+    A batch's statistics shift all its values by more than actions differ, and targets are made
+    without them. So the result has inference's value and training's gradient, as in batch
+    renormalisation (Ioffe, 2017).
+    """
+    output = model(inputs, training=True)
+    norms = [x for x in layers_in(model) if isinstance(x, keras.layers.BatchNormalization)]
+    if all(x.renorm or not x.trainable for x in norms):
+        return output
+    return output + tf.stop_gradient(model(inputs, training=False) - output)
 
 
 def least_q(
     critics: Sequence[keras.Layer], features: tf.Tensor, action: tf.Tensor, training: bool = False
 ) -> tf.Tensor:
     """The lowest of the critics' `[batch]` values of `action`."""
-    values = [tf.cast(x([features, action], training=training), tf.float32)[:, 0] for x in critics]
+    inputs = [features, action]
+    outputs = [in_training(x, inputs) if training else x(inputs, training=False) for x in critics]
+    values = [tf.cast(output, tf.float32)[:, 0] for output in outputs]
     least = values[0]
     for value in values[1:]:
         least = tf.minimum(least, value)
@@ -29,7 +46,7 @@ def critics(
 ) -> tuple[tf.Tensor, Logs, tf.Tensor]:
     """The summed squared errors of Q-critics on a batch from replay, the logs, and the features."""
     target = batch.reward + batch.discount * next_value
-    features = encoder(batch.observation, training=True)
+    features = in_training(encoder, batch.observation)
     qs = [least_q([critic], features, batch.action, training=True) for critic in networks]
     loss = tf.add_n([tf.reduce_mean(batch.weight * tf.square(target - q)) for q in qs])
     logs = {"loss/critic": loss, "train/q_value": tf.reduce_mean(qs[0]), "td_error": target - qs[0]}
