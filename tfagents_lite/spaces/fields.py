@@ -10,7 +10,7 @@ from tfagents_lite.errors import SpaceError
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.description import categories
 from tfagents_lite.spaces.paths import Path, follow, label
-from tfagents_lite.spaces.precision import PrecisionWatch
+from tfagents_lite.spaces.precision import RoundingWatch
 
 MASK = "action_mask"
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -42,7 +42,7 @@ class Field:
             and (space.low == 0).all()
             and (space.high == 255).all()
         )
-        self.watch: PrecisionWatch | None = None
+        self.watch: RoundingWatch | None = None
         if self.size == 0:
             raise SpaceError(f"{self.label} is empty: {space}.")
         if (
