@@ -40,6 +40,16 @@ class Imitation:
                     variable.assign(value)
         self._optimizers.renew(self._held)
 
+    def refuse_spent_schedule(self) -> None:
+        learner = self._learner
+        step = learner.algorithm.timeline_step
+        if self._own_schedule:  # It counts this optimizer's updates.
+            with learner.placement.scope():
+                self.prepare()
+            self._optimizers.refuse_spent_schedules(step)
+        else:
+            learner.optimizers.refuse_spent_schedules(step, only=learner.algorithm.optimizer)
+
     def update(self, buffer: Buffer, units: logs.Units) -> None:
         learner, optimizer = self._learner, self._held["optimizer"]
         key = stream_key(learner.seed, "imitate", learner.offline_updates)

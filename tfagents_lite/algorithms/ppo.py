@@ -1,13 +1,13 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
-import warnings
 from typing import ClassVar
 
+import keras
 import tensorflow as tf
 
 from tfagents_lite import losses, networks
 from tfagents_lite.algorithms.a2c import A2C
-from tfagents_lite.errors import UsageError
+from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.experience import Advantages, RolloutBatch
 from tfagents_lite.schedules import value_at
 from tfagents_lite.settings import Count, Fixed, Flag, Free, Positive, Rate, Scheduled
@@ -45,14 +45,9 @@ class PPO(A2C):
             until=None if settings.target_kl is None else self._has_strayed,
             afterwards=self._move_statistics,
         )
-        if any("Dropout" in type(layer).__name__ for layer in networks.layers_in(self.policy)):
-            warnings.warn(
-                "PPO compares each action's probability with the acting policy's, so dropout "
-                "stays off in its encoder and actor. Use a regularizer there instead.",
-                stacklevel=2,
-            )
 
     def train_step(self, batch: RolloutBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
+        _refuse_random_layers(self.policy)
         limit = value_at(self.settings.clip_range, self.step_count)
 
         def loss_function() -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
@@ -83,3 +78,18 @@ class PPO(A2C):
         """Batch-norm's statistics stand still in the updates, and move once after them."""
         if any(x.trainable and x.non_trainable_weights for x in (self.encoder, self.actor)):
             self.actor(self.encoder(batch.observation, training=True), training=True)
+
+
+def _refuse_random_layers(policy: keras.Layer) -> None:
+    """Not in `build`, so that a stored agent with one still loads, and any can imitate."""
+    for layer in networks.layers_in(policy):
+        kind = type(layer).__name__
+        amounts = ["dropout", "recurrent_dropout"] if hasattr(layer, "reset_dropout_mask") else []
+        amounts += ["rate", "stddev"] if "Dropout" in kind or kind == "GaussianNoise" else []
+        augments = kind.startswith("Random") and type(layer).__module__.startswith("keras.")
+        if layer.trainable and (augments or any(getattr(layer, x, 0) for x in amounts)):
+            raise SettingsError(
+                f"PPO cannot train with the randomness of {layer.name!r} in its policy, since it "
+                "compares each action's probability with the acting policy's. Take it out, leave "
+                "it off with trainable=False on that layer, or use A2C."
+            )

@@ -139,8 +139,8 @@ class Learner:
 
     def run(self, work: Callable[[], Any]) -> tuple[Any, Totals]:
         """Call `work`, which may make updates. Returns its result and what they logged."""
+        self.optimizers.refuse_assigned_rates()
         self.notice_freezing()
-        self.optimizers.note_rates(warn=True)
         with self.placement.scope():
             try:
                 result = self.runner.run(work)
@@ -150,7 +150,7 @@ class Learner:
                 error = self.python_errors.pop()
                 raise error from error.__cause__
             finally:
-                self.optimizers.note_rates(warn=False)
+                self.optimizers.note_rates()
             totals, failed = self.metrics.drain()
         self.diverged |= failed
         self.require_health("train on")

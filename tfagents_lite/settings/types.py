@@ -90,6 +90,8 @@ def _keys(value: Any) -> tuple[str, ...] | None:
 
 
 def _memory(value: Any) -> Any:
+    if isinstance(value, list | tuple) and value and all(hasattr(x, "state_size") for x in value):
+        return keras.layers.StackedRNNCells(list(value))
     name = value.strip().lower() if isinstance(value, str) else None
     if not (value is None or callable(value) or name in CELLS):
         raise ValueError("expected 'gru', 'lstm' or a Keras RNN cell")
