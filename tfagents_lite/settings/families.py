@@ -122,6 +122,9 @@ class ActorCriticSettings(ReplaySettings):
         scale = vars(self)["input_scale"] if self.is_built_in("input_scale") else None
         if scale not in (None, 1) and self.encoder is not None:
             raise ValueError("input_scale shapes the default encoder, so it cannot go with yours")
+        undone = self.normalization == "batch" and self.actor is None and self.critic is None
+        if scale not in (None, 1) and undone and self.unit_free:
+            raise ValueError("normalization='batch' would undo input_scale, so give only one")
         return self
 
 
