@@ -15,17 +15,17 @@ Logs = dict[str, tf.Tensor]
 
 
 def in_training(model: keras.Layer, inputs: Any) -> tf.Tensor:
-    """The output of a value network in training mode, without batch-norm's noise.
+    """The float32 output of a value network in training mode, without batch-norm's noise.
 
     A batch's statistics shift all its values by more than actions differ, and targets are made
     without them. So the result has inference's value and training's gradient, as in batch
     renormalisation (Ioffe, 2017).
     """
-    output = model(inputs, training=True)
+    output = tf.cast(model(inputs, training=True), tf.float32)
     norms = [x for x in layers_in(model) if isinstance(x, keras.layers.BatchNormalization)]
     if all(x.renorm or not x.trainable for x in norms):
         return output
-    return output + tf.stop_gradient(model(inputs, training=False) - output)
+    return output + tf.stop_gradient(tf.cast(model(inputs, training=False), tf.float32) - output)
 
 
 def least_q(

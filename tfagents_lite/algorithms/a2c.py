@@ -86,7 +86,7 @@ class A2C(Agent):
             features = self.encoder(batch.observation, training=True)
             output = self.actor(features, training=True)
             distribution = self.policy.distribution(output, batch.action_mask)
-            value = tf.cast(self.critic(features, training=True), tf.float32)[:, 0]
+            value = losses.in_training(self.critic, features)[:, 0]
             gain = batch.advantage * distribution.log_prob(batch.action)
             return losses.actor_critic(
                 gain, distribution, value, batch.value_target, self.settings, self.step_count

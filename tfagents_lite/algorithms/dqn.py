@@ -1,12 +1,12 @@
 """Deep Q-learning (Mnih et al., 2013 and 2015), with double and dueling variants."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import keras
 import pydantic
 import tensorflow as tf
 
-from tfagents_lite import heads, networks, ops
+from tfagents_lite import heads, losses, networks, ops
 from tfagents_lite.agent.agent import Agent
 from tfagents_lite.experience import Replay, ReplayBatch
 from tfagents_lite.exploration import EpsilonGreedy
@@ -82,16 +82,13 @@ class DQN(Agent):
         self.experience = Replay()
         self.optimizer = self.make_optimizer([self.encoder, self.q_network])
 
-    def _q(self, observation: Any, training: bool = False) -> tf.Tensor:
-        features = self.encoder(observation, training=training)
-        return tf.cast(self.q_network(features, training=training), tf.float32)
-
     def train_step(self, batch: ReplayBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
         settings = self.settings
         next_features = self.target_encoder(batch.next_observation, training=False)
         next_q = tf.cast(self.target_q_network(next_features, training=False), tf.float32)
         if settings.double and settings.target_network:
-            selector = self._q(batch.next_observation)
+            next_features = self.encoder(batch.next_observation, training=False)
+            selector = tf.cast(self.q_network(next_features, training=False), tf.float32)
             target = ops.double_q_target(
                 batch.reward, batch.discount, next_q, selector, batch.next_action_mask
             )
@@ -99,9 +96,10 @@ class DQN(Agent):
             target = ops.q_target(batch.reward, batch.discount, next_q, batch.next_action_mask)
 
         def loss_function() -> tuple[tf.Tensor, tf.Tensor]:
-            q = ops.select(self._q(batch.observation, training=True), batch.action)
-            losses = ops.huber(target - q) if settings.loss == "huber" else tf.square(target - q)
-            return tf.reduce_mean(batch.weight * losses), q
+            features = losses.in_training(self.encoder, batch.observation)
+            q = ops.select(losses.in_training(self.q_network, features), batch.action)
+            errors = ops.huber(target - q) if settings.loss == "huber" else tf.square(target - q)
+            return tf.reduce_mean(batch.weight * errors), q
 
         loss, q = self.minimize(loss_function, [self.encoder, self.q_network], self.optimizer)
         return {"loss/q": loss, "train/q_value": tf.reduce_mean(q), "td_error": target - q}

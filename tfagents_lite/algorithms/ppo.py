@@ -55,7 +55,7 @@ class PPO(A2C):
             features = self.encoder(batch.observation, training=False)
             output = self.actor(features, training=False)
             distribution = self.policy.distribution(output, batch.action_mask)
-            value = tf.cast(self.critic(features, training=True), tf.float32)[:, 0]
+            value = losses.in_training(self.critic, features)[:, 0]
             log_ratio = distribution.log_prob(batch.action) - batch.log_prob
             ratio = tf.exp(log_ratio)
             clipped = tf.clip_by_value(ratio, 1.0 - limit, 1.0 + limit)
