@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -117,12 +116,6 @@ def _tensor_warnings(maker: EnvMaker, task: Task) -> list[str]:
     return []
 
 
-def warn_of_hazards(task: Task, maker: EnvMaker | None) -> None:
-    """Warn of what would spoil training without an error. An agent calls this once."""
-    if maker is not None and maker.wrapper_warning:
-        warnings.warn(maker.wrapper_warning, stacklevel=2)
-
-
 def _play(stream: EpisodeStream, steps: int) -> tuple[int, dict[str, str], str | None]:
     """The number of episodes, the fields out of bounds, and why a replay went astray, if it did.
 
@@ -164,6 +157,7 @@ def check_env(
     steps = whole_number("steps", steps)
     recipe = Recipe(checked_wrappers(wrappers), reset_options, observation_keys)
     with contextlib.closing(EnvMaker(env, env_kwargs, recipe)) as maker:
+        maker.refuse_normalizers()
         task = maker.task(1)
         notes = _tensor_warnings(maker, task) if maker.tensor_env else []
         with contextlib.closing(maker.pool(_TENSOR_ENVS if maker.tensor_env else 1)) as pool:
@@ -172,9 +166,7 @@ def check_env(
     notes += strays.values()
     if not episodes and maker.time_limit is None:
         notes.append(f"No episode ended in {steps:,} steps, and there is no time limit.")
-    if maker.wrapper_warning:  # It is also why episodes would not resume.
-        notes.append(maker.wrapper_warning)
-    elif cause and not maker.tensor_env:
+    if cause and not maker.tensor_env:
         notes.append(f"Checkpoints will not resume mid-episode: {cause}. Draw from self.np_random.")
     inputs = {field.name: str(field.space) for field in task.fields}
     return Report(maker.title, inputs, _agents_for(task), episodes, notes)

@@ -48,18 +48,6 @@ def normalizers(layer: Any) -> dict[str, str]:
     }
 
 
-def normalizer_warning(env: Any, name: str) -> str | None:
-    found = dict(sorted(pair for layer in layers(env) for pair in normalizers(layer).items()))
-    if not found:
-        return None
-    settings = " and ".join(f"{setting}=True" for setting in found.values())
-    return (
-        f"{name} is wrapped in {' and '.join(found)}, whose statistics live outside the policy. "
-        "Each env has its own, evaluation starts them afresh, and checkpoints and exports lack "
-        f"them, so scores will mislead. Unwrap the env, and give the agent {settings}."
-    )
-
-
 def life_counter(env: Any) -> wrappers.AtariPreprocessing | None:
     """The wrapper of a single env that would end its game at the first lost life."""
     for layer in layers(env):
