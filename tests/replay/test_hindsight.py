@@ -21,7 +21,8 @@ def drawn(env, n_step, **settings):
     agent = small("DQN", env, hindsight=3, n_step=n_step, gamma=0.5, warmup_steps=999, **settings)
     train(agent, 120)
     replay = agent.experience
-    sampler = replay.sampler._replace(sizes=replay.sampler.sizes._replace(rows=2000))
+    sizes = replay.sampler.sizes._replace(rows=2000)
+    sampler = replay.sampler._replace(sizes=sizes, scale_reward=tf.identity)
     sample = sampler.draw(replay.buffer, tf.constant([1, 2])).sample
     before, after = (
         {k: x.numpy().reshape(2000, -1)[:, -1] for k, x in fields.items()}
@@ -60,9 +61,9 @@ def test_a_new_goal_is_later_in_the_episode_and_pays_as_it_would_have(env, ends,
 @pytest.mark.parametrize(("name", "settings"), [("DQN", XLA), ("SAC", {"prioritized": True})])
 def test_it_resumes_exactly_and_stores_each_step_once(name, settings):
     env = functools.partial(March, actions_for(name), True, True)
-    whole = small(name, env, hindsight=4, normalize_observations=True, **settings)
+    whole = small(name, env, hindsight=4, exact_resume=True, **settings)
     train(whole, 32)
-    resumed = tfl.load(whole.save("agent.tfl"), env)
+    resumed = tfl.load(whole.save("agent.tfl"), env, exact_resume=True)
     train(whole, 16), train(resumed, 16)
     np.testing.assert_equal(whole_state(resumed), whole_state(whole))
     assert len(whole.experience.buffer) == 48
@@ -72,18 +73,12 @@ class Unpaid(March):
     compute_reward = None
 
 
-class Informed(March):
-    def compute_reward(self, achieved_goal, desired_goal, info):
-        return info["distance"]
-
-
 @pytest.mark.parametrize(
     ("env", "settings", "message"),
     [
         ("CartPole-v1", {}, "lacks 'achieved_goal' and 'desired_goal'"),
         (March, {"observation_keys": ["desired_goal"]}, "lacks 'achieved_goal'"),
         (Unpaid, {}, "Unpaid to have compute_reward"),
-        (Informed, {}, "empty info.*distance"),
         (March, {"memory": "gru"}, "hindsight cannot go with memory"),
     ],
 )

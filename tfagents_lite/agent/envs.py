@@ -11,7 +11,6 @@ from gymnasium import Space
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.changes import EnvChanges
 from tfagents_lite.envs.copying import require_separate
-from tfagents_lite.envs.goals import Goals
 from tfagents_lite.envs.identity import Identity
 from tfagents_lite.envs.maker import EnvMaker, is_same_task, refuse_normalizers
 from tfagents_lite.envs.pools import SerialPool
@@ -211,12 +210,6 @@ class AgentEnvs:
     def at_hand(self) -> bool:
         """Whether an env was given, rather than only named by a checkpoint."""
         return self._maker is not None
-
-    def goals(self) -> Goals:
-        if self._maker is None and self.id is None:
-            raise UsageError("hindsight needs the agent to have an env, for its compute_reward.")
-        methods = map(self.maker.method, ("compute_reward", "compute_terminated"))
-        return Goals(self.task, self.maker.title, *methods)
 
     @property
     def any_thread(self) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.agent.envs import AgentEnvs, StoredEnv
+from tfagents_lite.agent.goals import goals_of
 from tfagents_lite.agent.models import ModelMaker
 from tfagents_lite.agent.offline import Offline
 from tfagents_lite.agent.own_loop import OwnLoop
@@ -42,7 +43,7 @@ class Parts:
     def assemble(self, agent: Any, envs: AgentEnvs, seed: int, reusable: Mapping[Any, Any]) -> None:
         self.agent, self.envs, self.settings = agent, envs, envs.settings
         self.learner = learner = Learner(agent, self.settings, seed)
-        learner.goals = functools.cache(envs.goals)
+        learner.goals = functools.cache(functools.partial(goals_of, envs))
         self.chosen: dict[type, Any] = {}
         """The exploration and the experience that `build` has assigned."""
         self._trainer: StepTrainer | SearchTrainer | None = None

@@ -54,6 +54,9 @@ class StepTrainer:
             whole = runner.jit == Jit.LOOP
             return Loop(job, TensorSource(env, learner.seed), runner, whole, self._saved)
         whole, stream = runner.can_call_python(), self._envs.stream(learner.seed)
+        stream.envs.watch_info = None
+        if getattr(settings, "goals_per_real", 0):
+            learner.goals().watch(stream.envs, settings.rollout_length)
         inline = runner.eager or (learner.placement.on_host and not whole)
         source = GymnasiumSource(
             stream, settings.rollout_length, whole, self._envs.any_thread, inline

@@ -1,20 +1,31 @@
 """Asking an env of Gymnasium's goal convention what another goal would have paid."""
 
+import collections
 import contextlib
-import functools
-import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, VectorWrapper
 
+from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.envs.changes import copied
+from tfagents_lite.envs.stand_in import UncopyableError
 from tfagents_lite.errors import EnvError, SpaceError
 from tfagents_lite.spaces import paths
 from tfagents_lite.spaces.fields import Field
 from tfagents_lite.spaces.task import Task
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+REWARD, TERMINATED = "compute_reward", "compute_terminated"
+# A batch of goals: one array for each leaf.
+Goal = Sequence[np.ndarray]
+# Each step's `info`, or None where it is not known.
+Infos = Sequence[dict[Any, Any] | None]
+# A method is trusted with batches once it has agreed with single calls on one this large.
+_TRIAL_SIZE, _TRIALS = 8, 20
 
 
 def goal_fields(task: Task) -> tuple[list[Field], list[Field]]:
@@ -26,98 +37,243 @@ def goal_fields(task: Task) -> tuple[list[Field], list[Field]]:
             f"{task.env_space} lacks {' and '.join(map(repr, missing))}."
         )
     achieved, desired = (
-        [(f.path[1:], f.shape, f.dtype) for f in fields] for fields in found.values()
+        [(f.path[1:], f.shape, f.dtype.kind) for f in fields] for fields in found.values()
     )
     if achieved != desired:
         raise SpaceError(f"hindsight needs {ACHIEVED!r} and {DESIRED!r} to be of one form.")
     return found[ACHIEVED], found[DESIRED]
 
 
-class Goals:
-    """An env's `compute_reward` and any `compute_terminated`, for batches of goals.
+def chain_of(env: Any) -> list[Any]:
+    """The layers of `env`, outermost first, down to a vector env's first single env."""
+    if isinstance(env, gymnasium.Wrapper | VectorWrapper):
+        return [env, *chain_of(env.env)]
+    if isinstance(env, AsyncVectorEnv):
+        raise EnvError(f"{REWARD} cannot be reached in an AsyncVectorEnv. Use subprocess=True.")
+    vector = isinstance(env, gymnasium.vector.VectorEnv) and hasattr(env, "envs")
+    return [env, *(chain_of(env.envs[0]) if vector else ())]
 
-    A batch is a list with one array for each leaf of a goal.
+
+def find_method(chain: Sequence[Any], name: str) -> tuple[Any, Sequence[Any]]:
+    """The outermost method of that name, or None, and the wrappers around its owner."""
+    for depth, layer in enumerate(chain):
+        if hasattr(layer, name):
+            method = getattr(layer, name)
+            if not callable(method) or getattr(method, "__isabstractmethod__", False):
+                break
+            owner = getattr(method, "__self__", None)  # A wrapper may only pass it on.
+            return method, chain[: next((i for i, x in enumerate(chain) if x is owner), depth)]
+    return None, ()
+
+
+def agree(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two arrays are equal but for rounding, in any units."""
+    scale = np.max(np.abs(first), initial=0, where=np.isfinite(first))
+    return first.shape == second.shape and np.allclose(first, second, 0, 1e-5 * scale, True)
+
+
+class Info(dict[Any, Any]):
+    """A step's `info`, which adds the keys that are read to `asked`."""
+
+    def __init__(self, entries: Any, asked: set[Any]) -> None:
+        super().__init__(entries or ())
+        self.asked = asked
+        self.missing: list[Any] = []
+
+    def __contains__(self, key: Any) -> bool:
+        self.asked.add(key)
+        if not (found := super().__contains__(key)):
+            self.missing.append(key)
+        return found
+
+    def __getitem__(self, key: Any) -> Any:
+        self.__contains__(key)
+        return super().__getitem__(key)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def __bool__(self) -> bool:
+        return True  # So that `info and info["key"]` tells its key even where `info` is unknown.
+
+    def __iter__(self) -> Iterator[Any]:
+        self.asked.update(super().keys())
+        return super().__iter__()
+
+    def items(self) -> Any:
+        return {key: self[key] for key in self}.items()
+
+    def values(self) -> Any:
+        return {key: self[key] for key in self}.values()
+
+    def copy(self) -> dict[Any, Any]:
+        return dict(self.items())
+
+
+class Codec(NamedTuple):
+    """Plain data as a line of text, and back. `dumps` raises `TypeError` for other data."""
+
+    dumps: Callable[[Any], str]
+    loads: Callable[[str], Any]
+
+
+class Goals:
+    """Calls an env's `compute_reward` and any `compute_terminated`, on stand-ins for that env.
+
+    These methods may have effects, such as dealing the next goal, which must not reach training.
     """
 
-    def __init__(self, task: Task, name: str, reward: Any, terminated: Any) -> None:
-        if not callable(reward):
-            raise EnvError(
-                f"hindsight needs {name} to have compute_reward(achieved_goal, desired_goal, info)."
-            )
+    def __init__(self, task: Task, name: str, stand_in: Callable[[], Any], codec: Codec) -> None:
         assert isinstance(task.env_space, spaces.Dict)
-        self._space, self._fields, self._name = task.env_space[ACHIEVED], goal_fields(task)[0], name
-        self._functions = {"compute_reward": reward, "compute_terminated": terminated}
-        self.knows_ends, self._warned = callable(terminated), False
-        self._batched = {
-            name: self._takes_batches(name) for name, x in self._functions.items() if x
-        }
+        self.name, self._stand_in, self._codec = name, stand_in, codec
+        self.space, self.fields = task.env_space[ACHIEVED], goal_fields(task)[0]
+        self.asked: set[Any] = set()
+        """The keys of `info` that the methods have read."""
+        self.missing: dict[int, Any] = {}
+        """For the last call, a key that was read and not found, by row."""
+        self._batched: dict[str, bool] = {}
+        self._trials: collections.Counter[str] = collections.Counter()
+        self._recent: list[collections.deque[dict[Any, Any]]] = []
+        self.knows_ends = True
+        self.refresh()
+        if self._methods[REWARD][0] is None:
+            raise self._no_reward()
 
-    def _nested(self, leaves: Sequence[np.ndarray]) -> Any:
-        found = {field.path[1:]: x for field, x in zip(self._fields, leaves, strict=True)}
-        return paths.nest(self._space, found.__getitem__)
+    def _no_reward(self) -> EnvError:
+        return EnvError(
+            f"hindsight needs {self.name} to have {REWARD}(achieved_goal, desired_goal, info)."
+        )
 
-    def _rows(self, leaves: Sequence[np.ndarray]) -> Iterable[Any]:
-        plain = self._fields[0].path == (ACHIEVED,)
-        return leaves[0] if plain else map(self._nested, zip(*leaves, strict=True))
-
-    def _call(self, name: str, batched: bool, *goals: Sequence[np.ndarray]) -> np.ndarray:
-        function, count = self._functions[name], len(goals[0][0])
-        typed = [
-            [x.astype(field.space.dtype) for field, x in zip(self._fields, leaves, strict=True)]
-            for leaves in goals
-        ]
-        if batched and count:
-            infos = np.array([{}] * count)
-            return np.asarray(function(*map(self._nested, typed), infos), np.float32)
-        each = [function(*pair, {}) for pair in zip(*map(self._rows, typed), strict=True)]
-        return np.array(each, np.float32).reshape(count)
-
-    def _takes_batches(self, name: str) -> bool:
-        """The convention asks for that, but many envs, Gymnasium-Robotics' too, do not keep it."""
-        zeros = [
-            np.zeros((7, *f.frame_shape)) + (f.categories[0] if f.categories else 0)
-            for f in self._fields
-        ]
-        other = [x + (np.arange(7) % 2).reshape(-1, *[1] * (x.ndim - 1)) for x in zeros]
+    @contextlib.contextmanager
+    def _copying(self) -> Iterator[None]:
         try:
-            expected = self._call(name, False, zeros, other)
-        except Exception as error:
+            yield
+        except UncopyableError as error:
             raise EnvError(
-                f"hindsight calls {self._name}.{name}(achieved_goal, desired_goal, info) with an "
-                f"empty info, and that raised {error!r}."
+                f"hindsight calls {self.name}'s {REWARD} and {TERMINATED} on a copy, so that "
+                f"they cannot change an episode in progress, but they use {error}, which cannot "
+                "be copied. Give an id or a function that makes the env, with subprocess=True."
             ) from error
+
+    def refresh(self) -> None:
+        """Take a stand-in for the env as it is now."""
+        with self._copying():
+            self.chain = chain_of(self._stand_in())
+            self._methods = {name: find_method(self.chain, name) for name in (REWARD, TERMINATED)}
+        self.knows_ends &= self._methods[TERMINATED][0] is not None
+
+    def wrappers_around(self, name: str) -> Sequence[Any]:
+        return self._methods[name][1]
+
+    def watch(self, envs: EnvBatch, steps: int) -> None:
+        """Keep the `info` of each env's last `steps` steps."""
+        self._recent = [collections.deque(maxlen=steps) for _ in range(envs.size)]
+        envs.watch_info, envs.pool.whole_info = self._keep_info, True
+
+    def _keep_info(self, row: int, info: Any) -> None:
+        self._recent[row].append({key: copied(x) for key, x in (info or {}).items()})
+
+    def take_infos(self, steps: int, envs: int) -> Infos:
+        """Those of the rollout that has just been played, in the order of `[time, envs]`."""
+        if len(self._recent) != envs or any(len(kept) != steps for kept in self._recent):
+            return [None] * (steps * envs)
+        return [kept.popleft() for _ in range(steps) for kept in self._recent]
+
+    def to_text(self, info: dict[Any, Any] | None) -> str:
+        """The entries of `info` that the methods read; empty if they read none."""
+        if info is None or not self.asked:
+            return ""
+        entries = {key: value for key, value in info.items() if key in self.asked}
+        try:
+            return self._codec.dumps(entries)
+        except TypeError as error:
+            raise EnvError(
+                f"hindsight must store the entries {list(entries)} of info, which {self.name}'s "
+                f"{REWARD} reads, but {error}. Use numbers, text or arrays."
+            ) from None
+
+    def from_texts(self, texts: Sequence[str]) -> Infos:
+        return [self._codec.loads(text) if text else None for text in texts]
+
+    def nested(self, leaves: Sequence[Any]) -> Any:
+        found = {field.path[1:]: x for field, x in zip(self.fields, leaves, strict=True)}
+        return paths.nest(self.space, found.__getitem__)
+
+    def _typed(self, goal: Goal) -> Goal:
+        return [x.astype(field.space.dtype) for field, x in zip(self.fields, goal, strict=True)]
+
+    def each(self, name: str, achieved: Any, desired: Any, infos: Infos) -> np.ndarray:
+        """One call for each pair of single goals. NaN where it fails for want of an `info`."""
+        method, results = self._methods[name][0], np.full(len(infos), np.nan)
+        for row, pair in enumerate(zip(achieved, desired, strict=True)):
+            info = Info(infos[row], self.asked)
+            try:
+                result = method(*pair, info)
+                if result is None:
+                    raise NotImplementedError
+                results[row] = np.asarray(result, np.float64).item()
+            except Exception as error:
+                if not info.missing or isinstance(error, UncopyableError):
+                    raise
+            if info.missing:
+                self.missing[row] = info.missing[0]
+        return results
+
+    def _together(self, name: str, *goals: Goal) -> np.ndarray:
+        infos = np.empty(len(goals[0][0]), object)
+        infos.fill(Info(None, self.asked))
+        typed = (self.nested(self._typed(goal)) for goal in goals)
+        return np.asarray(self._methods[name][0](*typed, infos), np.float64)
+
+    def _ask(self, name: str, achieved: Goal, desired: Goal, infos: Infos) -> np.ndarray:
+        """The convention asks for batches, but many envs, Gymnasium-Robotics' too, take none."""
+        self.missing, plain = {}, self.fields[0].path == (ACHIEVED,)
+        if self._batched.get(name) and len(infos) >= _TRIAL_SIZE and not self.asked:
+            with contextlib.suppress(Exception):  # Single calls will raise it, or read the info.
+                found = self._together(name, achieved, desired)
+                if not self.asked:
+                    return found
+        first, second = (
+            goal[0] if plain else map(self.nested, zip(*goal, strict=True))
+            for goal in map(self._typed, (achieved, desired))
+        )
+        results = self.each(name, first, second, infos)
+        if name in self._batched or self.asked or len(infos) < _TRIAL_SIZE:
+            return results
         with contextlib.suppress(Exception):
-            found = self._call(name, True, zeros, other)
-            return found.shape == expected.shape and np.allclose(found, expected, equal_nan=True)
-        return False
+            if agree(results, found := self._together(name, achieved, desired)):
+                self._trials[name] += 1
+                if np.ptp(results) > 0 or self._trials[name] == _TRIALS:
+                    self._batched[name] = True
+                return found
+        self._batched[name] = False
+        return results
 
-    def judge(self, reward: np.ndarray, ended: np.ndarray, *leaves: np.ndarray) -> list[np.ndarray]:
-        """For the achieved, the real and the new goals of steps that paid `reward`.
+    def rewards(self, achieved: Goal, desired: Goal, infos: Infos) -> np.ndarray:
+        """What `compute_reward` gives."""
+        try:
+            with self._copying():
+                return self._ask(REWARD, achieved, desired, infos)
+        except NotImplementedError as error:
+            raise self._no_reward() from error
 
-        Returns the new rewards, and whether each step meets the real goal and the new one.
-        `compute_terminated` is asked about the real goal only for the steps that `ended`.
-        """
-        size = len(self._fields)
-        achieved, real, new = (leaves[at : at + size] for at in (0, size, 2 * size))
+    def wrapped(self, rewards: np.ndarray) -> np.ndarray:
+        """`rewards` after the reward wrappers that lie around `compute_reward`."""
+        for layer in reversed(self.wrappers_around(REWARD)):
+            if isinstance(layer, gymnasium.RewardWrapper):
+                known, rewards = np.isfinite(rewards), rewards.copy()
+                values, places = np.unique(rewards[known], return_inverse=True)
+                with self._copying():
+                    changed = [np.asarray(layer.reward(x)).item() for x in values.tolist()]
+                rewards[known] = np.array(changed, np.float64)[places]
+        return rewards
 
-        def ask(name: str, goal: Sequence[np.ndarray], rows: Any = ...) -> np.ndarray:
-            pair = ([x[rows] for x in leaves] for leaves in (achieved, goal))
-            return self._call(name, self._batched[name], *pair)
-
-        paid = functools.partial(ask, "compute_reward")
-        was, now = paid(real), paid(new)
-        if not self._warned and np.mean(~np.isclose(was, reward, 1e-3, 1e-4)) > 0.5:
-            self._warned = True
-            warnings.warn(
-                f"{self._name} pays other rewards than its compute_reward gives. hindsight takes "
-                "the difference to be the same for every goal, as a cost of acting is. If a "
-                "wrapper scales the rewards, give it a compute_reward too.",
-                stacklevel=1,
-            )
+    def terminations(self, achieved: Goal, desired: Goal, infos: Infos) -> np.ndarray | None:
+        """What `compute_terminated` gives, or None if the env has none or leaves it unwritten."""
         if self.knows_ends:
-            met = [ended > 0, ask("compute_terminated", new) > 0]
-            met[0][ended > 0] = ask("compute_terminated", real, ended > 0) > 0
-        else:
-            best = paid(achieved)
-            met = [was >= best, now >= best]
-        return [reward - was + now, *met]
+            try:
+                with self._copying():
+                    return self._ask(TERMINATED, achieved, desired, infos)
+            except NotImplementedError:
+                self.knows_ends = False
+        return None

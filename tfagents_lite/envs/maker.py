@@ -20,7 +20,7 @@ from tfagents_lite.envs.recipe import Recipe, select_keys
 from tfagents_lite.envs.simulators import is_simulator, is_simulator_id
 from tfagents_lite.envs.tensors import TensorPool
 from tfagents_lite.envs.unsaved import require_saved
-from tfagents_lite.envs.wrappers import layers, normalizer_warning, normalizers
+from tfagents_lite.envs.wrappers import layers, normalizers
 from tfagents_lite.errors import EnvError, UsageError
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.fields import MASK
@@ -152,7 +152,6 @@ class EnvMaker:
             self.spaces = (env.observation_space, env.action_space)
         self.layers, self.is_simulator = list(layers(env)), is_simulator(env)
         self.normalizers = sorted({name for layer in self.layers for name in normalizers(layer)})
-        self.wrapper_warning = normalizer_warning(env, self.name)
         observations, actions = self.spaces
         keyed = isinstance(observations, gymnasium.spaces.Dict) and MASK in observations.spaces
         # Whether masks could come from outside the observation.
@@ -217,18 +216,6 @@ class EnvMaker:
         if not self._objects and self.factory is not None:
             self._objects = [self.factory()]
         return self._objects[0]
-
-    def method(self, name: str) -> Any:
-        """The method of that name of one env, or of any of its wrappers; None if it has none."""
-        env = self.tensor_env or self._vector
-        if isinstance(getattr(env, "unwrapped", None), AsyncVectorEnv):
-            raise EnvError(f"{name} cannot be reached in an AsyncVectorEnv. Use subprocess=True.")
-        if env is None:
-            if not self._objects and self.factory is not None:
-                self._objects = [self.factory()]
-            env = self._objects[0]
-        env = getattr(getattr(env, "unwrapped", env), "envs", [env])[0]
-        return next((getattr(x, name) for x in layers(env) if hasattr(x, name)), None)
 
     def pool(self, size: int, subprocess: bool = False) -> EnvPool:
         """`size` envs, or the user's own if their number is fixed, with `changes` applied."""

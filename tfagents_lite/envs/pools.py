@@ -194,7 +194,7 @@ class VectorPool(EnvPool):
             observation, reward, terminated, truncated, info = step(batch)
         self._restarted = self._split(observation, info)
         ended = np.flatnonzero(np.logical_or(terminated, truncated)) if self._same_step else ()
-        finals = {row: info["final_obs"][row] for row in ended}
+        finals = {int(row): info["final_obs"][row] for row in ended}
         # Only scoring asks for the whole info, and it never reads a last observation.
         if self._overwrites and not self.whole_info:
             self._overwrites.check([seen for seen, _ in self._restarted], finals, terminated)

@@ -110,23 +110,26 @@ def _convert_frames(
     variables["newest"].assign(now[-1])
 
 
-def restore(replay: Buffer, stored: Stored, old: Layout) -> None:
-    """Fill a new replay from the state of one whose layout was `old`, unless it is that one."""
+def restore(replay: Buffer, stored: Stored, old: Layout) -> np.ndarray | None:
+    """Fill a new replay from the state of one whose layout was `old`, unless it is that one.
+
+    If the steps had to be moved, returns the slot that each one had.
+    """
     if not stored or stored.entry("span") is replay.variables["span"] or not stored["span"][1]:
-        return
+        return None
     # Outside a device's scope, each op would copy its inputs to the first GPU.
     with tf.device(replay.variables["span"].device):
-        _fill(replay, stored, old)
+        return _fill(replay, stored, old)
 
 
-def _fill(replay: Buffer, stored: Stored, old: Layout) -> None:
+def _fill(replay: Buffer, stored: Stored, old: Layout) -> np.ndarray | None:
     if old.key == replay.layout.key:
         for name, variable in replay.variables.items():
             if name.startswith(("table/", "frames/")):
                 _copy(stored.entry(name), variable)
             else:
                 stored.assign({name: variable})
-        return
+        return None
     slots, exponent = _convert(replay, stored, old), replay.layout.priority_exponent
     if replay.tree is not None and exponent is not None:
         # Without stored errors to go by, all steps start equal.
@@ -137,3 +140,4 @@ def _fill(replay: Buffer, stored: Stored, old: Layout) -> None:
             top = stored["top_priority"] ** power
         replay.tree.set(tf.range(len(slots)), priority)
         replay.variables["top_priority"].assign(top)
+    return slots

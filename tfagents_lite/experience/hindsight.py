@@ -7,24 +7,31 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import ops
-from tfagents_lite.envs.goals import Goals, goal_fields
+from tfagents_lite.envs.goals import Goal, Infos, goal_fields
+from tfagents_lite.envs.relabelling import GoalSteps, Relabeller
 from tfagents_lite.experience.buffer import Buffer, Sample
+from tfagents_lite.experience.infos import InfoStore
 from tfagents_lite.experience.rollout import Rollout
+from tfagents_lite.learning.learner import Learner
 from tfagents_lite.policies.preprocessing import Tensors
-from tfagents_lite.spaces.task import Task
+from tfagents_lite.state import State, Stored
 
 # A new goal comes from at most this many steps ahead.
 _REACH = 512
+# How many of a dataset's steps are checked against compute_reward.
+_REVIEWED = 10_000
 
 
 class Hindsight:
     """Gives all but one in `1 + goals_per_real` samples a goal that their episode later met."""
 
-    def __init__(self, task: Task, goals_per_real: int, goals: Callable[[], Goals]) -> None:
+    def __init__(self, replay: Buffer, goals_per_real: int, learner: Learner) -> None:
+        task = replay.layout.task
         self._achieved, self._desired = goal_fields(task)
-        self._share, self._goals = goals_per_real / (goals_per_real + 1), goals
-        self._stacked = task.frame_stack > 1
-        self.endings = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self._share, self._stacked = goals_per_real / (goals_per_real + 1), task.frame_stack > 1
+        self._relabeller, self._errors = Relabeller(learner.goals), learner.python_errors
+        self._infos = InfoStore(replay)
+        self._endings = tf.Variable(0, dtype=tf.int64, trainable=False)
         """How many more of the real successes that were sampled ended their episode than not."""
 
     def _newest(self, fields: Tensors, which: list[Any]) -> list[tf.Tensor]:
@@ -34,14 +41,15 @@ class Hindsight:
         aimed = dict(fields)
         for field, values in zip(self._desired, goal, strict=True):
             where = tf.reshape(chosen, [-1] + [1] * len(field.shape))
-            values = values[:, None] if self._stacked else values
+            values = tf.cast(values[:, None] if self._stacked else values, field.dtype)
             aimed[field.name] = tf.where(where, values, fields[field.name])
         return aimed
 
     def typical(self, rollout: Rollout) -> Tensors:
         """Observations with goals such as it gives, which a normaliser must have seen too."""
         pairs = zip(self._desired, self._achieved, strict=True)
-        return rollout.observation | {d.name: rollout.next_observation[a.name] for d, a in pairs}
+        met = {d.name: tf.cast(rollout.next_observation[a.name], d.dtype) for d, a in pairs}
+        return rollout.observation | met
 
     def _steps_left(self, buffer: Buffer, row: tf.Tensor, env: tf.Tensor) -> tf.Tensor:
         """How many stored steps each one's episode has from it on."""
@@ -49,20 +57,84 @@ class Hindsight:
         breaks = buffer.breaks(row + np.arange(1, reach)[:, None], env) > 0
         return tf.reduce_min(tf.where(breaks, np.arange(1, reach)[:, None], reach), axis=0)
 
-    def _outcomes(self, steps: Rollout, goal: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-        """The rewards and terminations that `steps` would have had under `goal`."""
-        goals = self._goals()
-        achieved = self._newest(steps.next_observation, self._achieved)
-        real = self._newest(steps.observation, self._desired)
-        inputs = [steps.reward, steps.terminated, *achieved, *real, *goal]
-        found = tf.numpy_function(goals.judge, inputs, [tf.float32, tf.bool, tf.bool])
-        reward, met_real, met_new = (tf.reshape(x, steps.reward.shape) for x in found)
-        ended, goals_end = steps.terminated > 0, tf.constant(True)
-        if not goals.knows_ends:
-            votes = tf.cast(met_real, tf.int64) * (2 * tf.cast(ended, tf.int64) - 1)
-            goals_end = self.endings.assign_add(tf.reduce_sum(votes)) > 0
+    def _columns(self, steps: Rollout) -> list[Any]:
+        """The arrays of a `GoalSteps`, from steps with one leading axis."""
+        before, after = steps.observation, steps.next_observation
+        goals = (after, self._achieved), (before, self._desired), (after, self._desired)
+        leaves = [leaf for pair in goals for leaf in self._newest(*pair)]
+        return [steps.reward, steps.terminated, *leaves]
+
+    def _read(self, columns: Goal, infos: Infos) -> GoalSteps:
+        (reward, terminated, *leaves), size = columns, len(self._achieved)
+        achieved, before, after = (leaves[at * size : (at + 1) * size] for at in range(3))
+        return GoalSteps(reward, terminated > 0, achieved, before, after, infos)
+
+    def _in_python(self, function: Callable[..., Any], inputs: list[Any], kinds: list[Any]) -> Any:
+        def noting_errors(*arrays: np.ndarray) -> Any:
+            try:
+                return function(*arrays)
+            except Exception as error:
+                self._errors[:] = [error]
+                raise
+
+        return tf.numpy_function(noting_errors, inputs, kinds)
+
+    def note_played(self, rollout: Rollout) -> None:
+        """Check a rollout that is about to be stored, and keep what is needed of its infos."""
+        shape, goals = tuple(rollout.reward.shape), self._relabeller.goals()
+
+        def note(row: np.ndarray, *columns: np.ndarray) -> bool:
+            infos = goals.take_infos(*shape)
+            self._relabeller.review(self._read(columns, infos))
+            self._infos.add(int(row), list(map(goals.to_text, infos)))
+            return True
+
+        flat = tf.nest.map_structure(lambda x: tf.reshape(x, [-1, *x.shape[2:]]), rollout)
+        self._in_python(note, [self._infos.buffer.span()[1], *self._columns(flat)], [tf.bool])
+
+    def note_observed(self, step: Rollout) -> None:
+        """Check a step of arrays from the user's own loop, which has no `info`."""
+        flat = tf.nest.map_structure(lambda x: x[0], step)
+        self._relabeller.review(self._read(self._columns(flat), [None]))
+
+    def _outcomes(
+        self, buffer: Buffer, row: tf.Tensor, env: tf.Tensor, steps: Rollout, goal: list[tf.Tensor]
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The rewards and terminations of `steps` under `goal`, and where these are known."""
+        goals, logged = self._relabeller.goals(), buffer is not self._infos.buffer
+
+        def relabel(rows: np.ndarray, envs: np.ndarray, *arrays: np.ndarray) -> Any:
+            infos = goals.from_texts([""] * len(rows) if logged else self._infos.read(rows, envs))
+            found, check = self._read(arrays[len(goal) :], infos), self._relabeller.check
+            if logged and check.steps < _REVIEWED:
+                self._relabeller.review(found)
+            return list(self._relabeller.relabel(found, arrays[: len(goal)]))
+
+        inputs = [row, env, *goal, *self._columns(steps)]
+        *found, knows_ends = self._in_python(relabel, inputs, [tf.float32, *[tf.bool] * 4])
+        reward, met_real, met_new, usable = (tf.reshape(x, steps.reward.shape) for x in found)
+        ended, knows_ends = steps.terminated > 0, tf.reshape(knows_ends, [])
+        votes = tf.cast(met_real & ~knows_ends, tf.int64) * (2 * tf.cast(ended, tf.int64) - 1)
+        goals_end = knows_ends | (self._endings.assign_add(tf.reduce_sum(votes)) > 0)
         ended = tf.where(goals_end, met_new | (ended & ~met_real), ended)
-        return reward, tf.cast(ended, tf.float32)
+        return reward, tf.cast(ended, tf.float32), usable
+
+    def state(self, replay: bool) -> State:
+        state: State = {"goals/endings": self._endings}
+        if (slope := self._relabeller.check.slope) is not None:
+            state["goals/slope"] = np.array(slope)
+        if replay and (infos := self._infos.state()) is not None:
+            state["replay/infos"] = infos
+        return state
+
+    def restore(self, stored: Stored, sources: np.ndarray | None) -> None:
+        """`sources` is what `carrying.restore` returned."""
+        if "goals/endings" in stored and "env" not in stored.changed:
+            stored.assign({"goals/endings": self._endings})
+        if "goals/slope" in stored and not stored.changed & {"env", "env_kwargs", "wrappers"}:
+            self._relabeller.check.slope = float(stored["goals/slope"])
+        if "replay/infos" in stored:
+            self._infos.restore(stored["replay/infos"], sources)
 
     def sample(
         self,
@@ -83,8 +155,10 @@ class Hindsight:
 
         ahead = np.arange(n_step)[:, None]
         rows = tf.reshape(row + tf.minimum(ahead, left - 1), [-1])
-        window = buffer.steps(rows, tf.tile(env, [n_step]))
-        imagined = self._outcomes(window, [tf.concat([x] * n_step, axis=0) for x in goal])
+        envs = tf.tile(env, [n_step])
+        window, tiled = buffer.steps(rows, envs), [tf.concat([x] * n_step, axis=0) for x in goal]
+        *imagined, usable = self._outcomes(buffer, rows, envs, window, tiled)
+        chosen &= tf.reduce_all(tf.reshape(usable, [n_step, count]), axis=0)
         reward, terminated = (
             tf.where(chosen, *(tf.reshape(x, [n_step, count]) for x in pair))
             for pair in zip(imagined, (window.reward, window.terminated), strict=True)

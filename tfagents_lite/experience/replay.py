@@ -54,14 +54,14 @@ class Replay(Experience):
         if memory:
             sizes = sizes._replace(length=settings.steps_per_sequence(), burn_in=settings.burn_in)
             placement.require_even_split("The number of sequences", sizes.rows // sizes.length)
-        self._hindsight = self._make_hindsight() if settings.goals_per_real else None
-        scale = self.scale_reward.relabelled if self._hindsight else self.scale_reward
-        self.sampler = Sampler(self.policy, sizes, scale, self._hindsight)
         state_size = memory.size if memory else 0
         layout = Layout(self.policy.task, self._actor.action_spec, dict(settings), state_size)
         self.buffer: Buffer = self._once(
             ("replay", layout.key), placed_buffer(layout, self._learner)
         )
+        self._hindsight = self._make_hindsight() if settings.goals_per_real else None
+        scale = self.scale_reward.relabelled if self._hindsight else self.scale_reward
+        self.sampler = Sampler(self.policy, sizes, scale, self._hindsight)
         # The steps that the targets' schedule has counted, and when replay was last empty.
         self._clock = placement.unreplicated(lambda: tf.Variable([0, 0], dtype=tf.int64))
 
@@ -69,7 +69,7 @@ class Replay(Experience):
         learner = self._learner
         learner.runner.limit_to(Jit.UPDATE)  # The env's compute_reward is Python.
         hindsight: Hindsight = learner.placement.unreplicated(
-            lambda: Hindsight(self.policy.task, self.settings.goals_per_real, learner.goals)
+            lambda: Hindsight(self.buffer, self.settings.goals_per_real, learner)
         )
         return hindsight
 
@@ -81,6 +81,8 @@ class Replay(Experience):
             )
 
     def learn(self, rollout: Rollout) -> None:
+        if self._hindsight:
+            self._hindsight.note_played(rollout)
         self.buffer.add(rollout)
         self.adapt(rollout)
         self._update_if_ready(self.settings.updates_per_rollout)
@@ -129,6 +131,8 @@ class Replay(Experience):
             self.buffer.add(step)
             self.adapt(step)
 
+        if self._hindsight:
+            self._hindsight.note_observed(step)
         with self._learner.placement.scope():
             program = self._learner.runner.program("store", store, Jit.LEARNING)
             program(tf.nest.map_structure(tf.constant, step))
@@ -144,18 +148,18 @@ class Replay(Experience):
     def state(self, replay: bool) -> State:
         steps = prefixed("replay", carrying.state_of(self.buffer)) if replay else {}
         if self._hindsight:
-            steps["goals/endings"] = self._hindsight.endings
+            steps |= self._hindsight.state(replay)
         return {"state/clock": self._clock} | super().state(replay) | steps
 
     def restore(self, stored: Stored) -> None:
         super().restore(stored)
-        if self._hindsight and "goals/endings" in stored and "env" not in stored.changed:
-            stored.assign({"goals/endings": self._hindsight.endings})
         steps = int(self._learner.steps.numpy())
         # In a file of format 1, a subclass's own `clock` may have taken its place.
         clock, emptied = as_array(stored.state.get("state/clock", (steps, 0)))
         new = self.buffer.layout
         old = Layout(new.task, new.action, stored.settings, new.state_size)
-        carrying.restore(self.buffer, stored.under("replay"), old)
+        sources = carrying.restore(self.buffer, stored.under("replay"), old)
+        if self._hindsight:
+            self._hindsight.restore(stored, sources)
         # Saved without replay, it gathers `warmup_steps` again before the next update.
         self._clock.assign([clock, emptied if len(self.buffer) else steps])
