@@ -51,7 +51,7 @@ def test_a_rate_that_rises_from_0_trains(rate):
 
 
 @pytest.mark.parametrize("method", ["imitate", "fit_offline"])
-@pytest.mark.parametrize("rate", ["linear(0.01, 0, 2)"])
+@pytest.mark.parametrize("rate", ["linear(0.01, 0, 2)", schedules.PolynomialDecay(0.01, 2, 0)])
 def test_learning_from_logs_at_a_spent_rate_is_refused(method, rate):
     agent = small("DQN", learning_rate=rate, **SPACES, **EAGER)
     learn, log = getattr(agent, method), tfl.Dataset.from_arrays(**walk(), **SPACES)
@@ -78,13 +78,14 @@ def test_a_rate_callback_beside_a_schedule_is_refused(settings, callback):
     assert agent.steps == 0
 
 
-@pytest.mark.parametrize("when", ["new", "trained", "loaded"])
+@pytest.mark.parametrize("when", ["new", "trained", "loaded", "before saving"])
 def test_a_rate_set_by_hand_beside_a_schedule_is_refused(when):
     agent = small("A2C", learning_rate=FALLING, **EAGER)
     steps = 0 if when == "new" else 8
     train(agent, steps)
     agent = tfl.load(agent.save("agent.tfl")) if when == "loaded" else agent
     agent.optimizer.learning_rate = 0.5
+    agent = tfl.load(agent.save("agent.tfl")) if when == "before saving" else agent
     for learn in (lambda: train(agent, 8), agent.update):
         with pytest.raises(SettingsError, match=r"configure\(learning_rate=0.5\)"):
             learn()

@@ -147,18 +147,35 @@ def test_episodes_that_an_error_cut_short_are_not_resumed_in_silence():
         train(tfl.load("saved", lambda: Counter(100)), 8)
 
 
-@pytest.mark.parametrize("layer", [keras.layers.BatchNormalization, keras.layers.Dropout])
-@pytest.mark.filterwarnings("ignore:PPO compares")
-def test_ppo_clips_nothing_while_its_policy_stands_still(layer):
-    def actor():
-        middle = layer(0.5) if layer is keras.layers.Dropout else layer()
-        return keras.Sequential([keras.layers.Dense(8), middle, keras.layers.Dense(2)])
+def actor_with(layer):
+    return lambda: keras.Sequential([keras.layers.Dense(8), layer(), keras.layers.Dense(2)])
 
+
+@pytest.mark.parametrize(
+    "layer", [keras.layers.BatchNormalization, lambda: keras.layers.Dropout(0.5, trainable=False)]
+)
+def test_ppo_clips_nothing_while_its_policy_stands_still(layer):
+    actor = actor_with(layer)
     agent = small("PPO", actor=actor, learning_rate=0, clip_range=1e-3, run_eagerly=True)
     before = agent.actor.get_weights()
     assert train(agent, 16)["train/clip_fraction"] == [0]
     statistics_moved = not all(map(np.array_equal, before, agent.actor.get_weights()))
     assert statistics_moved == (layer is keras.layers.BatchNormalization)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        lambda: {"actor": actor_with(lambda: keras.layers.Dropout(0.5))},
+        lambda: {"encoder": lambda: keras.layers.GaussianNoise(0.1)},
+        lambda: {"memory": [keras.layers.GRUCell(2), keras.layers.GRUCell(2, dropout=0.1)]},
+    ],
+)
+def test_ppo_refuses_a_random_layer_that_it_would_leave_off(settings):
+    agent = small("PPO", **settings())
+    with pytest.raises(tfl.Error, match=r"PPO cannot train.*trainable=False"):
+        train(agent, 16)
+    assert agent.steps == 0
 
 
 def test_waiting_rollouts_keep_the_acting_policys_probabilities():

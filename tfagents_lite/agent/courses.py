@@ -7,7 +7,6 @@ from tfagents_lite.agent.offline import Lesson
 from tfagents_lite.agent.parts import Parts
 from tfagents_lite.envs.batch import Totals
 from tfagents_lite.errors import SettingsError
-from tfagents_lite.settings.types import KerasSchedule
 
 
 class Online:
@@ -76,8 +75,8 @@ class FromData:
             return
         if self._lesson.validation_split is None:
             parts.learner.optimizers.refuse_spent_schedules(step)
-        elif not isinstance(parts.settings.learning_rate, KerasSchedule):
-            parts.learner.optimizers.refuse_spent_schedules(step, only=parts.agent.optimizer)
+        else:
+            parts.offline.imitation.refuse_spent_schedule()
 
     def describe(self) -> tuple[str, str]:
         doing = "offline, from" if self._lesson.validation_split is None else "imitating"

@@ -44,6 +44,14 @@ class _Entry:
         if isinstance(self.rate, Schedule):
             self.scheduled_rate = float(self.optimizer.learning_rate.numpy())
 
+    def could_be_scheduled(self) -> bool:
+        """Whether the rate is one that its schedule passes through. If not, it was set by hand."""
+        if not isinstance(self.rate, Schedule):
+            return False
+        low, high = sorted((self.rate.start, self.rate.end))
+        slack = 1e-5 * high  # The variable is a float32.
+        return low - slack <= float(self.optimizer.learning_rate.numpy()) <= high + slack
+
     def is_spent(self, step: int) -> bool:
         """Whether its schedule gives 0 from now on."""
         if isinstance(self.rate, Schedule):
@@ -134,10 +142,8 @@ class Optimizers:
             if isinstance(entry.rate, Schedule):
                 entry.optimizer.learning_rate.assign(entry.rate(step))
 
-    def note_rates(self, warn: bool = False) -> None:
+    def note_rates(self) -> None:
         """Remember where the schedules have left the rates."""
-        if warn:
-            self.refuse_assigned_rates()
         for entry in self._entries:
             entry.note_rate()
 
@@ -210,5 +216,5 @@ class Optimizers:
             raise MisfitError(f"an optimizer has {len(values)} arrays, not {len(variables)}")
         stored.assign(dict(zip(values, variables, strict=True)))
         for entry in self._entries:
-            if entry.optimizer is optimizer:
+            if entry.optimizer is optimizer and entry.could_be_scheduled():
                 entry.note_rate()
