@@ -239,8 +239,8 @@ class Recurrent(keras.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Recurrent":
-        parts = [*keras.saving.deserialize_keras_object(config["parts"]), config.get("core_size")]
-        return cls(*parts, name=config["name"])
+        encoder, cell, actions, reward = keras.saving.deserialize_keras_object(config["parts"])
+        return cls(encoder, cell, actions, reward, config.get("core_size"), name=config["name"])
 
     def build_from_config(self, config: Any) -> None:
         """The parts are built from their own configs."""
