@@ -66,7 +66,9 @@ def _read(run: Path, given: Mapping[str, Any]) -> tuple[Plan, Plan]:
         for name, value in before.settings.items()
         if name not in given and plan.settings.get(name, value) == value
     }
-    plan.settings |= stretched(kept, before.steps, plan.steps)
+    for name, schedule in stretched(kept, before.steps, plan.steps).items():
+        plan.settings[name] = schedule
+        plan.sources.pop(name, None)  # So that no error blames an edit of its line.
     return before, plan
 
 
