@@ -25,6 +25,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "input_scale": 1.0,
     "unit_free": False,
     "drift_share": 1.0,
+    "fine_control": False,
 }
 _BY_GRADIENT = ("DQN", "A2C", "PPO", "DDPG", "TD3", "SAC", "XQC")
 _ALL = (*_BY_GRADIENT, "PGPE")
@@ -38,7 +39,11 @@ _ADDED_AFTER = {
         "noise_theta": ("SAC",),
         "input_scale": ("SAC", "TD3"),
     },
-    2: {"unit_free": _ALL, "drift_share": ("SAC", "XQC")},
+    2: {
+        "unit_free": _ALL,
+        "drift_share": ("SAC", "XQC"),
+        "fine_control": ("DDPG", "TD3", "SAC", "XQC"),
+    },
 }
 # By the last format to have them: the defaults that have changed since.
 _FORMER_DEFAULTS: dict[int, dict[str, dict[str, Any]]] = {

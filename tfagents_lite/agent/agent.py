@@ -290,9 +290,11 @@ class Agent(BaseAgent):
         loss_function: Callable[[], Any],
         model: Trainable | Sequence[Trainable],
         optimizer: keras.Optimizer,
+        share: Any = 1.0,
     ) -> Any:
-        """Take one gradient step on a model or a list. Returns the result of `loss_function`.
+        """Take a gradient step, or that `share` of one, on a model or a list.
 
+        It returns the result of `loss_function`.
         That is a mean loss, or a tuple that starts with one. This adds the models' regularizers,
         scales the loss, sums over replicas, clips to any `max_gradient_norm`, and logs the norm.
         A loss that is not finite leaves the weights alone and stops training. For a part of the
@@ -301,7 +303,7 @@ class Agent(BaseAgent):
         limit = getattr(self.settings, "max_gradient_norm", None)
         parts = gradients.as_list(model)
         result, norm, finite = gradients.minimize(
-            loss_function, parts, optimizer, limit, self._parts.learner.extra_loss(parts)
+            loss_function, parts, optimizer, limit, self._parts.learner.extra_loss(parts), share
         )
         name = next((k for k, v in vars(self).items() if v is optimizer), "optimizer")
         prefix = name.removesuffix("optimizer").lstrip("_")

@@ -53,6 +53,7 @@ class DDPG(Agent):
         theta = settings.noise_theta if settings.noise == "ou" else None
         self.exploration = ActionNoise(settings.noise_scale, theta, settings.warmup_steps)
         self.experience = Replay()
+        self.reach = networks.Reach(settings.fine_control)
         self.optimizer = self.make_optimizer(self.actor)
         self.critic_optimizer = self.make_optimizer(
             [self.encoder, self.critic], settings.critic_learning_rate
@@ -60,15 +61,19 @@ class DDPG(Agent):
 
     def train_step(self, batch: ReplayBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
         next_features = self.target_encoder(batch.next_observation, training=False)
-        next_action = self.policy.head.best(self.target_actor(next_features, training=False))
+        next_output = self.target_actor(next_features, training=False)
+        next_action = self.policy.head.best(next_output)
+        self.reach.adapt(next_output)
         next_value = losses.least_q([self.target_critic], next_features, next_action)
         _, logs, features = self.minimize(
             lambda: losses.critics(self.encoder, [self.critic], batch, next_value),
             [self.encoder, self.critic],
             self.critic_optimizer,
+            self.reach.share,
         )
         actor_loss = partial(losses.deterministic_actor, self.actor, self.critic, features)
-        return {**logs, "loss/actor": self.minimize(actor_loss, self.actor, self.optimizer)}
+        loss = self.minimize(actor_loss, self.actor, self.optimizer, self.reach.actor_share)
+        return {**logs, "loss/actor": loss}
 
     def estimate_value(self, features: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         action = self.policy.head.best(self.actor(features, training=False))

@@ -59,6 +59,7 @@ class SAC(Agent):
             settings.warmup_steps, settings.noise_theta, settings.drift_share
         )
         self.experience = Replay()
+        self.reach = networks.Reach(settings.fine_control)
         self.optimizer = self.make_optimizer([self.actor, *self.policy.head.weights])
         self.critic_optimizer = self.make_optimizer(
             [self.encoder, self.critic, self.critic_2], settings.critic_learning_rate
@@ -78,6 +79,7 @@ class SAC(Agent):
         next_features = self.encoder(batch.next_observation, training=False)
         next_output = self.actor(next_features, training=False)
         next_action, next_log_prob = head.sample_with_log_prob(next_output, key)
+        self.reach.adapt(next_output[:, : head.size])
         next_features = self.target_encoder(batch.next_observation, training=False)
         targets = [self.target_critic, self.target_critic_2]
         next_value = losses.least_q(targets, next_features, next_action)
@@ -86,6 +88,7 @@ class SAC(Agent):
             lambda: losses.critics(self.encoder, critics, batch, next_value),
             [self.encoder, *critics],
             self.critic_optimizer,
+            self.reach.share,
         )
 
         def actor_loss() -> tuple[tf.Tensor, tf.Tensor]:
@@ -94,10 +97,12 @@ class SAC(Agent):
             q = losses.least_q(critics, features, action)
             return tf.reduce_mean(temperature * log_prob - q), -tf.reduce_mean(log_prob)
 
-        loss, entropy = self.minimize(actor_loss, [self.actor, *head.weights], self.optimizer)
+        actor, share = [self.actor, *head.weights], self.reach.actor_share
+        loss, entropy = self.minimize(actor_loss, actor, self.optimizer, share)
         if self.settings.learn_temperature:
             wanted = self.settings.target_entropy
-            excess = entropy - (-head.size if wanted is None else wanted)
+            usual = head.size * (tf.math.log(self.reach.share) - 1)
+            excess = entropy - (usual if wanted is None else wanted)
             self.minimize(
                 lambda: self.log_temperature.value * excess,
                 self.log_temperature,

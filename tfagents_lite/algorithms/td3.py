@@ -32,7 +32,9 @@ class TD3(DDPG):
     def train_step(self, batch: ReplayBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
         settings, critics = self.settings, [self.critic, self.critic_2]
         next_features = self.target_encoder(batch.next_observation, training=False)
-        next_action = self.policy.head.best(self.target_actor(next_features, training=False))
+        next_output = self.target_actor(next_features, training=False)
+        next_action = self.policy.head.best(next_output)
+        self.reach.adapt(next_output)
         noise = settings.target_noise * ops.normal_like(batch.action, key)
         noise = tf.clip_by_value(noise, -settings.target_noise_clip, settings.target_noise_clip)
         next_action = tf.clip_by_value(next_action + noise, -1.0, 1.0)
@@ -42,11 +44,16 @@ class TD3(DDPG):
             lambda: losses.critics(self.encoder, critics, batch, next_value),
             [self.encoder, *critics],
             self.critic_optimizer,
+            self.reach.share,
         )
 
         def train_actor(features: tf.Tensor) -> dict[str, tf.Tensor]:
             loss = partial(losses.deterministic_actor, self.actor, self.critic, features)
-            return {"loss/actor": self.minimize(loss, self.actor, self.optimizer)}
+            return {
+                "loss/actor": self.minimize(
+                    loss, self.actor, self.optimizer, self.reach.actor_share
+                )
+            }
 
         self.every(settings.policy_delay, train_actor, features)
         return dict(logs)

@@ -84,6 +84,7 @@ class XQC(Agent):
             settings.warmup_steps, settings.noise_theta, settings.drift_share
         )
         self.experience = Replay()
+        self.reach = networks.Reach(settings.fine_control)
         self.optimizer = self.make_optimizer([self.actor, *self.policy.head.weights])
         self.critic_optimizer = self.make_optimizer(
             [self.encoder, self.critic, self.critic_2], settings.critic_learning_rate
@@ -120,6 +121,7 @@ class XQC(Agent):
         next_features = self.encoder(batch.next_observation, training=False)
         next_output = self.actor(next_features, training=False)
         next_action, next_log_prob = head.sample_with_log_prob(next_output, key)
+        self.reach.adapt(next_output[:, : head.size])
 
         def halves(critic: keras.Layer, *features: tf.Tensor) -> list[tf.Tensor]:
             # Steps and their successors go through as one batch, so batch-norm treats both alike.
@@ -147,7 +149,7 @@ class XQC(Agent):
             return tf.reduce_mean(batch.weight * surprise), mean(tf.nn.softmax(logits[0])), features
 
         loss, q, features = self.minimize(
-            loss_function, [self.encoder, *critics], self.critic_optimizer
+            loss_function, [self.encoder, *critics], self.critic_optimizer, self.reach.share
         )
         beyond = tf.reduce_sum(tf.where(tf.abs(returns) > support[-1], lower, 0.0), axis=-1)
         logs = {"loss/critic": loss, "train/q_value": tf.reduce_mean(q)}
@@ -165,8 +167,10 @@ class XQC(Agent):
             q = self._least_q(features, action)
             return tf.reduce_mean(temperature * log_prob - q), -tf.reduce_mean(log_prob)
 
-        loss, entropy = self.minimize(loss_function, [self.actor, *head.weights], self.optimizer)
-        excess = entropy - (-head.size / 2 if wanted is None else wanted)
+        actor, share = [self.actor, *head.weights], self.reach.actor_share
+        loss, entropy = self.minimize(loss_function, actor, self.optimizer, share)
+        usual = head.size * (tf.math.log(self.reach.share) - 0.5)
+        excess = entropy - (usual if wanted is None else wanted)
         learnt = self.log_temperature
         self.minimize(lambda: learnt.value * excess, learnt, self.temperature_optimizer)
         return {"loss/actor": loss, "train/entropy": entropy}

@@ -26,6 +26,7 @@ def minimize(
     optimizer: keras.Optimizer,
     max_norm: float | None,
     extra_loss: Callable[[], tf.Tensor] | None = None,
+    share: Any = 1.0,
 ) -> tuple[Any, tf.Tensor, tf.Tensor]:
     """Returns what `loss_function` did, the gradient's norm, and whether all was finite.
 
@@ -71,5 +72,7 @@ def minimize(
         optimizer.apply([tf.where(usable, g * factor, 0.0) for g in gradients], used)
     for weight, before in guarded:
         after = tf.convert_to_tensor(weight)
+        if weight.trainable and (tf.is_tensor(share) or share != 1):
+            after += tf.cast(1.0 - share, after.dtype) * (before - after)
         weight.assign(tf.where(finite & tf.math.is_finite(after), after, before))
     return result, tf.where(usable, norm, 0.0), finite

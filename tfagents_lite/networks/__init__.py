@@ -9,9 +9,11 @@ from tfagents_lite.networks.builders import (
     squashed_actor,
 )
 from tfagents_lite.networks.models import flatten, layers_in, unflatten
+from tfagents_lite.networks.reach import Reach
 
 __all__ = [
     "Dueling",
+    "Reach",
     "action_critic",
     "cnn",
     "flatten",

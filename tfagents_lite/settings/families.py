@@ -110,6 +110,7 @@ class ActorCriticSettings(ReplaySettings):
     actor: Fixed[Model] = None
     critic: Fixed[Model] = None
     critic_learning_rate: Free[Rate | None] = None
+    fine_control: Converted[Flag] = True
 
     @pydantic.model_validator(mode="after")
     def _enough_rows(self) -> Self:
