@@ -29,6 +29,7 @@ class _AgentSettings(TypedDict, total=False):
     learning_rate: float | str | Schedule | LearningRateSchedule
     optimizer: str | Optimizer
     normalize_observations: bool
+    unit_free: bool
     jit_compile: bool | Literal["auto"]
     run_eagerly: bool
     device: str | None
@@ -40,7 +41,7 @@ class _GradientSettings(_AgentSettings, total=False):
     max_gradient_norm: float | None
     normalize_rewards: bool
     clip_rewards: bool
-    exact_resume: bool
+    exact_resume: bool | None
     encoder: Callable[..., Any] | None
     sequence_length: int | None
     cloning_steps: int
@@ -120,6 +121,7 @@ class _ActorCriticSettings(_ReplaySettings, total=False):
     actor: Callable[..., Any] | None
     critic: Callable[..., Any] | None
     critic_learning_rate: float | str | Schedule | LearningRateSchedule | None
+    fine_control: bool
 
 class _DDPG(_ActorCriticSettings, total=False):
     noise: Literal["gaussian", "ou"]
@@ -181,6 +183,7 @@ class _SAC(_ActorCriticSettings, total=False):
     learn_temperature: bool
     target_entropy: float | None
     noise_theta: float | None
+    drift_share: float
 
 class SAC(sac.SAC):
     def __init__(
@@ -206,6 +209,7 @@ class _XQC(_ActorCriticSettings, total=False):
     temperature: float
     target_entropy: float | None
     noise_theta: float | None
+    drift_share: float
 
 class XQC(xqc.XQC):
     def __init__(

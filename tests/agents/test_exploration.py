@@ -57,3 +57,12 @@ def test_samples_keep_their_spread_and_drift_less_the_larger_the_action(size, co
     actions = explored(tfl.exploration.Sampling(0, None), head, [0.0] * 2 * size)[100:]
     assert actions.std() == pytest.approx(1, abs=0.05)
     assert memory_of(actions) == pytest.approx(correlation, abs=0.02)
+
+
+def test_samples_drift_in_a_share_of_the_episodes_and_throughout_each():
+    head = tfl.heads.Gaussian(UNIT)
+    head.log_stddev = None
+    actions = explored(tfl.exploration.Sampling(0, 0.05, drift_share=0.25), head, [0.0, 0.0])[100:]
+    correlations = np.array([memory_of(episode) for episode in actions.T])
+    assert np.mean(correlations > 0.8) == pytest.approx(0.25, abs=0.07)
+    assert ((correlations > 0.8) | (abs(correlations) < 0.25)).all()

@@ -124,12 +124,16 @@ def settings_of(text):
     return check_settings(Plan.gather(Config(Path("s.toml")), {}, use_preset=False))
 
 
-@pytest.mark.parametrize("name", sorted(set(ALL) - {"XQC"}))
-def test_a_record_of_format_1_keeps_the_defaults_of_its_release(name):
-    released = json.loads((FIXTURES / "v1" / "defaults.json").read_text())[name]
-    found = for_people(dict(settings_of(f"format_version = 1\nagent = '{name}'\nenv = 'E'")))
+@pytest.mark.parametrize(
+    ("version", "name"), [(v, name) for v in (1, 2) for name in ALL if (v, name) != (1, "XQC")]
+)
+def test_a_released_record_keeps_the_defaults_of_its_release(version, name):
+    released = json.loads((FIXTURES / f"v{version}" / "defaults.json").read_text())[name]
+    record = f"format_version = {version}\nagent = '{name}'\nenv = 'E'"
+    found = for_people(dict(settings_of(record)))
     added = {key: value for key, value in for_people(ADDED_SETTINGS).items() if key in found}
-    assert found == added | released
+    # True was only the default, so it vouched for no env.
+    assert found == added | released | ({"exact_resume": None} if name != "PGPE" else {})
 
 
 def test_a_record_of_format_1_keeps_the_default_rate_of_its_optimizer():
@@ -154,3 +158,8 @@ def test_the_settings_files_of_format_2_open():
     best = settings_of((FIXTURES / "v2" / "best.toml").read_text())
     assert (whole.gamma, best.gamma) == (0.99, 0.757)
     assert dict(whole) == dict(best) | {"gamma": 0.99}
+
+
+def test_a_settings_file_of_format_3_opens():
+    settings = settings_of((FIXTURES / "v3" / "settings.toml").read_text())
+    assert (settings.gamma, settings.unit_free, settings.drift_share) == (0.9, True, 0.5)

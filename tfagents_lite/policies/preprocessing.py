@@ -230,4 +230,5 @@ class Preprocessor(keras.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Preprocessor":
-        return cls(**config | {"task": Task.rebuild(config["task"])})
+        options = dict(config)
+        return cls(Task.rebuild(options.pop("task")), **options)
