@@ -37,7 +37,6 @@ nav:
   - workers.md
   - not-learning.md
   - migrating.md
-  - upgrading.md
   - results.md
   - performance.md
   - api.md

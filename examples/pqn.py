@@ -9,8 +9,6 @@ import tfagents_lite as tfl
 from tfagents_lite.settings import (
     Converted,
     Count,
-    Fixed,
-    Flag,
     Fraction,
     Free,
     Rate,
@@ -29,8 +27,6 @@ class PQN(tfl.Agent):
     class Settings(tfl.settings.GradientSettings):
         num_envs: Converted[Count] = 32
         rollout_length: Free[Count] = 32
-        normalize_observations: Fixed[Flag] = True
-        normalize_rewards: Converted[Flag] = True
         learning_rate: Free[Rate] = tfl.schedules.Linear(1e-3, 0, 300_000)
         epsilon: Free[ScheduledFraction] = tfl.schedules.Linear(1, 0.05, 60_000)
         q_lambda: Free[Fraction] = 0.9

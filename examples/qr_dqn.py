@@ -5,7 +5,7 @@ import keras
 import tensorflow as tf
 
 import tfagents_lite as tfl
-from tfagents_lite.settings import Count, Fixed, Flag, Free, Rate, ScheduledFraction
+from tfagents_lite.settings import Count, Fixed, Free, Rate, ScheduledFraction
 
 
 @keras.saving.register_keras_serializable("examples")
@@ -29,7 +29,6 @@ class Quantiles(tfl.heads.QValues):
 @keras.saving.register_keras_serializable("examples")
 class QRDQN(tfl.Agent):
     class Settings(tfl.settings.ReplaySettings):
-        normalize_observations: Fixed[Flag] = True
         learning_rate: Free[Rate] = tfl.schedules.Linear(2e-3, 0, 40_000)
         rollout_length: Free[Count] = 2
         n_step: Free[Count] = 5

@@ -101,7 +101,8 @@ class Preprocessor(keras.Layer):
     def _groups(self, fields: Tensors) -> list[tf.Tensor]:
         """The Boxes side by side, since many small fields are slow to compile; then each image."""
         groups = [_channels_last(f, tf.cast(fields[f.name], tf.float32)) for f in self._images()]
-        if boxes := self._boxes():
+        boxes = self._boxes()
+        if boxes:
             wide = any(f.dtype == fields[f.name].dtype == np.float64 for f in boxes)
             dtype = tf.float64 if wide else tf.float32
             columns = [tf.reshape(tf.cast(fields[f.name], dtype), [-1, f.size]) for f in boxes]
@@ -151,8 +152,8 @@ class Preprocessor(keras.Layer):
             statistics = tf.unstack(tf.convert_to_tensor(self.statistics))
         else:
             statistics = self.standardizer.mean_and_scale(values.dtype)
-        if (size := values.shape[-1]) < self.width:
-            statistics = [x[start : start + size] for x in statistics]
+        if values.shape[-1] < self.width:
+            statistics = [x[start : start + values.shape[-1]] for x in statistics]
         return tf.cast(values - statistics[0], tf.float32) * statistics[1]
 
     def _standardized(self, fields: Tensors) -> Tensors:
