@@ -73,7 +73,7 @@ class Preprocessor(keras.Layer):
     ) -> None:
         super().__init__(dtype="float32", **kwargs)
         self.task, self.normalize, self.unit_free = task, normalize, unit_free
-        self.takes_reward = takes_reward and unit_free
+        self.takes_reward = takes_reward and normalize and unit_free
         wide = [f.dtype == np.float64 for f in self._boxes() for _ in range(f.size)]
         wide += [False] * (sum(map(_channels, self._images())) + self.takes_reward)
         self.width = len(wide)

@@ -16,8 +16,7 @@ Endpoint = Callable[..., Tensors]
 
 def wire_of(policy: Policy) -> Wire:
     """Inputs are float32 wherever that is fine enough, since clients and runtimes expect it."""
-    with tf.init_scope():
-        return Wire(policy.task.widened(policy.preprocessor.needing_float64()), policy.memory)
+    return Wire(policy.task.widened(policy.preprocessor.needing_float64()), policy.memory)
 
 
 def input_specs(wire: Wire) -> list[tf.TensorSpec]:
@@ -71,8 +70,10 @@ def _fresh_key() -> tf.Tensor:
     return tf.raw_ops.RandomUniformInt(shape=[2], seed=0, seed2=0, **bounds)
 
 
-def _serve(policy: Policy, signature: str, checked: bool, *inputs: tf.Tensor) -> Tensors:
-    wire, head = wire_of(policy), policy.head
+def _serve(
+    policy: Policy, wire: Wire, signature: str, checked: bool, *inputs: tf.Tensor
+) -> Tensors:
+    head = policy.head
     values = dict(zip(wire.inputs, inputs, strict=True))
     values = _checked(wire, values) if checked else values
     fields = {f.name: tf.cast(values.pop(name), f.dtype) for name, f in wire.fields.items()}
@@ -103,7 +104,7 @@ def endpoints(policy: Policy, checked: bool) -> dict[str, Endpoint]:
     ]
 
     def endpoint(name: str) -> Endpoint:
-        serve = functools.partial(_serve, policy, name, checked)
+        serve = functools.partial(_serve, policy, wire_of(policy), name, checked)
         return lambda *inputs: serve(*inputs)
 
     return {name: endpoint(name) for name in names}
