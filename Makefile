@@ -86,6 +86,9 @@ results: setup
 	$(INSTALL) --python $(BIN)/python --constraint constraints.txt popgym gymnasium-robotics
 	$(BIN)/python benchmarks/scores.py
 	$(BIN)/python benchmarks/scores_report.py
+	$(BIN)/python benchmarks/units.py
+	$(BIN)/python benchmarks/breadth.py
+	$(BIN)/python benchmarks/defaults_report.py
 	$(BIN)/python benchmarks/logs.py
 	$(BIN)/python benchmarks/logs_report.py
 

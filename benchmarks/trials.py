@@ -1,4 +1,4 @@
-"""What the scripts that train share: a file of results, and a process for each name and seed."""
+"""What the scripts that train share: a file of results, and processes for the names and seeds."""
 
 import argparse
 import json
@@ -19,11 +19,19 @@ def newest(path: Path, key: str) -> Results:
     return {(result[key], result["seed"]): result for result in map(json.loads, lines)}
 
 
+def record(path: Path, name: str, seed: int, **scores: float) -> None:
+    result = {"row": name, "seed": seed} | {k: float(f"{x:.5g}") for k, x in scores.items()}
+    print(result, flush=True)
+    with path.open("a") as file:
+        file.write(json.dumps(result, separators=(",", ":")) + "\n")
+
+
 def run(
     about: str,
     measure: Callable[[str, int], None],
     seeds: Mapping[str, Iterable[int]],
     recorded: Results,
+    per_process: int = 1,
 ) -> None:
     """Measure the names on the command line, or without any, whatever is not recorded."""
     parser = argparse.ArgumentParser(description=about.splitlines()[0])
@@ -34,5 +42,7 @@ def run(
         parser.error(f"there is no {unknown.pop()}")
     done = {} if arguments.names else recorded
     jobs = [(name, seed) for name in arguments.names or seeds for seed in seeds[name]]
-    with multiprocessing.get_context("spawn").Pool(arguments.jobs, maxtasksperchild=1) as pool:
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+    processes = multiprocessing.get_context("spawn")
+    with processes.Pool(arguments.jobs, maxtasksperchild=per_process) as pool:
         pool.starmap(measure, [job for job in jobs if job not in done], chunksize=1)

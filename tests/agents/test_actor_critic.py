@@ -132,7 +132,7 @@ def test_the_two_learning_rates_are_separate():
 
 
 def test_td3_delays_the_actor_and_bootstraps_from_the_lower_critic():
-    agent = primed("TD3", policy_delay=3, gamma=0.5, tau=0)
+    agent = primed("TD3", policy_delay=3, gamma=0.5, tau=0, normalize_rewards=False)
     critics = (agent.critic, agent.critic_2, agent.target_critic, agent.target_critic_2)
     for critic, value in zip(critics, (0, 0, 8, 2), strict=True):
         critic.weights[-2].assign(tf.zeros((8, 1))), critic.weights[-1].assign([value])

@@ -19,7 +19,7 @@ def with_q_values(values, action_space=None, **settings):
         observation_space=UNIT,
         action_space=action_space or spaces.Discrete(len(values)),
         q_network=keras.Sequential([layer]),
-        **{"warmup_steps": 0, "gamma": 0.5, **settings},
+        **{"warmup_steps": 0, "gamma": 0.5, "normalize_rewards": False, **settings},
     )
 
 

@@ -47,7 +47,9 @@ def test_ask_and_tell_climb_a_quadratic(settings):
 
 
 def test_clipup_and_sigma_take_bounded_steps():
-    agent = searcher(fitness="raw", learning_rate=0.1, sigma=0.5, min_sigma=0.35)
+    agent = searcher(
+        fitness="raw", learning_rate=0.1, sigma=0.5, min_sigma=0.35, sigma_learning_rate=1000
+    )
     agent.tell(-1e6 * np.square(agent.ask() - 0.1).sum(axis=1))
     assert np.linalg.norm(mean_of(agent)) == pytest.approx(0.1, rel=1e-4)
     assert set(agent.sigma.numpy().round(3)) <= set(np.float32([0.4, 0.6]))

@@ -11,6 +11,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import tfagents_lite as tfl
+from benchmarks.probes import WideBounds
 from tests.helpers.agents import ALL, CONTINUOUS, GRADIENT, XLA, actions_for, small, train
 from tests.helpers.envs import Constant
 from tfagents_lite.policies.preprocessing import Preprocessor
@@ -237,6 +238,52 @@ def test_statistics_are_those_of_numpy_however_far_from_zero(summed):
     expected = (rows[:, :3] - [x.mean() for x in counted]) / [x.std() for x in counted]
     np.testing.assert_allclose(found[:, :3], expected, atol=2e-3)
     assert not found[:, 3].any()
+
+
+@pytest.mark.slow
+def test_sac_matches_a_target_that_needs_a_hundredth_of_its_bounds():
+    agent = tfl.SAC(WideBounds, seed=0)
+    train(agent, 15_000)
+    assert agent.evaluate(episodes=200, seed=0).mean_return > -0.15  # Doing nothing gives -0.5.
+
+
+@pytest.mark.parametrize("name", ["DDPG", *map(slow, CONTINUOUS[1:])])
+def test_a_narrow_actor_takes_a_share_of_each_step(name):
+    moves = []
+    for reach in (1.0, 0.02):
+        agent = small(name, warmup_steps=0, normalization="none", unit_norm=False, num_envs=1)
+        agent.actor.weights[-2].assign(tf.zeros_like(agent.actor.weights[-2]))
+        agent.reach.reach.assign(reach)
+        before = agent.actor.get_weights()[-1]
+        train(agent, 4 if name in ("TD3", "XQC") else 2)
+        moves.append(np.abs(agent.actor.get_weights()[-1] - before).max())
+    assert moves[1] / moves[0] == pytest.approx(0.04, rel=0.3)
+
+
+def test_a_batch_norm_critic_is_trained_on_its_inference_values():
+    critic = keras.Sequential([keras.layers.BatchNormalization(), keras.layers.Dense(1)])
+    rows = tf.constant([[5.0], [7.0], [12.0]])
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(rows)
+        found = tfl.losses.in_training(critic, rows)
+        first, usual = found[0], critic(rows, training=False)
+        wanted = critic(rows, training=True)[0]
+    np.testing.assert_allclose(found, usual, atol=1e-5)
+    np.testing.assert_allclose(tape.gradient(first, rows), tape.gradient(wanted, rows), atol=1e-6)
+    assert critic.layers[0].moving_mean.numpy() > 0
+
+
+@pytest.mark.slow
+def test_ddpg_learns_with_the_papers_critic():
+    def critic():
+        seen, action, layers = keras.Input((3,)), keras.Input((1,)), keras.layers
+        x = layers.BatchNormalization()(layers.Dense(128)(layers.BatchNormalization()(seen)))
+        x = layers.Dense(128, "relu")(layers.Concatenate()([layers.ReLU()(x), action]))
+        return keras.Model([seen, action], layers.Dense(1)(x))
+
+    agent = tfl.DDPG("tf/Pendulum-v1", seed=0, critic=critic)
+    train(agent, 8000)
+    assert agent.evaluate("Pendulum-v1", 100, seed=0).mean_return > -180
 
 
 @pytest.mark.slow

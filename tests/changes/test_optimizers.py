@@ -76,7 +76,7 @@ def test_a_frozen_default_network_is_still_frozen_after_loading():
     agent = small("A2C", run_eagerly=True)
     agent.actor.layers[0].trainable = False
     loaded = tfl.load(agent.save("agent.tfl"))
-    train(loaded, 8)
+    train(loaded, 16)
     same = map(np.array_equal, agent.actor.get_weights(), loaded.actor.get_weights())
     assert list(same) == [True, True, False, False]
 

@@ -115,7 +115,8 @@ def test_an_env_may_use_the_agent_and_a_resume_is_exact(rig, monkeypatch):
     monkeypatch.setattr(relay, "_WARY_SECONDS", 0.3)
     agent, seen = rig.agent, []
     rig.train(8, None)
-    loaded = tfl.load(agent.save("agent.tfl"), functools.partial(Counter, 6), exact_resume=True)
+    vouched = {} if isinstance(agent, tfl.PGPE) else {"exact_resume": True}
+    loaded = tfl.load(agent.save("agent.tfl"), functools.partial(Counter, 6), **vouched)
     double = tf.function(lambda x: 2 * x)
 
     def use(env):

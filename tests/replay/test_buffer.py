@@ -86,9 +86,9 @@ def test_importance_weights_undo_the_priorities():
             batches.append(batch)
             return {"td_error": batch.reward}
 
-    exponents = {"priority_exponent": 1, "importance_exponent": 1}
+    settings = {"priority_exponent": 1, "importance_exponent": 1, "normalize_rewards": False}
     agent = own_loop(
-        kind=Fixed, prioritized=True, run_eagerly=True, batch_size=4000, warmup_steps=0, **exponents
+        kind=Fixed, prioritized=True, run_eagerly=True, batch_size=4000, warmup_steps=0, **settings
     )
     for reward in (1, 4):
         agent.observe([reward], 0, reward, [0], True, False)
@@ -114,7 +114,7 @@ def test_many_keys_keep_their_places_in_the_table_and_across_a_resume():
 
     agent = small("DQN", Many, warmup_steps=99, rollout_length=9)
     train(agent, 18)
-    agent = tfl.load(agent.save("agent.tfl"), Many)
+    agent = tfl.load(agent.save("agent.tfl"), Many, exact_resume=True)
     train(agent, 18)
     drawn = replayed(agent)
     times = drawn.observation["k0"][:, 1]

@@ -1,0 +1,52 @@
+"""Write the tables on units and on varied tasks into docs/results.md."""
+
+from collections.abc import Iterable
+from statistics import median
+
+import breadth
+import trials
+import units
+from pages import fill, table
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def scores(done: trials.Results, name: str, seeds: Iterable[int]) -> list[float]:
+    return [done[name, seed]["score"] for seed in seeds if (name, seed) in done]
+
+
+def summary(found: list[float]) -> str:
+    """The median, and the worst and the best seed."""
+    if not found:
+        return ""
+    return f"**{number(median(found))}** ({number(min(found))} to {number(max(found))})"
+
+
+def units_table() -> str:
+    done = trials.newest(units.RESULTS, "row")
+    rows = [
+        [
+            f"{task.agent}, {task.env}{', sparse' * task.sparse}",
+            f"{task.steps // 1000}k",
+            *(summary(scores(done, f"{task.name}-{x}", range(3))) for x in units.COLUMNS),
+        ]
+        for task in units.TASKS
+    ]
+    return table(["Task", "Steps", *(column.title for column in units.COLUMNS.values())], rows)
+
+
+def breadth_table(tasks: list[breadth.Task]) -> str:
+    done, rows = trials.newest(breadth.RESULTS, "row"), []
+    for task in tasks:
+        for agent, steps in task.steps.items():
+            name = breadth.row_name(agent, task)
+            found = (scores(done, name + x, breadth.seeds_of(name)) for x in ("", "-released"))
+            rows.append([task.env, agent, f"{steps // 1000}k", *map(summary, found)])
+    return table(["Task", "Agent", "Steps", "Defaults", "The last release's"], rows)
+
+
+if __name__ == "__main__":
+    halves = {"tuned": breadth.TUNED_ON, "held_out": breadth.HELD_OUT}
+    fill("results.md", units=units_table(), **{k: breadth_table(x) for k, x in halves.items()})
