@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite.errors import FormatError, UsageError
-from tfagents_lite.heads import Head
+from tfagents_lite.heads import Head, QValues
 from tfagents_lite.heads.head import action_features, split_action
 from tfagents_lite.networks.builders import serializable
 from tfagents_lite.networks.recurrent import Recurrent
@@ -104,10 +104,8 @@ class Policy(keras.Model):
             output, core = self.output_of(fields)
         head, mask = self.head, self.mask_of(fields)
         details, scale = head.details(output, mask), self.preprocessor.reward_unit
-        if scale is not None and "q_values" in details:
-            values = details["q_values"]
-            legal = None if mask is None else values > tf.float32.min
-            details["q_values"] = mask_values(values * scale.unit.value, legal)
+        if scale is not None and isinstance(head, QValues):
+            details["q_values"] = mask_values(head.q_values(output) * scale.unit.value, mask)
         return self.export_outputs(head.best(output, mask), core) | details
 
     def export_outputs(self, action: tf.Tensor, core: Any) -> Tensors:
