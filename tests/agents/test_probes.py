@@ -56,6 +56,8 @@ def test_the_best_action_is_found_inside_lopsided_bounds(name):
     settings = {"learning_rate": Linear(0.01, 0, 5000), "hidden_units": (32, 32)}
     if name in CONTINUOUS:
         settings |= {"batch_size": 64, "warmup_steps": 300, "learning_rate": Linear(0.003, 0, 5000)}
+    if name == "PPO":  # Its batches of 4 are too noisy for larger steps.
+        settings |= {"learning_rate": Linear(0.002, 0, 5000)}
     if name == "DDPG":  # A ReLU critic peaks at a kink, which can be far from the best action.
         settings |= {"activation": "silu"}
     if name == "PGPE":

@@ -158,7 +158,8 @@ def test_values_and_losses_are_in_the_envs_units(name):
     for scale in (1.0, 1024.0):
         env = functools.partial(Tank, actions_for(name), np.array([scale, *[1] * 6]), [])
         agent = small(name, env, normalize_observations=True)
-        logs.append(train(agent, 60))
+        train(agent, 24)  # Before the first reward there is no unit.
+        logs.append(train(agent, 40))
         values.append(agent.value({"near": [[1, 0, 21]], "far": [[1.7e9]]}))
     assert values[1] == 1024 * values[0] != 0
     powers = {"train/q_value": 1, "train/value": 1, "loss/q": 2, "train/entropy": 0}

@@ -47,7 +47,9 @@ CASES = {
 
 def randomised(name, *task, **settings):
     agent, generator = small(name, lambda: Random(*task), **settings), np.random.default_rng(0)
-    for weight in agent.policy.weights:
+    preprocessor = agent.policy.preprocessor
+    preprocessor.adapt(tf.nest.map_structure(tf.constant, examples(preprocessor.task, 20)))
+    for weight in agent.policy.weights[len(preprocessor.weights) :]:
         spread = np.prod(weight.shape[:-1]) ** -0.5
         values = generator.normal(size=weight.shape) * spread
         if "seed" not in weight.name:
