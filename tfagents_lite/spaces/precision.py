@@ -31,7 +31,8 @@ class RoundingWatch:
         self._low = np.minimum(self._low, rows.min(axis=0))
         self._high = np.maximum(self._high, rows.max(axis=0))
         with np.errstate(all="ignore"):
-            self._rounded |= (rows.astype(np.float32) != rows).any(axis=0)
+            # Not in place, since Ray hands a worker its arrays read-only.
+            self._rounded = self._rounded | (rows.astype(np.float32) != rows).any(axis=0)
             if self._seen >= _SAMPLES:
                 self._judge()
         return self._seen >= _SAMPLES
