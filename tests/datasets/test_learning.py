@@ -152,7 +152,7 @@ def test_learning_from_a_log_resumes_exactly_and_so_does_the_fit_after_it(name, 
     np.testing.assert_equal(whole_state(resumed), whole_state(whole))
     if not settings:
         train(whole, 24)
-        resumed = tfl.load(whole.save("agent.tfl"), env)
+        resumed = tfl.load(whole.save("agent.tfl"), env, exact_resume=True)
         train(whole, 8), train(resumed, 8)
         assert same_weights(whole, resumed)
 

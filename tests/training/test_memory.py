@@ -42,14 +42,14 @@ import keras
 def growth(tidy):
     sizes = []
     for _ in range(6):
-        train(small("DQN", replay_capacity=10**6), 20)
+        train(small("DQN", replay_capacity=10**6, normalize_rewards=False), 20)
         tidy()
         sizes.append(megabytes())
     return (sizes[-1] - sizes[0]) / 5
 
 print([growth(lambda: None), growth(keras.backend.clear_session)])
 """)
-    # Each replay is 48 MB. The kernels of a DQN's loop were measured at 3 MB.
+    # Each replay is 48 MB. The kernels of this loop were measured at 3 MB.
     assert kept < 4.5
     assert cleared < 1
 
