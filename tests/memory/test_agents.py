@@ -33,7 +33,7 @@ def returns_of(player, env, seeds, reward=False):
     [
         ("PPO", 8000, {"memory": "lstm"}),
         ("DQN", 4000, {"memory": "gru", "epsilon": 0.3}),
-        ("PGPE", 8000, {"memory": "gru"}),
+        ("PGPE", 16_000, {"memory": "gru"}),
     ],
 )
 @pytest.mark.slow
