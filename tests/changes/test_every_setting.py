@@ -129,6 +129,7 @@ BESIDE = {
     "max_staleness": {"workers": 1},
     "worker_timeout": {"workers": 1},
     "longest_repeat": {"epsilon": 1.0, "rollout_length": 12, "updates_per_rollout": 8},
+    "drift_share": {"rollout_length": 16},
     "double": {"target_update_steps": 1000, "learning_rate": 2.0, "updates_per_rollout": 3},
 }
 # These act only on a log or on goals.

@@ -110,7 +110,7 @@ def test_a_large_replay_stays_on_the_host_also_while_saved_and_loaded(monkeypatc
 
 @pytest.mark.parametrize(
     ("cpus", "gpus", "runs", "share"),
-    [(8, 0, 9, 0), (16, 1, 20, 0.25), (16, 4, 3, 1), (4, 2, 20, 0.5)],
+    [(8, 0, 9, 0.25), (16, 1, 20, 0.25), (16, 4, 3, 1), (4, 2, 20, 0.5)],
 )
 def test_a_sweeps_runs_share_the_gpus(cpus, gpus, runs, share):
     assert ray_jobs.gpu_share({"CPU": cpus, "GPU": gpus}, runs) == share
