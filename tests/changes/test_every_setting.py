@@ -44,7 +44,7 @@ OTHER = {
     "critic_learning_rate": 0.5,
     "device": "cpu:1",
     "double": False,
-    "drift_share": 0.0,
+    "drift_share": 0.99,
     "dueling": True,
     "encoder": lambda: keras.layers.Dense(3),
     "entropy_weight": 1.0,
@@ -129,7 +129,7 @@ BESIDE = {
     "max_staleness": {"workers": 1},
     "worker_timeout": {"workers": 1},
     "longest_repeat": {"epsilon": 1.0, "rollout_length": 12, "updates_per_rollout": 8},
-    "drift_share": {"rollout_length": 16},
+    "drift_share": {"rollout_length": 8},
     "double": {"target_update_steps": 1000, "learning_rate": 2.0, "updates_per_rollout": 3},
 }
 # These act only on a log or on goals.
