@@ -20,17 +20,22 @@ def scores(done: trials.Results, name: str, seeds: Iterable[int]) -> list[float]
 def summary(found: list[float]) -> str:
     """The median, and the worst and the best seed."""
     if not found:
-        return ""
-    return f"**{number(median(found))}** ({number(min(found))} to {number(max(found))})"
+        return "not run"
+    text = f"**{number(median(found))}** ({number(min(found))} to {number(max(found))})"
+    return text if len(found) == 3 else f"{text}, {len(found)} seeds"
 
 
 def units_table() -> str:
     done = trials.newest(units.RESULTS, "row")
+
+    def cell(name: str) -> str:
+        return summary(scores(done, name, range(3))) if name in units.ROWS else ""
+
     rows = [
         [
             f"{task.agent}, {task.env}{', sparse' * task.sparse}",
             f"{task.steps // 1000}k",
-            *(summary(scores(done, f"{task.name}-{x}", range(3))) for x in units.COLUMNS),
+            *(cell(f"{task.name}-{column}") for column in units.COLUMNS),
         ]
         for task in units.TASKS
     ]
