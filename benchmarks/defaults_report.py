@@ -22,7 +22,7 @@ def summary(found: list[float]) -> str:
     if not found:
         return "not run"
     text = f"**{number(median(found))}** ({number(min(found))} to {number(max(found))})"
-    return text if len(found) == 3 else f"{text}, {len(found)} seeds"
+    return text if len(found) == 3 else f"{text}, seeds: {len(found)}"
 
 
 def units_table() -> str:
