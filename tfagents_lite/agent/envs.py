@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from gymnasium import Space
 
+from tfagents_lite.checkpoints.settings import ENV_SETTINGS
 from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.changes import EnvChanges
 from tfagents_lite.envs.copying import require_separate
@@ -23,7 +24,7 @@ from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import Task
 
 # A change to one of these makes another task.
-OF_TASK = {"env_kwargs", "wrappers", "reset_options"}
+OF_TASK = set(ENV_SETTINGS)
 _OF_ENVS = {*OF_TASK, "num_envs", "subprocess", "workers", "exact_resume", "seed"}
 _NORMALIZERS = ("NormalizeObservation", "NormalizeReward")
 

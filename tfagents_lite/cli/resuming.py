@@ -7,6 +7,7 @@ from typing import Any
 
 from tfagents_lite.checkpoints.archive import checkpoint_name, checkpoints_in
 from tfagents_lite.checkpoints.plain import for_people
+from tfagents_lite.checkpoints.settings import ENV_SETTINGS
 from tfagents_lite.cli import data, runs
 from tfagents_lite.cli.changes_file import Change, read_changes, write_changes
 from tfagents_lite.cli.config import Config
@@ -23,7 +24,7 @@ _HOW = {"workers", "worker_timeout", "subprocess", "device", "jit_compile", "run
 # These decide when a run ends and how its result is scored.
 _ENDING = {"steps", "stop_at", "eval_episodes"}
 # A change of these drops the replay, unless `--replay` is given.
-_TASK = {"env", "env_kwargs", "reset_options", "wrappers"}
+_TASK = {"env", *ENV_SETTINGS}
 # The changes that a checkpoint does not know of. It knows an env only by its id or class.
 _OWN = [*(name for name in RUN_KEYS if name not in ("agent", "seed")), "replay"]
 
