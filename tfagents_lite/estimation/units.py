@@ -8,10 +8,8 @@ from gymnasium import spaces
 
 from tfagents_lite.datasets.dataset import Dataset
 from tfagents_lite.datasets.transitions import Transitions
+from tfagents_lite.policies.statistics import CLIP
 from tfagents_lite.spaces.fields import Field
-
-# In standard deviations.
-_CLIP = 10.0
 
 
 def mean_and_deviation(blocks: Callable[[], Iterable[np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
@@ -29,7 +27,7 @@ def _scores(values: np.ndarray, mean: np.ndarray, deviation: np.ndarray, clip: f
 
 
 def standardized(values: np.ndarray) -> np.ndarray:
-    return _scores(values, *mean_and_deviation(lambda: [values]), _CLIP)
+    return _scores(values, *mean_and_deviation(lambda: [values]), CLIP)
 
 
 class Column(NamedTuple):
@@ -51,7 +49,7 @@ def standardized_field(steps: Transitions, field: Field) -> Column:
         sides = ([x.astype(field.dtype) for x in blocks(side)] for side in (False, True))
         return Column(field.space, *map(np.concatenate, sides))
     # In an image, a small object lies many deviations from its background.
-    statistics = (*mean_and_deviation(blocks), np.inf if field.image_axes else _CLIP)
+    statistics = (*mean_and_deviation(blocks), np.inf if field.image_axes else CLIP)
     sides = ([_scores(x, *statistics) for x in blocks(side)] for side in (False, True))
     return Column(spaces.Box(-np.inf, np.inf, field.frame_shape), *map(np.concatenate, sides))
 
