@@ -103,8 +103,10 @@ def endpoints(policy: Policy, checked: bool) -> dict[str, Endpoint]:
         *(["sample"] if checked and policy.head.stochastic else []),
     ]
 
+    wire = wire_of(policy)
+
     def endpoint(name: str) -> Endpoint:
-        serve = functools.partial(_serve, policy, wire_of(policy), name, checked)
+        serve = functools.partial(_serve, policy, wire, name, checked)
         return lambda *inputs: serve(*inputs)
 
     return {name: endpoint(name) for name in names}
