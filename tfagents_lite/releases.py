@@ -27,8 +27,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "drift_share": 1.0,
     "fine_control": False,
 }
-_BY_GRADIENT = ("DQN", "A2C", "PPO", "DDPG", "TD3", "SAC", "XQC")
-_ALL = (*_BY_GRADIENT, "PGPE")
+_ALL = ("DQN", "A2C", "PPO", "DDPG", "TD3", "SAC", "XQC", "PGPE")
 # By the last format of settings files to lack it: each added setting whose default behaves
 # otherwise today, and the agents that this holds for.
 _ADDED_AFTER = {
