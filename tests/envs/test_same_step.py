@@ -6,9 +6,10 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
 import tfagents_lite as tfl
+from tfagents_lite.envs.pools import VectorPool
 
 BOX = spaces.Box(0, 9, (1,))
 
@@ -57,3 +58,16 @@ def test_an_async_env_is_refused_only_if_it_overwrites_them():
     assert counts_after(make(True)) == [1, 2, 3] * 4
     with pytest.raises(tfl.Error, match=r"last observation\['count'\].*NextStep"):
         counts_after(make(False))
+
+
+def test_a_native_env_is_refused_also_when_hindsight_keeps_its_info():
+    native = VectorEnv()
+    inner = SyncVectorEnv([Reusing] * 2, autoreset_mode="SameStep")
+    vars(native).update(vars(inner), reset=inner.reset, step=inner.step)
+    pool = VectorPool(native, ask_for_mask=False)
+    pool.whole_info = True
+    pool.start([0, 1])
+    for _ in range(2):
+        list(pool.step([0, 1], [0, 0]))
+    with pytest.raises(tfl.Error, match=r"last observation\['count'\]"):
+        list(pool.step([0, 1], [0, 0]))

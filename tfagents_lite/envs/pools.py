@@ -38,6 +38,8 @@ class EnvPool:
     info_keys: Sequence[str] = ()
     # Whether all of each step's `info` is wanted, and not only the keys that are logged.
     whole_info = False
+    # Scoring never reads an episode's last observation.
+    only_scores = False
 
     def start(self, seeds: Sequence[int]) -> Iterable[Reply]:
         """Reset every env, whatever it was doing."""
@@ -195,8 +197,7 @@ class VectorPool(EnvPool):
         self._restarted = self._split(observation, info)
         ended = np.flatnonzero(np.logical_or(terminated, truncated)) if self._same_step else ()
         finals = {int(row): info["final_obs"][row] for row in ended}
-        # Only scoring asks for the whole info, and it never reads a last observation.
-        if self._overwrites and not self.whole_info:
+        if self._overwrites and not self.only_scores:
             self._overwrites.check([seen for seen, _ in self._restarted], finals, terminated)
         for row, (seen, row_info) in enumerate(self._restarted):
             if row in finals:

@@ -135,7 +135,7 @@ class Evaluator:
         if self._envs is None or self._envs.size != size:
             self._release()
             self._envs = EnvBatch(self._maker.pool(size, self._subprocess), self._task)
-            self._envs.pool.whole_info = True
+            self._envs.pool.whole_info = self._envs.pool.only_scores = True
         seeds = [derive_seed(seed, "evaluate", episode) for episode in range(episodes)]
         progress = EpisodeProgress("evaluating", episodes, report)
         draws, states = draws_for(seed, deterministic), States(self._acting.memory, size)
