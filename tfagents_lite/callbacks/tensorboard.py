@@ -23,17 +23,14 @@ from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.callbacks.scoring import Evaluate
 from tfagents_lite.checkpoints.settings import readable
 from tfagents_lite.files import storage_errors
+from tfagents_lite.reporting.text import printable
 
 _HISTOGRAMS_PER_RUN = 10
 
 
-def _printable(value: Any) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
-
-
 def _code(value: Any) -> str:
     """A Markdown code span that nothing in `value` can end."""
-    text = _printable(value) if str(value).strip() else repr(value)
+    text = printable(str(value)) if str(value).strip() else repr(value)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     pad = " " if len(fence) > 1 or text.endswith("\\") else ""
     return f"{fence}{pad}{text}{pad}{fence}"
@@ -104,8 +101,8 @@ class TensorBoard(Periodic):
         values = agent.describe() | readable(agent.get_config(redacted=True))
         for name, value in values.items():
             if not isinstance(value, bool | int | float):
-                values[name] = _printable(value) if isinstance(value, str) else json.dumps(value)
-        trial = _printable("/".join(folder.parts[-2:]))
+                values[name] = printable(value) if isinstance(value, str) else json.dumps(value)
+        trial = printable("/".join(folder.parts[-2:]))
         self._write(agent.timeline_step, summary=hparams_pb(values, trial_id=trial))
         self._write_changes([x for x in self._setting_changes if x["step"] == agent.timeline_step])
 
