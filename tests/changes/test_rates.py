@@ -84,10 +84,11 @@ def test_a_rate_set_by_hand_beside_a_schedule_is_refused(when):
     steps = 0 if when == "new" else 8
     train(agent, steps)
     agent = tfl.load(agent.save("agent.tfl")) if when == "loaded" else agent
-    agent.optimizer.learning_rate = 0.5
-    agent = tfl.load(agent.save("agent.tfl")) if when == "before saving" else agent
+    agent.optimizer.learning_rate = 0.05  # The schedule passes through it.
+    for _ in range(2 * (when == "before saving")):
+        agent = tfl.load(agent.save("agent.tfl"))
     for learn in (lambda: train(agent, 8), agent.update):
-        with pytest.raises(SettingsError, match=r"configure\(learning_rate=0.5\)"):
+        with pytest.raises(SettingsError, match=r"configure\(learning_rate=0.05\)"):
             learn()
     assert agent.steps == steps
     agent.configure(learning_rate=0.5)

@@ -108,8 +108,9 @@ def _restore_attributes(parts: Parts, manifest: Manifest, stored: Stored, reques
     new_rate = own or bool({*request.settings, *names} & {*settings.rate_settings})
     for key, optimizer in attributes.of_type(keras.Optimizer).items():
         if (theirs := stored.under(f"state/{key}")) or not reshaped:
+            assigned = key in manifest.assigned_rates
             try:
-                parts.learner.optimizers.restore(optimizer, theirs, keep_rate=not new_rate)
+                parts.learner.optimizers.restore(optimizer, theirs, not new_rate, assigned)
             except MisfitError:
                 if not refrozen:
                     raise

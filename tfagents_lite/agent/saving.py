@@ -111,6 +111,11 @@ def snapshot(parts: Parts, replay: bool) -> tuple[Manifest, State]:
             for name, w in attributes.weights().items()
             if not parts.learner.optimizers.decays(w)
         ],
+        assigned_rates=[
+            name
+            for name, optimizer in attributes.of_type(keras.Optimizer).items()
+            if parts.learner.optimizers.has_assigned_rate(optimizer)
+        ],
     )
     state = attributes.state() | parts.state(replay)
     return manifest, state | {f"best/{i}": x for i, x in enumerate(best.weights if best else ())}

@@ -40,3 +40,5 @@ class Manifest(pydantic.BaseModel):
     setting_changes: list[dict[str, Any]] = []
     trainable: dict[str, bool] = {}
     without_weight_decay: list[str] = []
+    assigned_rates: list[str] = []
+    """The optimizers whose rate was set by hand beside a schedule."""

@@ -44,13 +44,11 @@ class _Entry:
         if isinstance(self.rate, Schedule):
             self.scheduled_rate = float(self.optimizer.learning_rate.numpy())
 
-    def could_be_scheduled(self) -> bool:
-        """Whether the rate is one that its schedule passes through. If not, it was set by hand."""
+    def is_assigned(self) -> bool:
+        """Whether something else has set a rate that follows a schedule."""
         if not isinstance(self.rate, Schedule):
             return False
-        low, high = sorted((self.rate.start, self.rate.end))
-        slack = 1e-5 * high  # The variable is a float32.
-        return low - slack <= float(self.optimizer.learning_rate.numpy()) <= high + slack
+        return float(self.optimizer.learning_rate.numpy()) != self.scheduled_rate
 
     def is_spent(self, step: int) -> bool:
         """Whether its schedule gives 0 from now on."""
@@ -155,14 +153,17 @@ class Optimizers:
                     "A schedule assigned to an optimizer's learning_rate is neither compiled nor "
                     f"saved. Give it as agent.configure({entry.setting}=...)."
                 )
-            if isinstance(entry.rate, Schedule):
+            if entry.is_assigned():
                 rate = float(entry.optimizer.learning_rate.numpy())
-                if rate != entry.scheduled_rate:
-                    raise SettingsError(
-                        f"An optimizer's rate was set to {rate:g}, but the schedule {entry} would "
-                        f"override that. Use agent.configure({entry.setting}={rate:g}), or give "
-                        "the schedule there again to keep it."
-                    )
+                raise SettingsError(
+                    f"An optimizer's rate was set to {rate:g}, but the schedule {entry} would "
+                    f"override that. Use agent.configure({entry.setting}={rate:g}), or give "
+                    "the schedule there again to keep it."
+                )
+
+    def has_assigned_rate(self, optimizer: keras.Optimizer) -> bool:
+        """Whether its rate was set by hand beside a schedule."""
+        return any(x.optimizer is optimizer and x.is_assigned() for x in self._entries)
 
     def refuse_schedules(self, rival: str) -> None:
         """Raise if a rate that `rival` is going to set follows a schedule."""
@@ -199,8 +200,13 @@ class Optimizers:
                 entry.optimizer.finalize_variable_values(entry.weights)
         return bool(averaging)
 
-    def restore(self, optimizer: keras.Optimizer, stored: Stored, keep_rate: bool) -> None:
-        """Give one optimizer its state. Without `keep_rate`, its rate stays as it was built."""
+    def restore(
+        self, optimizer: keras.Optimizer, stored: Stored, keep_rate: bool, assigned: bool
+    ) -> None:
+        """Give one optimizer its state. Without `keep_rate`, its rate stays as it was built.
+
+        `assigned` is what `has_assigned_rate` said when it was stored.
+        """
         variables, values = list(optimizer.variables), list(stored.state)
         at = _counter_index(optimizer)
         counts_updates = len(variables) == at + 1 or variables[at + 1].name != "learning_rate"
@@ -216,5 +222,7 @@ class Optimizers:
             raise MisfitError(f"an optimizer has {len(values)} arrays, not {len(variables)}")
         stored.assign(dict(zip(values, variables, strict=True)))
         for entry in self._entries:
-            if entry.optimizer is optimizer and entry.could_be_scheduled():
+            if entry.optimizer is optimizer and assigned and keep_rate:
+                entry.scheduled_rate = None
+            elif entry.optimizer is optimizer:
                 entry.note_rate()
