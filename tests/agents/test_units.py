@@ -248,6 +248,31 @@ def test_sac_matches_a_target_that_needs_a_hundredth_of_its_bounds():
     assert agent.evaluate(episodes=200, seed=0).mean_return > -0.15  # Doing nothing gives -0.5.
 
 
+class WideBoundsForLonger(WideBounds):
+    def play(self, action):
+        miss = super().play(action)[0]
+        self.begin()
+        return -(miss**2), False
+
+
+@pytest.mark.slow
+def test_sac_matches_such_targets_one_after_another_at_a_squared_cost():
+    agent = tfl.SAC(lambda: gymnasium.wrappers.TimeLimit(WideBoundsForLonger(), 50), seed=0)
+    train(agent, 30_000)
+    wanted = np.linspace(-1, 1, 101, dtype=np.float32)[:, None]
+    assert np.abs(agent.predict(wanted)["action"] - wanted).mean() < 0.3
+
+
+@pytest.mark.parametrize("name", ["DDPG", *map(slow, CONTINUOUS[1:])])
+def test_a_narrow_actor_learns_from_single_steps(name):
+    agent = small(name, n_step=3, gamma=0.5, batch_size=64)
+    train(agent, 80)
+    for reach, discount in ((1.0, 0.125), (0.02, 0.5)):
+        agent.reach.reach.assign(reach)
+        drawn = agent.experience.sampler.draw(agent.experience.buffer, tf.constant([1, 2]))
+        assert np.min(drawn.batch.discount) == discount
+
+
 @pytest.mark.parametrize("name", ["DDPG", *map(slow, CONTINUOUS[1:])])
 def test_a_narrow_actor_takes_a_share_of_each_step(name):
     moves = []

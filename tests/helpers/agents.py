@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 import tfagents_lite as tfl
 from tfagents_lite.agent.saving import snapshot
+from tfagents_lite.experience.buffer import Returns
 from tfagents_lite.state import as_array
 
 ROOT = Path(__file__).parents[2]
@@ -65,7 +66,8 @@ def same_weights(first, second):
 
 
 def replayed(agent, count=512, n_step=1):
-    drawn = agent.experience.buffer.sample(count, tf.constant([1, 2]), n_step, 0.5, lambda x: x)
+    returns = Returns(n_step, 0.5, lambda x: x)
+    drawn = agent.experience.buffer.sample(count, tf.constant([1, 2]), returns)
     return tf.nest.map_structure(lambda x: None if x is None else x.numpy(), drawn)
 
 

@@ -13,6 +13,7 @@ from gymnasium.wrappers import TransformObservation, TransformReward
 import tfagents_lite as tfl
 from tests.helpers.agents import small, train, whole_state
 from tfagents_lite.envs.stand_in import StandIns, UncopyableError
+from tfagents_lite.experience.buffer import Returns
 
 CELLS = 6
 CELL = spaces.Box(0, CELLS, (1,))
@@ -58,7 +59,8 @@ def trained(env, steps=160, **settings):
 def drawn(agent):
     """Each sample's distance from its goal, its action, its reward and its discount."""
     replay = agent.experience
-    sample = replay._hindsight.sample(replay.buffer, 1000, tf.constant([1, 2]), 1, 0.5, tf.identity)
+    returns = Returns(1, 0.5, tf.identity)
+    sample = replay._hindsight.sample(replay.buffer, 1000, tf.constant([1, 2]), returns)
     after = sample.next_observation
     distance = np.abs(after["achieved_goal"] - after["desired_goal"])[:, 0]
     assert np.mean(distance == 0) > 0.2

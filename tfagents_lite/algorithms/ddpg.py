@@ -52,8 +52,8 @@ class DDPG(Agent):
         self.policy = self.make_policy(self.encoder, self.actor, head)
         theta = settings.noise_theta if settings.noise == "ou" else None
         self.exploration = ActionNoise(settings.noise_scale, theta, settings.warmup_steps)
-        self.experience = Replay()
         self.reach = networks.Reach(settings.fine_control)
+        self.experience = Replay(one_step=self.reach.is_narrow)
         self.optimizer = self.make_optimizer(self.actor)
         self.critic_optimizer = self.make_optimizer(
             [self.encoder, self.critic], settings.critic_learning_rate

@@ -35,7 +35,7 @@ class TD3(DDPG):
         next_output = self.target_actor(next_features, training=False)
         next_action = self.policy.head.best(next_output)
         self.reach.adapt(next_output)
-        noise = settings.target_noise * ops.normal_like(batch.action, key)
+        noise = self.reach.share * settings.target_noise * ops.normal_like(batch.action, key)
         noise = tf.clip_by_value(noise, -settings.target_noise_clip, settings.target_noise_clip)
         next_action = tf.clip_by_value(next_action + noise, -1.0, 1.0)
         targets = [self.target_critic, self.target_critic_2]

@@ -83,8 +83,8 @@ class XQC(Agent):
         self.exploration = Sampling(
             settings.warmup_steps, settings.noise_theta, settings.drift_share
         )
-        self.experience = Replay()
         self.reach = networks.Reach(settings.fine_control)
+        self.experience = Replay(one_step=self.reach.is_narrow)
         self.optimizer = self.make_optimizer([self.actor, *self.policy.head.weights])
         self.critic_optimizer = self.make_optimizer(
             [self.encoder, self.critic, self.critic_2], settings.critic_learning_rate

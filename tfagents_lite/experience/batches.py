@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfagents_lite.experience.buffer import Buffer, Sample
+from tfagents_lite.experience.buffer import Buffer, Returns, Sample
 from tfagents_lite.experience.hindsight import Hindsight
 from tfagents_lite.experience.windows import Sizes, sample_windows
 from tfagents_lite.policies.policy import Policy
@@ -42,15 +42,18 @@ class Sampler(NamedTuple):
     sizes: Sizes
     scale_reward: Callable[[tf.Tensor], tf.Tensor]
     hindsight: Hindsight | None = None
+    one_step: Callable[[], Any] | None = None
 
     def draw(self, buffer: Buffer, key: tf.Tensor, importance_exponent: Any = 0.0) -> Drawn:
         policy, sizes = self.policy, self.sizes
+        one_step = self.one_step() if self.one_step else False
+        returns = Returns(sizes.n_step, sizes.gamma, self.scale_reward, one_step)
         if policy.memory:
-            windows = sample_windows(buffer, policy, sizes, key, self.scale_reward)
+            windows = sample_windows(buffer, policy, sizes, key, returns)
             sample, before, after, real = windows
             weight = tf.reshape(real * _importance(sample, importance_exponent)[:, None], [-1])
         else:
-            how = (sizes.rows, key, sizes.n_step, sizes.gamma, self.scale_reward)
+            how = (sizes.rows, key, returns)
             sample = self.hindsight.sample(buffer, *how) if self.hindsight else buffer.sample(*how)
             before, after = map(
                 policy.preprocessor.apply, (sample.observation, sample.next_observation)

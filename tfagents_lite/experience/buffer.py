@@ -24,6 +24,21 @@ class Sample(NamedTuple):
     priority: tf.Tensor | None
 
 
+class Returns(NamedTuple):
+    """How a sample's rewards are summed. Where the tensor `one_step` is true, only one counts."""
+
+    n_step: int
+    gamma: float
+    scale_reward: Callable[[tf.Tensor], tf.Tensor]
+    one_step: Any = False
+
+    def summed(self, reward: tf.Tensor, terminated: tf.Tensor, cut: Any) -> tuple[tf.Tensor, ...]:
+        """`ops.n_step_return` of `[n_step, batch]` windows of raw rewards."""
+        if self.one_step is not False:
+            cut = tf.where(self.one_step, 1.0, tf.cast(cut, tf.float32))
+        return ops.n_step_return(self.scale_reward(reward), terminated, cut, self.gamma)
+
+
 class Buffer:
     """A ring of rows, each with one step of every env. Step `t` of env `e` is in one slot.
 
@@ -114,35 +129,28 @@ class Buffer:
         row = oldest + (tf.cast(slot // self._envs, tf.int64) - oldest) % self._rows
         return row, slot % self._envs, priority
 
-    def sample(self, count: int, key: tf.Tensor, *how: Any) -> Sample:
+    def sample(self, count: int, key: tf.Tensor, returns: Returns) -> Sample:
         """Random `transitions`."""
         row, env, priority = self.draw(count, key)
-        return self.transitions(row, env, *how)[0]._replace(priority=priority)
+        return self.transitions(row, env, returns)[0]._replace(priority=priority)
 
     def transitions(
-        self,
-        row: tf.Tensor,
-        env: tf.Tensor,
-        n_step: int,
-        gamma: float,
-        scale_reward: Callable[[tf.Tensor], tf.Tensor],
+        self, row: tf.Tensor, env: tf.Tensor, returns: Returns
     ) -> tuple[Sample, tf.Tensor]:
         """Up to `n_step` steps from each, and how far ahead the last of them is.
 
         They are cut at an episode's end or the newest step.
         """
         start = finish = self.steps(row, env)
-        if n_step == 1:
-            reward, discount = scale_reward(start.reward), gamma * (1.0 - start.terminated)
-            ahead = tf.zeros_like(env)
+        if returns.n_step == 1:
+            reward, ahead = returns.scale_reward(start.reward), tf.zeros_like(env)
+            discount = returns.gamma * (1.0 - start.terminated)
         else:
-            rows = row + tf.range(n_step, dtype=tf.int64)[:, None]
+            rows = row + tf.range(returns.n_step, dtype=tf.int64)[:, None]
             window = self._tables["float32"].read(self.slots(rows, env))
             breaks = tf.maximum(window["first"], tf.cast(rows >= self.span()[1], tf.float32))
             cut = tf.concat([breaks[1:], tf.ones_like(breaks[:1])], axis=0)
-            reward, discount, ahead = ops.n_step_return(
-                scale_reward(window["reward"]), window["terminated"], cut, gamma
-            )
+            reward, discount, ahead = returns.summed(window["reward"], window["terminated"], cut)
             finish = self.steps(row + tf.cast(ahead, tf.int64), env)
         before, after, slot = start.observation, finish.next_observation, self.slots(row, env)
         sample = Sample(before, start.action, reward, discount, after, slot, None)

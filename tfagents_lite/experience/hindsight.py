@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfagents_lite import ops
 from tfagents_lite.envs.goals import Goal, Infos, goal_fields
 from tfagents_lite.envs.relabelling import GoalSteps, Relabeller
-from tfagents_lite.experience.buffer import Buffer, Sample
+from tfagents_lite.experience.buffer import Buffer, Returns, Sample
 from tfagents_lite.experience.infos import InfoStore
 from tfagents_lite.experience.rollout import Rollout
 from tfagents_lite.learning.learner import Learner
@@ -136,15 +136,8 @@ class Hindsight:
         if "replay/infos" in stored:
             self._infos.restore(stored["replay/infos"], sources)
 
-    def sample(
-        self,
-        buffer: Buffer,
-        count: int,
-        key: tf.Tensor,
-        n_step: int,
-        gamma: float,
-        scale_reward: Callable[[tf.Tensor], tf.Tensor],
-    ) -> Sample:
+    def sample(self, buffer: Buffer, count: int, key: tf.Tensor, returns: Returns) -> Sample:
+        n_step = returns.n_step
         row, env, priority = buffer.draw(count, key)
         luck, how_far = tf.unstack(
             tf.random.stateless_uniform([2, count], ops.fold_key(key, "hindsight"))
@@ -163,9 +156,7 @@ class Hindsight:
             tf.where(chosen, *(tf.reshape(x, [n_step, count]) for x in pair))
             for pair in zip(imagined, (window.reward, window.terminated), strict=True)
         )
-        total, discount, last = ops.n_step_return(
-            scale_reward(reward), terminated, ahead + 1 >= left, gamma
-        )
+        total, discount, last = returns.summed(reward, terminated, ahead + 1 >= left)
         start, finish = (buffer.steps(row + tf.cast(x, tf.int64), env) for x in (0, last))
         before, after = (
             self._aimed(x, goal, chosen) for x in (start.observation, finish.next_observation)

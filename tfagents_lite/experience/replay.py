@@ -39,9 +39,16 @@ def placed_buffer(layout: Layout, learner: Learner) -> Callable[[], Buffer]:
 
 
 class Replay(Experience):
-    """Stores every step, and after each rollout makes updates from `ReplayBatch`es."""
+    """Stores every step, and after each rollout makes updates from `ReplayBatch`es.
+
+    While the traced function `one_step` gives true, batches are drawn as if `n_step` were 1.
+    """
 
     Settings = ReplaySettings
+    _one_step: Callable[[], Any] | None = None
+
+    def __init__(self, one_step: Callable[[], Any] | None = None) -> None:
+        self._one_step = one_step
 
     def build(self) -> None:
         settings, placement = self.settings, self._learner.placement
@@ -61,7 +68,7 @@ class Replay(Experience):
         )
         self._hindsight = self._make_hindsight() if settings.goals_per_real else None
         scale = self.scale_reward.relabelled if self._hindsight else self.scale_reward
-        self.sampler = Sampler(self.policy, sizes, scale, self._hindsight)
+        self.sampler = Sampler(self.policy, sizes, scale, self._hindsight, self._one_step)
         # The steps that the targets' schedule has counted, and when replay was last empty.
         self._clock = placement.unreplicated(lambda: tf.Variable([0, 0], dtype=tf.int64))
 

@@ -1,12 +1,11 @@
 """Drawing sequences from a replay, which stores each step once."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.experience.buffer import Buffer, Sample
+from tfagents_lite.experience.buffer import Buffer, Returns, Sample
 from tfagents_lite.networks.recurrent import Outcomes, Sequences
 from tfagents_lite.policies.policy import Policy
 
@@ -40,11 +39,7 @@ class Windows(NamedTuple):
 
 
 def sample_windows(
-    buffer: Buffer,
-    policy: Policy,
-    sizes: Sizes,
-    key: tf.Tensor,
-    scale_reward: Callable[[tf.Tensor], tf.Tensor],
+    buffer: Buffer, policy: Policy, sizes: Sizes, key: tf.Tensor, returns: Returns
 ) -> Windows:
     """Each sequence ends at a drawn step, whose `slot` and `priority` stand for all of it."""
     count, length = sizes.rows // sizes.length, sizes.length
@@ -66,7 +61,7 @@ def sample_windows(
 
     start = 1 - length
     wanted, rows, envs = rows_at(start, 1)
-    sample, ahead = buffer.transitions(rows, envs, sizes.n_step, sizes.gamma, scale_reward)
+    sample, ahead = buffer.transitions(rows, envs, returns)
     last = buffer.steps(rows + tf.cast(ahead, tf.int64), envs)
     outcomes = Outcomes(
         policy.preprocessor.apply(last.next_observation),

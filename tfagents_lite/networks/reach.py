@@ -8,6 +8,8 @@ import tensorflow as tf
 # An actor whose outputs reach this far from their middle takes whole steps.
 _WIDE = 0.5
 _LEAST_SHARE = 0.02
+# Under this reach, exploring actions cost far more than the actor's own differ by.
+_NARROW = 0.3
 # What is left of a past reach after each update. It grows at once, so that no escape is slowed.
 _KEPT = 0.999
 
@@ -48,3 +50,7 @@ class Reach(keras.Layer):
     def share(self) -> Any:
         """The same for critics and for noise. It falls less: they must notice far actions too."""
         return 1.0 if self.reach is None else tf.sqrt(self.actor_share)
+
+    def is_narrow(self) -> Any:
+        """Whether the later steps of a return would swamp the reward of its first."""
+        return False if self.reach is None else self.reach.value < _NARROW
