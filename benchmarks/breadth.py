@@ -58,8 +58,8 @@ ROWS = {row_name(agent, x): (agent, x) for x in TUNED_ON + HELD_OUT for agent in
 
 
 def seeds_of(name: str) -> range:
-    # Runs of this one either balance or do not, so three seeds say little.
-    return range(10 if name == "sac-inverteddoublependulum" else 3)
+    # Runs of these either find their way or do not, so three seeds say little.
+    return range(10 if name.split("-")[1] in ("inverteddoublependulum", "frozenlake") else 3)
 
 
 def measure(name: str, seed: int) -> None:
