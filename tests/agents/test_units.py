@@ -322,3 +322,15 @@ def test_ddpg_learns_and_serves_a_pendulum_in_raw_units():
     history = train(agent, 10_000)
     assert -1e7 < history["train/q_value"][-1] < -1e5
     assert tfl.load_policy(agent.export("out")).evaluate(raw, 100, seed=0).mean_return > -200e4
+
+
+@pytest.mark.slow
+def test_dqn_keeps_its_way_where_a_rare_penalty_dwarfs_the_usual_reward():
+    arrived = []
+    for seed in range(3):
+        with tfl.DQN("CliffWalking-v1", seed=seed) as agent, agent.evaluator() as judge:
+            train(agent, 10_000)
+            for _ in range(30):
+                train(agent, 334)
+                arrived.append(judge.run(1, seed, 30).mean_return > -30)
+    assert np.mean(arrived) > 0.7

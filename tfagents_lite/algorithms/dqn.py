@@ -21,6 +21,7 @@ from tfagents_lite.settings import (
     Free,
     Model,
     Positive,
+    Rate,
     ReplaySettings,
     ScheduledFraction,
     Sizes,
@@ -38,6 +39,8 @@ class DQN(Agent):
 
         hidden_units: Fixed[Sizes] = (128, 128)
         activation: Fixed[Activation] = "tanh"
+        # Larger steps shake the greedy choice where rare penalties dwarf the usual rewards.
+        learning_rate: Free[Rate] = 5e-4
         rollout_length: Free[Count] = 2
         max_gradient_norm: Free[Positive | None] = 10.0
         tau: Free[Fraction] = 1.0
