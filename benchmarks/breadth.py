@@ -26,6 +26,7 @@ class Task(NamedTuple):
 TUNED_ON = [
     Task("FrozenLake-v1", 300, {"DQN": 30_000, "PPO": 60_000}),
     Task("Taxi-v4", 30, {"DQN": 50_000}),
+    Task("CliffWalking-v1", 1, {"DQN": 20_000, "PPO": 60_000}),
     Task("LunarLander-v3", 10, {"DQN": 60_000}),
     Task("LunarLanderContinuous-v3", 10, {"SAC": 25_000}),
     Task("InvertedDoublePendulum-v5", 10, {"SAC": 50_000}),
@@ -38,14 +39,15 @@ TUNED_ON = [
 # No default is ever chosen by its score on these.
 HELD_OUT = [
     Task("Blackjack-v1", 2000, {"DQN": 20_000}),
-    Task("CliffWalking-v1", 1, {"DQN": 20_000, "PPO": 60_000}),
     Task("BipedalWalker-v3", 3, {"PPO": 100_000}),
     Task("InvertedPendulum-v5", 5, {"DDPG": 15_000, "XQC": 15_000, "PGPE": 100_000}),
     Task("Pusher-v5", 20, {"TD3": 20_000}),
     Task("HalfCheetah-v5", 2, {"SAC": 30_000}),
+    Task("Swimmer-v5", 2, {"PPO": 60_000}),
     Task("NoisyBandit-v0", 2000, {"DQN": 10_000, "A2C": 20_000}),
     Task("Umbrella-v0", 1000, {"DQN": 20_000}),
     Task("DeepSea-v0", 1, {"DQN": 20_000}),
+    Task("Inventory-v0", 200, {"DQN": 20_000}),
     Task("Boiler-v0", 20, {"SAC": 10_000, "DDPG": 10_000}),
 ]
 

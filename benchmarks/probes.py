@@ -1,4 +1,4 @@
-"""Small tasks that each test one thing, after bsuite's, and two in the units of a real job."""
+"""Small tasks that each test one thing, after bsuite's, and three in the units of a real job."""
 
 from typing import Any
 
@@ -109,6 +109,23 @@ class Pricing(_Probe):
         return price * sold, self.time == 20 or self.seats == 0
 
 
+class Inventory(_Probe):
+    """Order up to 7 items a day. Each costs 1 a night to keep, and running out costs 300."""
+
+    observation_space, action_space = spaces.Box(0, 30, (1,)), spaces.Discrete(8)
+
+    def begin(self) -> None:
+        self.stock = 10
+
+    def look(self) -> Any:
+        return [self.stock]
+
+    def play(self, action: int) -> tuple[float, bool]:
+        left = self.stock - self.np_random.poisson(3)
+        self.stock = min(max(left, 0) + action, 30)
+        return -300 if left < 0 else -left, False
+
+
 class Boiler(_Probe):
     """Hold a tank at its set point, in kelvin, with a heater in watts. Errors cost little."""
 
@@ -142,5 +159,5 @@ class WideBounds(_Probe):
         return -abs(action[0] - self.wanted), True
 
 
-for probe in (Catch, NoisyBandit, Umbrella, DeepSea, Pricing, Boiler, WideBounds):
+for probe in (Catch, NoisyBandit, Umbrella, DeepSea, Pricing, Inventory, Boiler, WideBounds):
     gymnasium.register(f"{probe.__name__}-v0", probe, max_episode_steps=100)
