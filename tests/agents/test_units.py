@@ -152,6 +152,13 @@ def test_rewards_that_only_hindsight_sees_are_scaled_too():
     assert values[0] == values[1] != 0
 
 
+@pytest.mark.parametrize(("gamma", "horizon"), [(0.9, 10), (1, 100)])
+def test_hindsight_scales_by_what_a_goal_can_be_worth_past_a_short_episode(gamma, horizon):
+    agent = small("DQN", functools.partial(Reach, 3.0), hindsight=4, gamma=gamma)
+    train(agent, 60)
+    assert float(agent.experience.scale_reward(3.0 * horizon)) == pytest.approx(50)
+
+
 @pytest.mark.parametrize("name", ["DQN", *map(slow, GRADIENT[1:])])
 def test_values_and_losses_are_in_the_envs_units(name):
     logs, values = [], []

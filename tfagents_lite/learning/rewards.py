@@ -8,6 +8,8 @@ from tfagents_lite.policies.statistics import CLIP, RewardUnit, floored_mean_and
 from tfagents_lite.settings import AgentSettings, GradientSettings
 from tfagents_lite.state import Stored
 
+_LONGEST_HORIZON = 100
+
 
 class RewardScaler:
     """Clips to [-1, 1], divides by the size of the discounted return, both, or neither.
@@ -72,7 +74,9 @@ class RewardScaler:
     def relabelled(self, reward: tf.Tensor) -> tf.Tensor:
         """Scale rewards that the env may never have paid, as hindsight makes them."""
         if self._normalize and self._unit is not None:
-            self._unit.add(self._clipped(reward), self._spread, counted=False)
+            # A goal's values look past its short episodes, so their returns understate them.
+            forever = self._clipped(reward) / max(1 - self._gamma, 1 / _LONGEST_HORIZON)
+            self._unit.add(forever, self._spread, counted=False)
         return self(reward)
 
     def _floored_scale(self) -> tf.Tensor:
