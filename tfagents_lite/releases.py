@@ -48,8 +48,7 @@ _ADDED_AFTER = {
 _FORMER_DEFAULTS: dict[int, dict[str, dict[str, Any]]] = {
     1: {"DQN": {"activation": "relu"}, "PGPE": {"sigma": 0.3, "learning_rate": 0.15}},
     2: {
-        **{agent: {"normalize_rewards": False} for agent in ("TD3", "SAC")},
-        "DQN": {"normalize_rewards": False, "learning_rate": 1e-3},
+        **{agent: {"normalize_rewards": False} for agent in ("DQN", "TD3", "SAC")},
         "DDPG": {"normalize_rewards": False, "normalize_observations": False},
         "XQC": {"normalize_observations": False},
     },

@@ -14,6 +14,7 @@ import tfagents_lite as tfl
 from benchmarks.probes import WideBounds
 from tests.helpers.agents import ALL, CONTINUOUS, GRADIENT, XLA, actions_for, small, train
 from tests.helpers.envs import Constant
+from tfagents_lite.algorithms.dqn import _step_share
 from tfagents_lite.policies.preprocessing import Preprocessor
 from tfagents_lite.schedules import Linear
 from tfagents_lite.spaces.task import Task
@@ -329,6 +330,14 @@ def test_ddpg_learns_and_serves_a_pendulum_in_raw_units():
     history = train(agent, 10_000)
     assert -1e7 < history["train/q_value"][-1] < -1e5
     assert tfl.load_policy(agent.export("out")).evaluate(raw, 100, seed=0).mean_return > -200e4
+
+
+@pytest.mark.parametrize(
+    ("rewards", "share"),
+    [([0, 0], 1), ([0, 50], 1), ([-0.125, 0], 0.5), ([1 / 64, -1], 0.5), ([1e-9, 1e-9], 0.25)],
+)
+def test_dqn_takes_a_share_of_a_step_by_the_size_of_the_usual_reward(rewards, share):
+    assert float(_step_share(tf.constant(rewards, tf.float32))) == pytest.approx(share)
 
 
 @pytest.mark.slow

@@ -77,7 +77,7 @@ def test_more_steps_at_a_new_rate_give_one_curve_moved_weights_and_a_new_export(
     assert tfl.load_policy("r/savedmodel/3").card["steps"] == 200
     assert tomllib.loads(RECORD.read_text())["settings"]["learning_rate"] == 0.01
     assert changes() == [
-        ("100", "learning_rate", "0.0005", "0.0"),
+        ("100", "learning_rate", "0.001", "0.0"),
         ("100", "steps", "100", "150"),
         ("150", "learning_rate", "0.0", "0.01"),
         ("150", "steps", "150", "200"),

@@ -21,12 +21,26 @@ from tfagents_lite.settings import (
     Free,
     Model,
     Positive,
-    Rate,
     ReplaySettings,
     ScheduledFraction,
     Sizes,
     Word,
 )
+
+# Under this size of a scaled reward, whole steps would shake the greedy choice.
+_SMALL_REWARD = 0.25
+_LEAST_SHARE = 0.25
+
+
+def _step_share(reward: tf.Tensor) -> tf.Tensor:
+    """Less than 1 where rare large rewards have set the scale, and dwarfed the usual ones."""
+    paid = tf.not_equal(reward, 0.0)
+    logs = tf.math.log(tf.where(paid, tf.abs(reward) / _SMALL_REWARD, 1.0))
+    totals = tf.reduce_sum([logs, tf.cast(paid, tf.float32)], axis=1)
+    replica = tf.distribute.get_replica_context()
+    if replica.num_replicas_in_sync > 1:
+        totals = replica.all_reduce("sum", totals)
+    return tf.clip_by_value(tf.exp(totals[0] / tf.maximum(totals[1], 1.0)), _LEAST_SHARE, 1.0)
 
 
 class DQN(Agent):
@@ -39,8 +53,6 @@ class DQN(Agent):
 
         hidden_units: Fixed[Sizes] = (128, 128)
         activation: Fixed[Activation] = "tanh"
-        # Larger steps shake the greedy choice where rare penalties dwarf the usual rewards.
-        learning_rate: Free[Rate] = 5e-4
         rollout_length: Free[Count] = 2
         max_gradient_norm: Free[Positive | None] = 10.0
         tau: Free[Fraction] = 1.0
@@ -104,7 +116,11 @@ class DQN(Agent):
             errors = ops.huber(target - q) if settings.loss == "huber" else tf.square(target - q)
             return tf.reduce_mean(batch.weight * errors), q
 
-        loss, q = self.minimize(loss_function, [self.encoder, self.q_network], self.optimizer)
+        scaled = settings.unit_free and settings.normalize_rewards
+        share = _step_share(batch.reward) if scaled else 1.0
+        loss, q = self.minimize(
+            loss_function, [self.encoder, self.q_network], self.optimizer, share
+        )
         return {"loss/q": loss, "train/q_value": tf.reduce_mean(q), "td_error": target - q}
 
     def estimate_value(self, features: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
