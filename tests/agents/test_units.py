@@ -160,6 +160,18 @@ def test_hindsight_scales_by_what_a_goal_can_be_worth_past_a_short_episode(gamma
     assert float(agent.experience.scale_reward(3.0 * horizon)) == pytest.approx(50)
 
 
+def test_hindsight_lets_one_prize_span_xqcs_atoms():
+    class Glide(Reach):
+        action_space = actions_for("XQC")
+
+        def step(self, action):
+            return super().step(int(action[0] > 0))
+
+    agent = small("XQC", functools.partial(Glide, 3.0), hindsight=4)
+    train(agent, 60)
+    assert float(agent.experience.scale_reward(3.0)) == pytest.approx(5)
+
+
 @pytest.mark.parametrize("name", ["DQN", *map(slow, GRADIENT[1:])])
 def test_values_and_losses_are_in_the_envs_units(name):
     logs, values = [], []

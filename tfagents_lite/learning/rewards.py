@@ -75,8 +75,9 @@ class RewardScaler:
         """Scale rewards that the env may never have paid, as hindsight makes them."""
         if self._normalize and self._unit is not None:
             # A goal's values look past its short episodes, so their returns understate them.
-            forever = self._clipped(reward) / max(1 - self._gamma, 1 / _LONGEST_HORIZON)
-            self._unit.add(forever, self._spread, counted=False)
+            # At XQC's spread of 1, allowing for that would shrink a prize to less than one atom.
+            lost = max(1 - self._gamma, 1 / _LONGEST_HORIZON) if self._spread > 1 else 1.0
+            self._unit.add(self._clipped(reward) / lost, self._spread, counted=False)
         return self(reward)
 
     def _floored_scale(self) -> tf.Tensor:
