@@ -25,6 +25,14 @@ if _TYPE_CHECKING:
         settings,
     )
     from tfagents_lite.agent.agent import Agent
+    from tfagents_lite.algorithms.a2c import A2C
+    from tfagents_lite.algorithms.ddpg import DDPG
+    from tfagents_lite.algorithms.dqn import DQN
+    from tfagents_lite.algorithms.pgpe import PGPE
+    from tfagents_lite.algorithms.ppo import PPO
+    from tfagents_lite.algorithms.sac import SAC
+    from tfagents_lite.algorithms.td3 import TD3
+    from tfagents_lite.algorithms.xqc import XQC
     from tfagents_lite.datasets.dataset import Dataset
     from tfagents_lite.envs.checking import check_env
     from tfagents_lite.estimation.returns import Estimate, estimate_return
@@ -33,7 +41,6 @@ if _TYPE_CHECKING:
     from tfagents_lite.running.collecting import record
     from tfagents_lite.running.player import Player
     from tfagents_lite.serving.client import load_policy
-    from tfagents_lite.typed import A2C, DDPG, DQN, PGPE, PPO, SAC, TD3, XQC
 
 __version__ = _VERSION
 __all__ = [

@@ -91,3 +91,8 @@ def test_ppo_makes_its_passes_unless_the_policy_strays(target_kl, updates):
     agent = small("PPO", passes=10, learning_rate=0.1, target_kl=target_kl)
     train(agent, 8)
     assert agent.updates == updates
+
+
+def test_a_policy_gives_its_distribution():
+    distribution = small("PPO").policy.distribution(tf.zeros((1, 2)), tf.constant([[True, False]]))
+    assert distribution.prob([0]).numpy() == [1]

@@ -9,7 +9,8 @@ import keras
 import numpy as np
 import pytest
 
-from tfagents_lite.checkpoints.settings import Unsaved, decode_settings, encode_settings, readable
+from tfagents_lite.checkpoints.settings import decode_settings, encode_settings, readable
+from tfagents_lite.envs.unsaved import Unsaved
 
 
 def stored(**settings):

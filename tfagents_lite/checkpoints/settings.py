@@ -8,9 +8,9 @@ from typing import Any
 
 import keras
 
-from tfagents_lite.checkpoints.plain import Unsaved, for_people, from_json, to_json
+from tfagents_lite.checkpoints.plain import for_people, from_json, to_json
 from tfagents_lite.envs.redaction import redacted, without_secrets
-from tfagents_lite.envs.unsaved import SECRET
+from tfagents_lite.envs.unsaved import SECRET, Unsaved
 from tfagents_lite.errors import FormatError, SettingsError
 from tfagents_lite.schedules import Schedule
 

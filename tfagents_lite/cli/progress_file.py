@@ -9,7 +9,7 @@ from tfagents_lite.cli.tables import csv_bytes, read_lines
 from tfagents_lite.errors import FormatError, NotFoundError
 from tfagents_lite.files import atomic_write, storage_errors
 from tfagents_lite.reporting.history import History
-from tfagents_lite.running.fitting import Callback
+from tfagents_lite.running.hooks import Callback
 
 NAME = "progress.csv"
 _STEPS = "train/steps"

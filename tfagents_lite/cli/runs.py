@@ -31,7 +31,8 @@ from tfagents_lite.errors import Error, NotFoundError, SettingsError, StorageErr
 from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
 from tfagents_lite.reporting.plotting import plot
 from tfagents_lite.reporting.progress import score_text
-from tfagents_lite.running.fitting import Callback, default_epoch
+from tfagents_lite.running.fitting import default_epoch
+from tfagents_lite.running.hooks import Callback
 from tfagents_lite.seeds import derive_seed
 
 SETTINGS = "settings.toml"

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterator
 from typing import Any
 
-from tfagents_lite.running.fitting import Callback
+from tfagents_lite.running.hooks import Callback
 
 
 class Signals(Callback):
