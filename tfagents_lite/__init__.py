@@ -4,10 +4,10 @@ import sys as _sys
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-from tfagents_lite.backend import require_tensorflow_backend as _require_tensorflow_backend
 from tfagents_lite.errors import Error
-from tfagents_lite.forking import watch_for_forks as _watch_for_forks
 from tfagents_lite.lazy import lazy_attributes as _lazy_attributes
+from tfagents_lite.startup import require_tensorflow_backend as _require_tensorflow_backend
+from tfagents_lite.startup import watch_for_forks as _watch_for_forks
 from tfagents_lite.version import VERSION as _VERSION
 
 if _TYPE_CHECKING:

@@ -26,7 +26,7 @@ from tfagents_lite.envs.changes import EnvChanges
 from tfagents_lite.envs.maker import canonical_id
 from tfagents_lite.envs.redaction import redacted
 from tfagents_lite.errors import Error, FormatError, NotFoundError, SettingsError
-from tfagents_lite.networks.models import seeded
+from tfagents_lite.networks import seeded
 from tfagents_lite.releases import ADDED_SETTINGS
 from tfagents_lite.spaces.task import Task
 from tfagents_lite.state import MisfitError

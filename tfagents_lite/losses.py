@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfagents_lite.networks.models import layers_in
+from tfagents_lite.networks import layers_in
 from tfagents_lite.schedules import value_at
 
 __all__ = ["actor_critic", "critics", "deterministic_actor", "in_training", "least_q"]

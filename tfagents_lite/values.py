@@ -1,4 +1,4 @@
-"""Numbers as people type them: `1e5`, `100_000`, `50k`, `64,64`."""
+"""Reading numbers as people type them (`1e5`, `50k`, `64,64`), and showing values safely."""
 
 import numbers
 import re
@@ -13,6 +13,8 @@ _NUMBER = re.compile(r"([+-]?(?:\d++(?:_\d++)*+\.?\d*+|\.\d++)(?:[eE][+-]?\d{1,3
 _DOTTED = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
 _SUFFIXES = {"": 1, "k": 1000, "m": 1_000_000}
 _LONGEST = 1000
+# Control characters, lone surrogates, and the marks that reverse the text after them.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 
 
 class DottedNumber(float):
@@ -92,3 +94,13 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     if not isinstance(number, int | float) or number % 1 != 0 or number < least:
         raise SettingsError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return int(number)
+
+
+def printable(text: str, keep: str = "") -> str:
+    """`text` with an escape such as `\\r` for each control character that is not in `keep`."""
+    return _UNPRINTABLE.sub(lambda x: x[0] if x[0] in keep else ascii(x[0])[1:-1], text)
+
+
+def score_text(score: float) -> str:
+    """At least three significant digits, and every digit before the point."""
+    return f"{score:.0f}" if abs(score) >= 99.95 else f"{round(score, 12):#.3g}"

@@ -9,7 +9,7 @@ from gymnasium import spaces
 import tfagents_lite as tfl
 from tests.helpers.agents import CONTINUOUS, small, train, whole_state
 from tests.helpers.envs import UNIT
-from tfagents_lite.networks.models import layers_in
+from tfagents_lite.networks import layers_in
 
 
 def primed(name, action_space=UNIT, **settings):

@@ -15,7 +15,7 @@ from benchmarks.probes import WideBounds
 from tests.helpers.agents import ALL, CONTINUOUS, GRADIENT, XLA, actions_for, small, train
 from tests.helpers.envs import Constant
 from tfagents_lite.algorithms.dqn import _step_share
-from tfagents_lite.policies.preprocessing import Preprocessor
+from tfagents_lite.preprocessing import Preprocessor
 from tfagents_lite.schedules import Linear
 from tfagents_lite.spaces.task import Task
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tfagents_lite as tfl
 from tests.helpers.agents import XLA, small, train
 from tests.helpers.envs import UNIT, Constant
-from tfagents_lite.networks.models import layers_in
+from tfagents_lite.networks import layers_in
 
 
 def primed(reward=1, **settings):

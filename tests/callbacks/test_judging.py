@@ -10,7 +10,7 @@ import pytest
 import tfagents_lite as tfl
 from tests.helpers.agents import small, train
 from tests.helpers.goals import AGE, Errand
-from tfagents_lite.reporting.progress import score_text
+from tfagents_lite.values import score_text
 
 Evaluate = functools.partial(tfl.callbacks.Evaluate, episodes=2)
 UNSURE = functools.partial(Errand, sure=False)

@@ -12,7 +12,7 @@ from tests.helpers.agents import small
 from tests.helpers.envs import Random
 from tests.helpers.logs import SPACES, walk
 from tfagents_lite.datasets.transitions import Transitions
-from tfagents_lite.spaces.tables import positions
+from tfagents_lite.spaces.fields import column_positions
 
 ROWS = np.arange(12)
 
@@ -43,7 +43,7 @@ def next_frames(log, task=None):
     ],
 )
 def test_names_match_as_a_set_or_with_one_affix(given, expected):
-    assert positions(["a", "b"], given) == expected
+    assert column_positions(["a", "b"], given) == expected
 
 
 @pytest.mark.parametrize("names", [("shop", "day"), ("next_shop", "next_day")])

@@ -130,7 +130,7 @@ def test_a_long_sequence_gives_the_same_features_and_gradients_in_pieces(monkeyp
     encoder = small("DQN", ENV, memory="lstm", memory_units=3).encoder
     seen, found = tf.random.stateless_normal((10, 2), [0, 0]), []
     for longest in (5, 2):
-        monkeypatch.setattr("tfagents_lite.networks.recurrent._LONGEST_SCAN", longest)
+        monkeypatch.setattr("tfagents_lite.recurrent._LONGEST_SCAN", longest)
         with tf.GradientTape() as tape:
             tape.watch(seen)
             features = encoder(Sequences(seen, tf.zeros((10, 6)), tf.zeros((2, 5))))

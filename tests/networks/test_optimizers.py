@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 
-from tfagents_lite.networks.optimizers import OPTIMIZERS, ClipUp, named_optimizer
+from tfagents_lite.optimizers import OPTIMIZERS, ClipUp, named_optimizer
 
 
 @pytest.mark.parametrize("name", ["adam", "rmsprop"])

@@ -19,7 +19,7 @@ from tests.helpers.envs import Random
 from tfagents_lite.errors import DependencyError, ExportError
 from tfagents_lite.serving import onnx_conversion
 from tfagents_lite.serving.signatures import wire_of
-from tfagents_lite.spaces.examples import examples
+from tfagents_lite.spaces.task import examples
 
 VECTOR = spaces.Box(-1, 1, (4,))
 MIXED = spaces.Dict(

@@ -16,22 +16,22 @@ from tfagents_lite.agent.courses import FromData, Online
 from tfagents_lite.agent.envs import AgentEnvs
 from tfagents_lite.agent.live_envs import LiveEnvs
 from tfagents_lite.agent.offline import Lesson
-from tfagents_lite.agent.outputs import objection
+from tfagents_lite.agent.output_checks import output_problem
 from tfagents_lite.agent.parts import Parts
 from tfagents_lite.datasets.dataset import Dataset
 from tfagents_lite.datasets.transitions import Transitions
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.experience import Experience, Generations, Replay
 from tfagents_lite.exploration import Exploration
-from tfagents_lite.forking import require_own_threads
 from tfagents_lite.heads import Head
 from tfagents_lite.learning import gradients
 from tfagents_lite.learning.gradients import Trainable
-from tfagents_lite.networks.models import Recipe
+from tfagents_lite.networks import ModelSource
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.reporting.history import History
 from tfagents_lite.running.fitting import Fit
 from tfagents_lite.settings import AgentSettings, Kind
+from tfagents_lite.startup import require_own_threads
 from tfagents_lite.values import whole_number
 
 _T = TypeVar("_T")
@@ -225,14 +225,14 @@ class Agent(BaseAgent):
         """How many features the encoder from `make_encoder` gives."""
         return int(self._parts.models.features.shape[1])
 
-    def make_encoder(self, trunk: Recipe | None = None) -> keras.Layer:
+    def make_encoder(self, trunk: ModelSource | None = None) -> keras.Layer:
         """The `encoder` of the settings or the default one, followed by any `trunk`."""
         return self._parts.models.encoder(trunk)
 
     def make_network(
         self,
         name: str,
-        default: Recipe,
+        default: ModelSource,
         outputs: int | Head | Sequence[int],
         action_size: int | None = None,
     ) -> keras.Layer:
@@ -251,7 +251,7 @@ class Agent(BaseAgent):
         known = head or name in ("critic", "q_network") or self.Settings.is_built_in(name)
         loaded = parts.stored_env is not None
         if known and name in parts.models.given and (loaded or not parts.models.reusable):
-            found = objection(name, model, inputs, head or sizes)
+            found = output_problem(name, model, inputs, head or sizes)
             if found and not loaded:
                 raise SettingsError(found)
             parts.models.objection = parts.models.objection or found

@@ -23,8 +23,7 @@ from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator
 from tfagents_lite.running.playable import Playable
-from tfagents_lite.spaces.memory import NEXT_STATE, Memory, read_state
-from tfagents_lite.spaces.task import Arrays, Task
+from tfagents_lite.spaces.task import NEXT_STATE, Arrays, Memory, Task, read_state
 
 _Settings = TypeVar("_Settings", covariant=True)
 

@@ -19,8 +19,7 @@ from tfagents_lite.envs.recipe import read_wrappers
 from tfagents_lite.envs.redaction import without_secrets
 from tfagents_lite.envs.unsaved import Unsaved, fill_in, only_fills_gaps
 from tfagents_lite.errors import SettingsError
-from tfagents_lite.settings import AgentSettings, Kind
-from tfagents_lite.settings.types import KerasSchedule
+from tfagents_lite.settings import AgentSettings, KerasSchedule, Kind
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tfagents_lite.experience import Experience, carrying, logged
 from tfagents_lite.experience.buffer import Buffer
 from tfagents_lite.heads import QValues
 from tfagents_lite.learning.learner import Learner, Penalty
-from tfagents_lite.ops.keys import stream_key
+from tfagents_lite.ops import stream_key
 from tfagents_lite.policies.actor import Actor
 from tfagents_lite.state import State, Stored, prefixed
 

@@ -13,8 +13,8 @@ from tfagents_lite.experience.buffer import Buffer
 from tfagents_lite.learning import gradients
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.optimizers import Optimizers
-from tfagents_lite.ops.keys import stream_key
-from tfagents_lite.settings.types import KerasSchedule
+from tfagents_lite.ops import stream_key
+from tfagents_lite.settings import KerasSchedule
 from tfagents_lite.state import State, Stored, as_array, prefixed
 
 _HELD_OUT_ROWS = 4096

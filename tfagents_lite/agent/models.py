@@ -9,13 +9,11 @@ import tensorflow as tf
 
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.heads import Head
-from tfagents_lite.networks import models, recurrent
-from tfagents_lite.networks.builders import Chain
-from tfagents_lite.networks.models import Recipe
-from tfagents_lite.networks.recurrent import Recurrent, Sequences
+from tfagents_lite.networks import Chain, ModelSource, build_model, target_of
 from tfagents_lite.policies.named import NAMED
 from tfagents_lite.policies.policy import Policy
-from tfagents_lite.policies.preprocessing import Preprocessor
+from tfagents_lite.preprocessing import Preprocessor
+from tfagents_lite.recurrent import Recurrent, Sequences, default_cell, own_cell
 from tfagents_lite.spaces.task import Task
 
 
@@ -27,7 +25,7 @@ class ModelMaker:
         """The first model made from each setting that the user gave."""
         self.objection: str | None = None
         """Why a loaded agent, which can still act, cannot be trained with its models."""
-        self._origins: dict[int, tuple[str, Recipe, Any]] = {}
+        self._origins: dict[int, tuple[str, ModelSource, Any]] = {}
         takes_reward = settings.has_memory and "reward" in settings.memory_inputs
         how = (settings.normalize_observations, settings.unit_free, takes_reward)
         self.preprocessor: Preprocessor = self.once(
@@ -48,7 +46,7 @@ class ModelMaker:
             raise UsageError("Call make_encoder first, since other networks take its features.")
         return self._features
 
-    def encoder(self, trunk: Recipe | None) -> keras.Layer:
+    def encoder(self, trunk: ModelSource | None) -> keras.Layer:
         example = self.preprocessor.apply(self.preprocessor.task.zeros(3))
         names = filter(self._settings.is_built_in, ("center_binary", "input_scale"))
         options = {name: getattr(self._settings, name) for name in names}
@@ -57,7 +55,7 @@ class ModelMaker:
         if trunk is not None:
             first, features = encoder, encoder(example, training=False)
             encoder = self.once(
-                "trunk", lambda: Chain(first, models.realize("trunk", trunk, features))
+                "trunk", lambda: Chain(first, build_model("trunk", trunk, features))
             )
             self._origins[id(encoder)] = ("encoder", encoder, example)
         self._features = tf.cast(encoder(example, training=False), tf.float32)
@@ -71,10 +69,10 @@ class ModelMaker:
             given = settings.memory
             width = self.features.shape[1] + action_size + ("reward" in inputs)
             if isinstance(given, str):
-                cell = recurrent.default_cell(given, settings.memory_units, width)
+                cell = default_cell(given, settings.memory_units, width)
             else:
                 made = given if isinstance(given, keras.Layer) else given()
-                cell = recurrent.own_cell(made, width)
+                cell = own_cell(made, width)
             return Recurrent(encoder, cell, action_size, "reward" in inputs)
 
         model: Recurrent = self.once("memory", make)
@@ -82,16 +80,16 @@ class ModelMaker:
             self.given.setdefault("memory", model.cell)
         rows = len(self.features)
         steps = Sequences(example, tf.zeros((rows, model.state_size)), tf.ones((rows, 1)))
-        self._features = models.realize("memory", model, steps)(steps)
+        self._features = build_model("memory", model, steps)(steps)
         self._origins[id(model)] = ("encoder", model, steps)
         return model
 
     def network(
-        self, name: str, default: Recipe, inputs: Any, sizes: Sequence[int] = ()
+        self, name: str, default: ModelSource, inputs: Any, sizes: Sequence[int] = ()
     ) -> keras.Layer:
         given = getattr(self._settings, name, None)
         recipe = default if given is None else given
-        model = self.once(name, lambda: models.realize(name, recipe, inputs, sizes))
+        model = self.once(name, lambda: build_model(name, recipe, inputs, sizes))
         self._origins[id(model)] = (name, recipe, inputs)
         if given is not None:
             self.given.setdefault(name, model)
@@ -115,8 +113,8 @@ class ModelMaker:
             raise UsageError("make_target needs a model that has been built or called.")
         name, recipe, inputs = self._origins.get(id(model), ("model", model, None))
         if id(model) not in self._origins:
-            return models.target_of(name, model, recipe, inputs)
-        return self.once(f"target_{name}", lambda: models.target_of(name, model, recipe, inputs))
+            return target_of(name, model, recipe, inputs)
+        return self.once(f"target_{name}", lambda: target_of(name, model, recipe, inputs))
 
     def policy(self, encoder: keras.Layer, network: keras.Layer, head: Head) -> Policy:
         if self._settings.has_memory and not isinstance(encoder, Recurrent):

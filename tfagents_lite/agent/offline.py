@@ -17,7 +17,7 @@ from tfagents_lite.experience import Experience, Replay, logged
 from tfagents_lite.experience.buffer import Buffer
 from tfagents_lite.experience.replay import placed_buffer
 from tfagents_lite.learning.learner import Learner, Penalty
-from tfagents_lite.ops.keys import stream_key
+from tfagents_lite.ops import stream_key
 from tfagents_lite.policies.actor import Actor
 from tfagents_lite.state import State, Stored
 

@@ -11,12 +11,11 @@ from tfagents_lite.errors import SpaceError, UsageError
 from tfagents_lite.experience import Rollout
 from tfagents_lite.experience.rollout import extras_of
 from tfagents_lite.learning.learner import Learner
-from tfagents_lite.ops.keys import stream_key
+from tfagents_lite.ops import stream_key
 from tfagents_lite.policies.actor import Actor
-from tfagents_lite.policies.preprocessing import Tensors
+from tfagents_lite.preprocessing import Tensors
 from tfagents_lite.spaces.fields import MASK
-from tfagents_lite.spaces.memory import STATE
-from tfagents_lite.spaces.task import Arrays
+from tfagents_lite.spaces.task import STATE, Arrays
 from tfagents_lite.state import State, Stored, prefixed
 
 

@@ -20,11 +20,10 @@ from tfagents_lite.errors import SpaceError, UsageError
 from tfagents_lite.experience import Experience, Generations
 from tfagents_lite.exploration import Exploration
 from tfagents_lite.learning.learner import Learner
-from tfagents_lite.networks.models import seeded
-from tfagents_lite.ops.keys import stream_key
+from tfagents_lite.networks import seeded
+from tfagents_lite.ops import derive_seed, stream_key
 from tfagents_lite.policies.actor import Actor
-from tfagents_lite.policies.preprocessing import Tensors
-from tfagents_lite.seeds import derive_seed
+from tfagents_lite.preprocessing import Tensors
 from tfagents_lite.spaces.actions import UnfitActionsError
 from tfagents_lite.spaces.task import Arrays
 from tfagents_lite.state import State, Stored

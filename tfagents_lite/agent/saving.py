@@ -17,8 +17,8 @@ from tfagents_lite.checkpoints.plain import to_json
 from tfagents_lite.checkpoints.settings import encode_settings, readable, redact_settings, storable
 from tfagents_lite.envs.unsaved import gaps
 from tfagents_lite.errors import StorageError
-from tfagents_lite.networks.models import full_precision, seeded
-from tfagents_lite.spaces.examples import examples
+from tfagents_lite.networks import full_precision, seeded
+from tfagents_lite.spaces.task import examples
 from tfagents_lite.state import State
 from tfagents_lite.version import VERSION
 

@@ -13,12 +13,11 @@ from tfagents_lite.envs.tensors import FlatEnvironment
 from tfagents_lite.experience import Generations, Rollout
 from tfagents_lite.experience.generations import Played
 from tfagents_lite.learning.learner import Learner
-from tfagents_lite.ops.keys import stream_key
+from tfagents_lite.ops import derive_seed, stream_key
 from tfagents_lite.policies.actor import Actor
 from tfagents_lite.running import population
 from tfagents_lite.running.evaluation import ENDLESS_AFTER
 from tfagents_lite.running.sources import first_fault
-from tfagents_lite.seeds import derive_seed
 from tfagents_lite.state import State, Stored
 
 

@@ -9,11 +9,10 @@ from typing import Any
 from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.envs.episodes import StoppedError
 from tfagents_lite.errors import SettingsError
-from tfagents_lite.reporting.progress import score_text
+from tfagents_lite.ops import derive_seed
 from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator
 from tfagents_lite.running.hooks import Callback
-from tfagents_lite.seeds import derive_seed
-from tfagents_lite.values import whole_number
+from tfagents_lite.values import score_text, whole_number
 
 # By this share of the larger of the two, a greedy score is far below training's.
 _FAR_BELOW = 0.5

@@ -23,7 +23,7 @@ from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.callbacks.scoring import Evaluate
 from tfagents_lite.checkpoints.settings import readable
 from tfagents_lite.files import storage_errors
-from tfagents_lite.reporting.text import printable
+from tfagents_lite.values import printable
 
 _HISTOGRAMS_PER_RUN = 10
 

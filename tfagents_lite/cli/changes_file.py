@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from tfagents_lite.cli.tables import read_lines, write_table
 from tfagents_lite.errors import FormatError
-from tfagents_lite.reporting.text import printable
+from tfagents_lite.values import printable
 
 NAME = "changes.csv"
 

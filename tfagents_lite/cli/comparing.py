@@ -18,9 +18,8 @@ from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.progress_file import read_history
 from tfagents_lite.cli.tables import write_table
 from tfagents_lite.reporting.plotting import plot
-from tfagents_lite.reporting.progress import score_text
 from tfagents_lite.reporting.statistics import LEAST_FOR_INTERVAL, Summary, summarize
-from tfagents_lite.reporting.text import printable
+from tfagents_lite.values import printable, score_text
 
 PLAN = "plan.toml"
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfagents_lite.cli import job
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.ray_jobs import MOST_RUNS_PER_GPU
-from tfagents_lite.reporting.text import printable
+from tfagents_lite.values import printable
 
 _LOG_TAIL_BYTES = 4096
 

@@ -16,7 +16,7 @@ from tfagents_lite.cli.assignments import TABLES, parse_assignments
 from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.process import prepare_process
 from tfagents_lite.errors import Error, SettingsError, import_extra
-from tfagents_lite.reporting.text import printable
+from tfagents_lite.values import printable
 
 if TYPE_CHECKING:
     from tfagents_lite.cli.plan import Plan

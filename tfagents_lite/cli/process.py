@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 
-from tfagents_lite.backend import require_tensorflow_backend
+from tfagents_lite.startup import require_tensorflow_backend
 
 # Multiply-adds in one layer's forward pass, below which a second thread costs more than it saves.
 _WORTH_THREADS = 8_000_000

@@ -29,11 +29,11 @@ from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.recipe import Recipe
 from tfagents_lite.errors import Error, NotFoundError, SettingsError, StorageError
 from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
+from tfagents_lite.ops import derive_seed
 from tfagents_lite.reporting.plotting import plot
-from tfagents_lite.reporting.progress import score_text
 from tfagents_lite.running.fitting import default_epoch
 from tfagents_lite.running.hooks import Callback
-from tfagents_lite.seeds import derive_seed
+from tfagents_lite.values import score_text
 
 SETTINGS = "settings.toml"
 # A copy of the settings as they were last carried out, by which an edit is recognised.

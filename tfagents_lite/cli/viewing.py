@@ -24,10 +24,9 @@ from tfagents_lite.envs.unsaved import gaps, only_fills_gaps
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.reporting.history import History
 from tfagents_lite.reporting.plotting import plot
-from tfagents_lite.reporting.progress import score_text
 from tfagents_lite.running import recording
 from tfagents_lite.serving.extras import env_kwargs_in, recipe_in
-from tfagents_lite.values import whole_number
+from tfagents_lite.values import score_text, whole_number
 
 
 def _open(source: str) -> Any:

@@ -11,9 +11,9 @@ import tensorflow as tf
 from tfagents_lite.compute.compiling import ArrayFunction
 from tfagents_lite.compute.placement import Placement
 from tfagents_lite.errors import UsageError
-from tfagents_lite.forking import require_own_threads
-from tfagents_lite.networks.models import full_precision
-from tfagents_lite.policies.preprocessing import Tensors
+from tfagents_lite.networks import full_precision
+from tfagents_lite.preprocessing import Tensors
+from tfagents_lite.startup import require_own_threads
 
 
 class _Holding(threading.local):

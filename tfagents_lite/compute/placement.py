@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfagents_lite.errors import SettingsError
-from tfagents_lite.forking import require_own_threads
+from tfagents_lite.startup import require_own_threads
 
 HOST = "/device:CPU:0"
 

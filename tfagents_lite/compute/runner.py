@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfagents_lite.compute import bridge
 from tfagents_lite.compute.compiling import Inline, Traced
 from tfagents_lite.compute.placement import Jit, Placement
-from tfagents_lite.networks.models import has_convolution
+from tfagents_lite.networks import has_convolution
 
 _T = TypeVar("_T")
 _COMPILE_FAILURE = r"tf2xla|XLA_\w+_JIT|XLA compil|compile-time constant|located in device"

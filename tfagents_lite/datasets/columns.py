@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from tfagents_lite.errors import DataError
-from tfagents_lite.spaces import tables
-from tfagents_lite.spaces.paths import Path, label
+from tfagents_lite.spaces.description import KeyPath, label
+from tfagents_lite.spaces.fields import column_positions, names_as_text, table_columns
 
 _BLOCK_BYTES = 2**23
 
@@ -18,7 +18,7 @@ class Table(dict):
 
 def in_order(values: np.ndarray, table: Any, names: list[str] | None) -> np.ndarray:
     """`values`, laid out as the columns of `table` are, in the order of `names` if those match."""
-    order = names and isinstance(table, Table) and tables.positions(names, tables.as_text(table))
+    order = names and isinstance(table, Table) and column_positions(names, names_as_text(table))
     if not order or order == sorted(order):
         return values
     widths = [sum(x[0].size for _, x in leaves(part)) for part in table.values()]
@@ -29,7 +29,7 @@ def in_order(values: np.ndarray, table: Any, names: list[str] | None) -> np.ndar
 def in_order_of(first: Any, second: Any) -> Any:
     """`second`, with each of its tables in the order of the matching one of `first`."""
     if isinstance(first, Table) and isinstance(second, Table):
-        order, items = tables.positions(*map(tables.as_text, (first, second))), [*second.items()]
+        order, items = column_positions(*map(names_as_text, (first, second))), [*second.items()]
         return second if order is None else Table(items[at] for at in order)
     if isinstance(first, dict) and isinstance(second, dict):
         return type(second)({key: in_order_of(first.get(key), x) for key, x in second.items()})
@@ -44,7 +44,7 @@ def blocks(count: int, row_bytes: int) -> Iterator[slice]:
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 
-def leaves(column: Any, path: Path = ()) -> Iterator[tuple[Path, np.ndarray]]:
+def leaves(column: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, np.ndarray]]:
     if isinstance(column, dict | tuple):
         for key, part in column.items() if isinstance(column, dict) else enumerate(column):
             yield from leaves(part, (*path, key))
@@ -68,7 +68,7 @@ def _under(table: Table, key: Any) -> Table:
     return Table({x[1] if len(x) == 2 else x[1:]: table[x] for x in names})
 
 
-def find(column: Any, path: Path, name: str) -> Any:
+def find(column: Any, path: KeyPath, name: str) -> Any:
     """What holds the leaf of a space at `path`."""
     for depth, key in enumerate(path):
         if isinstance(column, Table) and key not in column:
@@ -82,7 +82,7 @@ def find(column: Any, path: Path, name: str) -> Any:
     return column
 
 
-def part_of(column: Any, path: Path, rows: Any, name: str) -> np.ndarray:
+def part_of(column: Any, path: KeyPath, rows: Any, name: str) -> np.ndarray:
     """Some rows of the leaf of a space at `path`."""
     column = find(column, path, name)
     if isinstance(column, Table | tuple):
@@ -143,7 +143,7 @@ def _are_columns(parts: tuple[Any, ...], count: int | None) -> bool:
 
 def read(given: Any, name: str, count: int | None = None) -> Any:
     """Arrays, nested in dicts and tuples, that have `count` rows. A clean array is not copied."""
-    names = tables.column_names(given)
+    names = table_columns(given)
     if names is not None and len(set(names)) < len(names):
         twice = next(key for key in names if names.count(key) > 1)
         raise DataError(f"{name} has two columns called {twice!r}. Rename or drop one.")

@@ -24,8 +24,7 @@ from tfagents_lite.errors import (
     StorageError,
     import_extra,
 )
-from tfagents_lite.spaces import paths
-from tfagents_lite.spaces.description import categories
+from tfagents_lite.spaces.description import KeyPath, categories, nest_like, value_at_path
 from tfagents_lite.spaces.fields import MASK
 
 
@@ -46,13 +45,13 @@ def _is_numeric(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box) or categories(space) is not None
 
 
-def _numeric_paths(space: spaces.Space, path: paths.Path = ()) -> list[paths.Path]:
+def _numeric_paths(space: spaces.Space, path: KeyPath = ()) -> list[KeyPath]:
     if _is_numeric(space):
         return [path]
     return [x for key, part in _parts(space).items() for x in _numeric_paths(part, (*path, key))]
 
 
-def _selected(space: spaces.Space, values: Any, kept: list[paths.Path]) -> tuple[Any, Any]:
+def _selected(space: spaces.Space, values: Any, kept: list[KeyPath]) -> tuple[Any, Any]:
     """A space and its values, with only the parts at the paths `kept`."""
     if () in kept:
         return space, values
@@ -73,7 +72,7 @@ def _selected(space: spaces.Space, values: Any, kept: list[paths.Path]) -> tuple
     )
 
 
-def _kept_paths(space: spaces.Space, keys: Any, masked: bool) -> list[paths.Path]:
+def _kept_paths(space: spaces.Space, keys: Any, masked: bool) -> list[KeyPath]:
     if keys is None and not _is_numeric(space):
         usable = [x[0] if len(x) == 1 else x for x in _numeric_paths(space) if x != (MASK,)]
         advice = f" To leave that out, give from_minari observation_keys={usable}." * bool(usable)
@@ -87,15 +86,15 @@ def _kept_paths(space: spaces.Space, keys: Any, masked: bool) -> list[paths.Path
 
 
 def _clipped(space: spaces.Space, actions: Any) -> Any:
-    def leaf(path: paths.Path) -> np.ndarray:
-        part, values = paths.follow(space, path), paths.follow(actions, path)
+    def leaf(path: KeyPath) -> np.ndarray:
+        part, values = value_at_path(space, path), value_at_path(actions, path)
         if not isinstance(part, spaces.Box):
             return values
         values = values.reshape(-1, *part.shape)
         # What is not finite is left for the dataset to refuse.
         return np.where(np.isfinite(values), np.clip(values, part.low, part.high), values)
 
-    return paths.nest(space, leaf)
+    return nest_like(space, leaf)
 
 
 def _joined(parts: list[Any], rows: slice = slice(None)) -> Any:

@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from tfagents_lite.spaces import paths
 from tfagents_lite.spaces.actions import Actions
+from tfagents_lite.spaces.description import KeyPath, nest_like, space_leaves
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import Arrays, Task
 
 
 def observations_of(task: Task, frames: Arrays) -> Any:
     by_path = {field.path: frames[field.name] for field in task.fields}
-    spaces = dict(paths.leaves(task.env_space, "observation"))
+    spaces = dict(space_leaves(task.env_space, "observation"))
 
-    def column(path: paths.Path) -> np.ndarray:
+    def column(path: KeyPath) -> np.ndarray:
         space = spaces[path]
         if path[:1] == (MASK,):
             # The mask's own leaves lie side by side in one field.
@@ -23,7 +23,7 @@ def observations_of(task: Task, frames: Arrays) -> Any:
             by_path[path] = frames[MASK][:, start : start + sizes[path]]
         return by_path[path].reshape(-1, *(space.shape or ())).astype(space.dtype, copy=False)
 
-    return paths.nest(task.env_space, column)
+    return nest_like(task.env_space, column)
 
 
 def actions_of(actions: Actions, rows: np.ndarray) -> Any:

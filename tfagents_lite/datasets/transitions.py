@@ -9,10 +9,9 @@ import numpy as np
 
 from tfagents_lite.datasets import columns
 from tfagents_lite.errors import DataError, SpaceError
-from tfagents_lite.spaces import tables
 from tfagents_lite.spaces.actions import Actions
-from tfagents_lite.spaces.fields import MASK, Field
-from tfagents_lite.spaces.paths import Path, label
+from tfagents_lite.spaces.description import KeyPath, label
+from tfagents_lite.spaces.fields import MASK, Field, names_as_text
 from tfagents_lite.spaces.task import Arrays, Task
 
 
@@ -67,7 +66,7 @@ class Transitions:
         size = 8 * sum(field.size for field in self.task.fields)
         return (rows[block] for block in columns.blocks(len(rows), size))
 
-    def _action_parts(self) -> list[tuple[Path, int]]:
+    def _action_parts(self) -> list[tuple[KeyPath, int]]:
         """The path and the size of each leaf of the action space."""
         actions = self.task.actions
         parts = actions.nesting.parts if actions.nesting else ()
@@ -84,7 +83,7 @@ class Transitions:
         for path, _ in self._action_parts():
             found[label("action", path)] = columns.find(dataset.actions, path, "actions")
         found.setdefault(MASK, dataset.action_masks)
-        return {key: tables.as_text(x) for key, x in found.items() if isinstance(x, columns.Table)}
+        return {key: names_as_text(x) for key, x in found.items() if isinstance(x, columns.Table)}
 
     def _raw(self, field: Field, name: str, rows: np.ndarray) -> np.ndarray:
         """Some rows of a field in the dataset's column `name`, in the dtype they were logged in."""

@@ -13,8 +13,7 @@ from tfagents_lite.distributed.cluster import restore_home
 from tfagents_lite.envs.batch import EnvBatch, Totals
 from tfagents_lite.envs.pools import SerialPool
 from tfagents_lite.envs.stream import EpisodeStream
-from tfagents_lite.spaces.memory import Memory, States
-from tfagents_lite.spaces.task import Task
+from tfagents_lite.spaces.task import Memory, MemoryStates, Task
 
 
 class WorkerSetup(NamedTuple):
@@ -53,7 +52,7 @@ class Worker:
         self._stream.episodes = [episodes] * size
         self._first: np.ndarray | None = None
         self._noise = np.zeros((size, setup.noise_size), np.float32)
-        self._memory, self._states = setup.memory, States(setup.memory, size)
+        self._memory, self._states = setup.memory, MemoryStates(setup.memory, size)
         self._reward = np.zeros(size, np.float32)
         for change in changes:
             self.access(*change)

@@ -10,7 +10,8 @@ import numpy as np
 from tfagents_lite.envs.pools import EnvPool, Reply
 from tfagents_lite.envs.wrappers import LIFE_LOST, success_rate
 from tfagents_lite.errors import EnvError, SpaceError
-from tfagents_lite.spaces.fields import FLOAT32_MAX, MASK
+from tfagents_lite.spaces.actions import FLOAT32_MAX
+from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import Arrays, Task
 
 Totals = dict[str, tuple[float, float]]

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from tfagents_lite.envs.goals import ACHIEVED, DESIRED, REWARD, TERMINATED, Goals, agree
 from tfagents_lite.errors import EnvError
-from tfagents_lite.spaces import paths
+from tfagents_lite.spaces.description import KeyPath, nest_like, space_leaves, value_at_path
 
 # Steps are judged once there are this many, and until they show this many kinds of outcome.
 FEWEST_STEPS, _MOST_OUTCOMES = 100, 256
@@ -37,14 +37,14 @@ def _bounds(space: spaces.Dict) -> np.ndarray:
 
 
 def _between(space: gymnasium.Space, start: Any, end: Any, share: float) -> Any:
-    leaves = dict(paths.leaves(space, "observation"))
+    leaves = dict(space_leaves(space, "observation"))
 
-    def leaf(path: paths.Path) -> Any:
-        first, last = (np.asarray(paths.follow(x, path), np.float64) for x in (start, end))
+    def leaf(path: KeyPath) -> Any:
+        first, last = (np.asarray(value_at_path(x, path), np.float64) for x in (start, end))
         value, dtype = first + share * (last - first), np.dtype(leaves[path].dtype)
         return np.asarray(value if dtype.kind == "f" else np.rint(value), dtype)[()]
 
-    return paths.nest(space, leaf)
+    return nest_like(space, leaf)
 
 
 def _probes(space: spaces.Dict) -> Iterator[dict[str, Any]]:

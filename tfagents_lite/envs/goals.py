@@ -14,7 +14,7 @@ from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.changes import copied
 from tfagents_lite.envs.stand_in import UncopyableError
 from tfagents_lite.errors import EnvError, SpaceError
-from tfagents_lite.spaces import paths
+from tfagents_lite.spaces.description import nest_like
 from tfagents_lite.spaces.fields import Field
 from tfagents_lite.spaces.task import Task
 
@@ -197,7 +197,7 @@ class Goals:
 
     def nested(self, leaves: Sequence[Any]) -> Any:
         found = {field.path[1:]: x for field, x in zip(self.fields, leaves, strict=True)}
-        return paths.nest(self.space, found.__getitem__)
+        return nest_like(self.space, found.__getitem__)
 
     def _typed(self, goal: Goal) -> Goal:
         return [x.astype(field.space.dtype) for field, x in zip(self.fields, goal, strict=True)]

@@ -10,7 +10,7 @@ import numpy as np
 from tfagents_lite.envs.goal_checks import FEWEST_STEPS, RewardCheck, among
 from tfagents_lite.envs.goals import REWARD, Goal, Goals, Infos
 from tfagents_lite.errors import EnvError
-from tfagents_lite.spaces import paths
+from tfagents_lite.spaces.description import value_at_path
 
 
 class GoalSteps(NamedTuple):
@@ -107,7 +107,7 @@ class Relabeller:
         space = copy.deepcopy(goals.space)
         space.seed(0)
         for drawn in [space.sample() for _ in range(16)]:
-            goal = [np.asarray(paths.follow(drawn, f.path[1:]))[None] for f in goals.fields]
+            goal = [np.asarray(value_at_path(drawn, f.path[1:]))[None] for f in goals.fields]
             with contextlib.suppress(Exception):  # It may be no goal that the env could set.
                 found = goals.rewards(_rows(steps.achieved, first), goal, steps.infos[:1])
                 self.check.add_goal(goals.wrapped(found), best)

@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from tfagents_lite.errors import EnvError
-from tfagents_lite.spaces import paths
+from tfagents_lite.spaces.description import KeyPath, label, value_at_path
 
 # A discrete field beside others that differ may equal the next episode's first by chance.
 _COINCIDENCES = 8
@@ -40,7 +40,7 @@ def copying_steps(env: VectorEnv) -> Iterator[None]:
         env.envs = own
 
 
-def _leaves(space: gymnasium.Space, path: paths.Path = ()) -> list[paths.Path]:
+def _leaves(space: gymnasium.Space, path: KeyPath = ()) -> list[KeyPath]:
     if isinstance(space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
         parts = space.items() if isinstance(space, Mapping) else enumerate(space.spaces)
         return [leaf for key, part in parts for leaf in _leaves(part, (*path, key))]
@@ -57,12 +57,12 @@ class OverwriteCheck:
     def __init__(self, space: gymnasium.Space, name: str) -> None:
         self._name, self._fields = name, _leaves(space)
         self._doubtful = list(self._fields)
-        self._jumps: collections.Counter[paths.Path] = collections.Counter()
-        self._previous: list[dict[paths.Path, np.ndarray]] = []
+        self._jumps: collections.Counter[KeyPath] = collections.Counter()
+        self._previous: list[dict[KeyPath, np.ndarray]] = []
 
     def remember(self, seen: Sequence[Any]) -> None:
         self._previous = [
-            {path: np.array(paths.follow(row, path)) for path in self._doubtful} for row in seen
+            {path: np.array(value_at_path(row, path)) for path in self._doubtful} for row in seen
         ]
 
     def check(self, seen: Sequence[Any], finals: Mapping[int, Any], terminated: Any) -> None:
@@ -75,9 +75,9 @@ class OverwriteCheck:
         for row, final in finals.items():
             whole = same[row] == self._fields
             for path in () if terminated[row] else self._doubtful:
-                value = paths.follow(final, path)
+                value = value_at_path(final, path)
                 reusable = isinstance(value, np.ndarray | list) or (whole and bool(path))
-                stayed = np.array_equal(paths.follow(seen[row], path), self._previous[row][path])
+                stayed = np.array_equal(value_at_path(seen[row], path), self._previous[row][path])
                 if reusable and not stayed:
                     self._jumps[path] += 1
                     exact = whole or np.asarray(value).dtype.kind == "f"
@@ -85,16 +85,16 @@ class OverwriteCheck:
                         raise self._refusal(path)
         self.remember(seen)
 
-    def _refusal(self, path: paths.Path) -> EnvError:
+    def _refusal(self, path: KeyPath) -> EnvError:
         return EnvError(
             f"Cannot use {self._name} in autoreset mode SameStep: a truncated episode's last "
-            f"{paths.label('observation', path)} equals the next one's first, so the env seems to "
+            f"{label('observation', path)} equals the next one's first, so the env seems to "
             "reuse an array that its reset overwrites. Return a copy from the env, use the "
             "NextStep mode, or pass a function that makes one env, with subprocess=True."
         )
 
 
-def _equal(final: Any, first: Any, path: paths.Path) -> bool:
-    value = np.asarray(paths.follow(first, path))
-    last = np.asarray(paths.follow(final, path), value.dtype)
+def _equal(final: Any, first: Any, path: KeyPath) -> bool:
+    value = np.asarray(value_at_path(first, path))
+    last = np.asarray(value_at_path(final, path), value.dtype)
     return np.array_equal(last.ravel(), value.ravel())

@@ -6,7 +6,7 @@ import numpy as np
 
 from tfagents_lite.envs.batch import EnvBatch, Totals, views
 from tfagents_lite.envs.wrappers import success_in
-from tfagents_lite.seeds import derive_seed
+from tfagents_lite.ops import derive_seed
 from tfagents_lite.spaces.task import Arrays
 
 # An episode that never ends must not grow its record for ever.

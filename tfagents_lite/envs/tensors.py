@@ -9,8 +9,8 @@ import tensorflow as tf
 from tfagents_lite.envs.environment import Environment, where_rows
 from tfagents_lite.envs.pools import EnvPool, Reply, as_batch
 from tfagents_lite.errors import EnvError, SpaceError
-from tfagents_lite.heads.head import split_action
-from tfagents_lite.ops.keys import stream_key
+from tfagents_lite.heads import split_action
+from tfagents_lite.ops import stream_key
 from tfagents_lite.spaces.fields import MaskField
 from tfagents_lite.spaces.task import Task
 

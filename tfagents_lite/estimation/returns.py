@@ -16,7 +16,7 @@ from tfagents_lite.estimation import episodes, units
 from tfagents_lite.estimation.fitted_q import FittedQ
 from tfagents_lite.estimation.solving import first_value
 from tfagents_lite.estimation.support import unsupported_share
-from tfagents_lite.heads.head import action_features
+from tfagents_lite.heads import action_features
 from tfagents_lite.reporting.history import History
 from tfagents_lite.running.evaluation import Acting
 from tfagents_lite.running.playable import Playable

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from tfagents_lite.datasets.dataset import Dataset
 from tfagents_lite.datasets.transitions import Transitions
-from tfagents_lite.policies.statistics import CLIP
+from tfagents_lite.preprocessing import CLIP
 from tfagents_lite.spaces.fields import Field
 
 

@@ -6,7 +6,7 @@ from tfagents_lite.experience.generations import Generation, Generations
 from tfagents_lite.experience.replay import Replay
 from tfagents_lite.experience.rollout import Rollout
 from tfagents_lite.experience.rollouts import Advantages, RolloutBatch, Rollouts, Steps
-from tfagents_lite.networks.recurrent import Sequences
+from tfagents_lite.recurrent import Sequences
 
 __all__ = [
     "Advantages",

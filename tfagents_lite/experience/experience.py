@@ -12,7 +12,7 @@ from tfagents_lite.learning.learner import Learner
 from tfagents_lite.learning.rewards import RewardScaler
 from tfagents_lite.policies.actor import Actor
 from tfagents_lite.settings import AgentSettings, GradientSettings
-from tfagents_lite.spaces.memory import STATE
+from tfagents_lite.spaces.task import STATE
 from tfagents_lite.state import State, Stored, prefixed
 
 

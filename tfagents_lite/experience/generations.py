@@ -10,12 +10,11 @@ from tfagents_lite.compute import metrics
 from tfagents_lite.compute.placement import Jit
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.experience.experience import Experience
-from tfagents_lite.networks.models import flatten, unflatten
-from tfagents_lite.ops.keys import stream_key
-from tfagents_lite.policies.preprocessing import Tensors
+from tfagents_lite.networks import flatten, unflatten
+from tfagents_lite.ops import stream_key
+from tfagents_lite.preprocessing import Tensors
 from tfagents_lite.settings import PopulationSettings
-from tfagents_lite.spaces.memory import NEXT_STATE
-from tfagents_lite.spaces.task import Arrays
+from tfagents_lite.spaces.task import NEXT_STATE, Arrays
 from tfagents_lite.state import State, Stored
 from tfagents_lite.values import whole_number
 

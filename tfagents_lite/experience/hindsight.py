@@ -13,7 +13,7 @@ from tfagents_lite.experience.buffer import Buffer, Returns, Sample
 from tfagents_lite.experience.infos import InfoStore
 from tfagents_lite.experience.rollout import Rollout
 from tfagents_lite.learning.learner import Learner
-from tfagents_lite.policies.preprocessing import Tensors
+from tfagents_lite.preprocessing import Tensors
 from tfagents_lite.state import State, Stored
 
 # A new goal comes from at most this many steps ahead.

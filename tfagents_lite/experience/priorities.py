@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tfagents_lite.ops.targets import select
+from tfagents_lite.ops import select
 
 _BRANCHES = 16
 

@@ -20,7 +20,7 @@ from tfagents_lite.experience.layout import Layout
 from tfagents_lite.experience.rollout import Rollout
 from tfagents_lite.experience.windows import Sizes
 from tfagents_lite.learning.learner import Learner
-from tfagents_lite.ops.keys import stream_key
+from tfagents_lite.ops import stream_key
 from tfagents_lite.schedules import value_at
 from tfagents_lite.settings import ReplaySettings
 from tfagents_lite.state import State, Stored, as_array, prefixed

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfagents_lite.spaces.memory import STATE
+from tfagents_lite.spaces.task import STATE
 
 
 class Rollout(NamedTuple):

@@ -11,10 +11,10 @@ from tfagents_lite import ops
 from tfagents_lite.compute.placement import Jit
 from tfagents_lite.experience.experience import Experience
 from tfagents_lite.experience.rollout import Rollout, extras_of
-from tfagents_lite.networks.recurrent import Outcomes, Sequences
-from tfagents_lite.ops.keys import stream_key
-from tfagents_lite.policies.preprocessing import Tensors
-from tfagents_lite.spaces.memory import STATE
+from tfagents_lite.ops import stream_key
+from tfagents_lite.preprocessing import Tensors
+from tfagents_lite.recurrent import Outcomes, Sequences
+from tfagents_lite.spaces.task import STATE
 from tfagents_lite.state import State, Stored, prefixed
 
 

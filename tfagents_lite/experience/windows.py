@@ -6,8 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.experience.buffer import Buffer, Returns, Sample
-from tfagents_lite.networks.recurrent import Outcomes, Sequences
 from tfagents_lite.policies.policy import Policy
+from tfagents_lite.recurrent import Outcomes, Sequences
 
 # How much of a sequence's priority its largest error decides, as in R2D2. The mean has the rest.
 _OF_LARGEST = 0.9

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.errors import UsageError
-from tfagents_lite.networks.models import follow, layers_in
+from tfagents_lite.networks import layers_in, move_target
 from tfagents_lite.state import MisfitError, State, Stored
 
 _HOLDERS = (keras.Layer, keras.Optimizer, keras.Variable, tf.Variable)
@@ -143,7 +143,7 @@ class Attributes:
         stored.assign({key: x for key, x in mine.items() if _owner(key) not in apart})
         for key in odd & self.of_type(keras.Layer).keys():
             if key.startswith("target_") and (source := key.removeprefix("target_")) in self.held:
-                follow(self.held[key], self.held[source], 1.0)
+                move_target(self.held[key], self.held[source], 1.0)
 
     def arrange(self, named: dict[str, np.ndarray]) -> list[np.ndarray]:
         """Weights by name, as a list for `set_weights`. A new target gets its network's."""

@@ -16,7 +16,7 @@ from tfagents_lite.learning.attributes import Attributes
 from tfagents_lite.learning.gradients import Trainable, trainable_weights
 from tfagents_lite.learning.optimizers import Optimizers
 from tfagents_lite.learning.targets import Targets
-from tfagents_lite.ops.keys import stream_key
+from tfagents_lite.ops import stream_key
 from tfagents_lite.state import State
 
 

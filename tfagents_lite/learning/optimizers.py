@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.learning.gradients import Trainable, trainable_weights
-from tfagents_lite.networks.models import layers_in
-from tfagents_lite.networks.optimizers import named_optimizer
+from tfagents_lite.networks import layers_in
+from tfagents_lite.optimizers import named_optimizer
 from tfagents_lite.schedules import Schedule
-from tfagents_lite.settings.types import KerasSchedule
+from tfagents_lite.settings import KerasSchedule
 from tfagents_lite.state import MisfitError, Stored
 
 _UPDATES_AHEAD = [0, *np.unique(np.geomspace(1, 1e9, 200).astype(int)).tolist()]

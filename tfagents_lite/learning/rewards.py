@@ -3,8 +3,8 @@
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.ops.returns import linear_scan
-from tfagents_lite.policies.statistics import CLIP, RewardUnit, floored_mean_and_scale, moments
+from tfagents_lite.ops import linear_scan
+from tfagents_lite.preprocessing import CLIP, RewardUnit, floored_mean_and_scale, moments
 from tfagents_lite.settings import AgentSettings, GradientSettings
 from tfagents_lite.state import Stored
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfagents_lite.compute.placement import Placement
 from tfagents_lite.errors import UsageError
-from tfagents_lite.networks.models import follow
+from tfagents_lite.networks import move_target
 
 
 class Targets:
@@ -36,12 +36,12 @@ class Targets:
 
     def _move(self) -> None:
         for target, model in self._pairs():
-            follow(target, model, self.rate or 0.0)
+            move_target(target, model, self.rate or 0.0)
 
     def copy(self) -> None:
         """Make each target equal to its network."""
         for target, model in self._pairs():
-            follow(target, model, 1.0)
+            move_target(target, model, 1.0)
 
     def after_steps(self, before: tf.Tensor, after: tf.Tensor) -> None:
         if self.every_steps == 1:

@@ -8,10 +8,10 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite.exploration import Exploration
-from tfagents_lite.networks.models import has_convolution
+from tfagents_lite.networks import has_convolution
 from tfagents_lite.policies.policy import Policy
-from tfagents_lite.policies.preprocessing import Tensors
-from tfagents_lite.spaces.memory import NEXT_STATE, STATE
+from tfagents_lite.preprocessing import Tensors
+from tfagents_lite.spaces.task import NEXT_STATE, STATE
 
 
 class Actor:

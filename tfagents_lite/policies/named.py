@@ -3,7 +3,7 @@
 from typing import Any
 
 from tfagents_lite import heads
-from tfagents_lite.networks.builders import serializable
+from tfagents_lite.networks import serializable
 from tfagents_lite.policies.policy import Policy
 
 _OF_HEAD = {

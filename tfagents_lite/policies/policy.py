@@ -6,15 +6,13 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite.errors import FormatError, UsageError
-from tfagents_lite.heads import Head, QValues
-from tfagents_lite.heads.head import action_features, split_action
-from tfagents_lite.networks.builders import serializable
-from tfagents_lite.networks.recurrent import Recurrent
+from tfagents_lite.heads import Head, QValues, action_features, split_action
+from tfagents_lite.networks import serializable
 from tfagents_lite.ops import mask_values
-from tfagents_lite.policies.preprocessing import Preprocessor, Tensors
+from tfagents_lite.preprocessing import Preprocessor, Tensors
+from tfagents_lite.recurrent import Recurrent
 from tfagents_lite.spaces.fields import MASK
-from tfagents_lite.spaces.memory import NEXT_STATE, STATE, Memory
-from tfagents_lite.spaces.task import Arrays
+from tfagents_lite.spaces.task import NEXT_STATE, STATE, Arrays, Memory
 
 
 @serializable

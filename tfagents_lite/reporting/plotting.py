@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.files import atomic_write
 from tfagents_lite.reporting.history import History
-from tfagents_lite.reporting.text import printable
+from tfagents_lite.values import printable
 
 
 def _running_mean(values: np.ndarray) -> np.ndarray:

@@ -8,16 +8,11 @@ from collections.abc import Callable
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from tfagents_lite.reporting.text import printable
+from tfagents_lite.values import printable, score_text
 
 _SECONDS_PER_LINE = 30
 _QUIET_SECONDS = 3.0
 _BAR_WIDTH = 24
-
-
-def score_text(score: float) -> str:
-    """At least three significant digits, and every digit before the point."""
-    return f"{score:.0f}" if abs(score) >= 99.95 else f"{round(score, 12):#.3g}"
 
 
 def to_stderr(text: str) -> None:

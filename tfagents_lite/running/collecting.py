@@ -13,13 +13,12 @@ from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.episodes import Turn, play
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.errors import SettingsError
+from tfagents_lite.ops import derive_seed
 from tfagents_lite.reporting.progress import EpisodeProgress, to_stderr
 from tfagents_lite.running.evaluation import ENDLESS_AFTER, Acting, draws_for
-from tfagents_lite.seeds import derive_seed
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.fields import MASK
-from tfagents_lite.spaces.memory import States
-from tfagents_lite.spaces.task import Arrays, Task
+from tfagents_lite.spaces.task import Arrays, MemoryStates, Task
 from tfagents_lite.values import whole_number
 
 _SIDE_BY_SIDE = 20
@@ -78,7 +77,7 @@ def collect(
     size = maker.fixed_size or min(episodes, widest)
     random = np.random.default_rng(derive_seed(seed, "record"))
     draws = draws_for(seed, options["deterministic"])
-    states = States(acting and acting.memory, size)
+    states = MemoryStates(acting and acting.memory, size)
     log: list[dict[str, Any]] = []
 
     def choose(turn: Turn) -> np.ndarray:

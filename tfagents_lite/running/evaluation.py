@@ -14,11 +14,10 @@ from tfagents_lite.envs.episodes import Turn, play
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.wrappers import success_rate
 from tfagents_lite.errors import SpaceError
-from tfagents_lite.reporting.progress import EpisodeProgress, score_text, to_stderr
-from tfagents_lite.seeds import derive_seed
-from tfagents_lite.spaces.memory import Memory, States
-from tfagents_lite.spaces.task import Arrays, Task
-from tfagents_lite.values import whole_number
+from tfagents_lite.ops import derive_seed
+from tfagents_lite.reporting.progress import EpisodeProgress, to_stderr
+from tfagents_lite.spaces.task import Arrays, Memory, MemoryStates, Task
+from tfagents_lite.values import score_text, whole_number
 
 # Past the 27,000 steps at which Atari games stop themselves.
 ENDLESS_AFTER = 30_000
@@ -138,7 +137,7 @@ class Evaluator:
             self._envs.pool.whole_info = self._envs.pool.only_scores = True
         seeds = [derive_seed(seed, "evaluate", episode) for episode in range(episodes)]
         progress = EpisodeProgress("evaluating", episodes, report)
-        draws, states = draws_for(seed, deterministic), States(self._acting.memory, size)
+        draws, states = draws_for(seed, deterministic), MemoryStates(self._acting.memory, size)
 
         def choose(turn: Turn) -> np.ndarray:
             state = states.field(turn.reward, turn.first)

@@ -11,11 +11,11 @@ from tfagents_lite.compute import metrics
 from tfagents_lite.envs.batch import Totals
 from tfagents_lite.envs.episodes import StoppedError
 from tfagents_lite.errors import DivergedError, SettingsError
-from tfagents_lite.forking import require_own_threads
 from tfagents_lite.reporting.history import History
 from tfagents_lite.reporting.progress import Display
 from tfagents_lite.running import keras_callbacks
 from tfagents_lite.running.hooks import EPISODE_TAGS, Callback, Hooks
+from tfagents_lite.startup import require_own_threads
 from tfagents_lite.values import whole_number
 
 __all__ = ["Callback", "Fit", "default_epoch"]

@@ -10,7 +10,7 @@ from tfagents_lite.compute.placement import Jit
 from tfagents_lite.compute.runner import Runner
 from tfagents_lite.envs.batch import Totals
 from tfagents_lite.experience.rollout import Rollout, extras_of
-from tfagents_lite.ops.keys import stream_key
+from tfagents_lite.ops import stream_key
 from tfagents_lite.policies.actor import Actor
 from tfagents_lite.running.carry import Carry, KeptCarry
 from tfagents_lite.running.sources import GymnasiumSource, TensorSource, first_fault

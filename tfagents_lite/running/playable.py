@@ -13,8 +13,7 @@ from tfagents_lite.running.collecting import collect
 from tfagents_lite.running.evaluation import Acting, Evaluator, require_same_task
 from tfagents_lite.running.player import Player, refuse_with_memory
 from tfagents_lite.running.recording import Recorder, renderable
-from tfagents_lite.spaces.memory import Memory
-from tfagents_lite.spaces.task import Arrays, Task
+from tfagents_lite.spaces.task import Arrays, Memory, Task
 
 
 class Playable:

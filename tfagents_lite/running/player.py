@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from tfagents_lite.errors import UsageError
-from tfagents_lite.spaces.memory import Memory, read_state
-from tfagents_lite.spaces.task import Arrays
+from tfagents_lite.spaces.task import Arrays, Memory, read_state
 
 # From an observation, its mask, `deterministic` and the state's field, to an action and any state.
 Step = Callable[[Any, Any, bool, Arrays], tuple[Any, np.ndarray | None]]

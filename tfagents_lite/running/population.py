@@ -13,10 +13,10 @@ from tfagents_lite.envs.batch import EnvBatch
 from tfagents_lite.envs.episodes import Turn, play, turns
 from tfagents_lite.envs.tensors import FlatEnvironment, Step, Tensors, unpack
 from tfagents_lite.experience.generations import Generations, Played
-from tfagents_lite.networks.models import unflatten
+from tfagents_lite.networks import unflatten
 from tfagents_lite.ops import fold_key
 from tfagents_lite.policies.actor import Actor
-from tfagents_lite.spaces.memory import NEXT_STATE, STATE, Memory, States
+from tfagents_lite.spaces.task import NEXT_STATE, STATE, Memory, MemoryStates
 
 
 def play_in_graph(
@@ -99,7 +99,7 @@ def play_in_envs(
     """Play the members `rows`. `act` takes the fields with each row's `member_` and `weight_`."""
     members = np.array(rows, np.int32)
     seen: list[np.ndarray] = []
-    states = States(memory, envs.size)
+    states = MemoryStates(memory, envs.size)
 
     def choose(turn: Turn) -> np.ndarray:
         member = members[turn.episode]

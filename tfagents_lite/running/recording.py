@@ -14,10 +14,9 @@ from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.pools import SerialPool
 from tfagents_lite.errors import EnvError, SettingsError
 from tfagents_lite.files import atomic_write
+from tfagents_lite.ops import derive_seed
 from tfagents_lite.running.evaluation import ENDLESS_AFTER, Acting, draws_for, require_same_task
-from tfagents_lite.seeds import derive_seed
-from tfagents_lite.spaces.memory import States
-from tfagents_lite.spaces.task import Task
+from tfagents_lite.spaces.task import MemoryStates, Task
 
 # Browsers slow down a GIF whose frames are shorter than 20 ms.
 _MOST_GIF_FPS = 50
@@ -67,7 +66,7 @@ class Recorder:
         for episode in range(episodes):
             self._envs.start([derive_seed(seed, "evaluate", episode)])
             self.returns.append(0.0)
-            states, reward = States(self._acting.memory, 1), 0.0
+            states, reward = MemoryStates(self._acting.memory, 1), 0.0
             for _ in range(max_steps or self._maker.time_limit or ENDLESS_AFTER):
                 yield self._env.render() if self._mode == "rgb_array" else None
                 state = states.field(np.array([reward], np.float32), np.zeros(1, np.float32))

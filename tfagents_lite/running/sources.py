@@ -13,7 +13,7 @@ from tfagents_lite.envs.stream import EpisodeStream
 from tfagents_lite.envs.tensors import FlatEnvironment, Step, Tensors, unpack
 from tfagents_lite.errors import EnvError
 from tfagents_lite.experience.rollout import Rollout
-from tfagents_lite.ops.keys import fold_key, stream_key
+from tfagents_lite.ops import fold_key, stream_key
 from tfagents_lite.spaces.task import Arrays, Task
 from tfagents_lite.state import prefixed
 

@@ -19,8 +19,7 @@ from tfagents_lite.serving.runtime import Runtime
 from tfagents_lite.serving.served import ServedPolicy
 from tfagents_lite.serving.versions import MODEL_FILES, versions_in
 from tfagents_lite.serving.wire import Wire
-from tfagents_lite.spaces.memory import Memory
-from tfagents_lite.spaces.task import Arrays, Task
+from tfagents_lite.spaces.task import Arrays, Memory, Task
 from tfagents_lite.values import whole_number
 
 _CONVERTED = {MODEL_FILES["onnx"]: OnnxRuntime, MODEL_FILES["litert"]: LiteRtRuntime}

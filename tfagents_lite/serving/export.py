@@ -13,8 +13,7 @@ import tensorflow as tf
 from tfagents_lite.compute.placement import HOST
 from tfagents_lite.errors import ExportError, FormatError, SettingsError, SpaceError
 from tfagents_lite.files import storage_errors
-from tfagents_lite.forking import require_own_threads
-from tfagents_lite.networks.models import full_precision
+from tfagents_lite.networks import full_precision
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.serving import extras, versions
 from tfagents_lite.serving.agreement import require_agreement
@@ -25,8 +24,8 @@ from tfagents_lite.serving.portability import require_portable
 from tfagents_lite.serving.runtime import Runtime, UnknownOpsError
 from tfagents_lite.serving.signatures import endpoints, input_specs, wire_of
 from tfagents_lite.serving.versions import MODEL_FILES
-from tfagents_lite.spaces.examples import examples
-from tfagents_lite.spaces.task import Arrays
+from tfagents_lite.spaces.task import Arrays, examples
+from tfagents_lite.startup import require_own_threads
 from tfagents_lite.values import whole_number
 
 _ROWS = 8

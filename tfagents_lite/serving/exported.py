@@ -13,8 +13,7 @@ from tfagents_lite.serving.converted import Converted
 from tfagents_lite.serving.rest import Server
 from tfagents_lite.serving.runtime import Runtime
 from tfagents_lite.serving.wire import Wire, memory_inputs
-from tfagents_lite.spaces.memory import NEXT_STATE, read_state
-from tfagents_lite.spaces.task import Arrays, Task
+from tfagents_lite.spaces.task import NEXT_STATE, Arrays, Task, read_state
 
 
 class ExportedPolicy(Playable):

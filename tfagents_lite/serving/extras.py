@@ -14,8 +14,7 @@ from tfagents_lite.envs.recipe import Recipe, read_wrappers
 from tfagents_lite.envs.unsaved import ALL, Unsaved
 from tfagents_lite.errors import FormatError
 from tfagents_lite.serving.wire import Wire
-from tfagents_lite.spaces.memory import Memory
-from tfagents_lite.spaces.task import Task
+from tfagents_lite.spaces.task import Memory, Task
 
 FOLDER = "assets.extra"
 CARD_VERSION = 1

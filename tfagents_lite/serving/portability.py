@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from tfagents_lite.errors import ExportError
-from tfagents_lite.networks.models import layers_in
+from tfagents_lite.networks import layers_in
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.serving.graphs import all_nodes
 

@@ -9,10 +9,10 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import saved_model_pb2
 
 from tfagents_lite.errors import FormatError, SpaceError
-from tfagents_lite.forking import require_own_threads
 from tfagents_lite.serving import graphs
 from tfagents_lite.serving.paths import plain_path
 from tfagents_lite.serving.wire import Wire
+from tfagents_lite.startup import require_own_threads
 
 _INIT = "__saved_model_init_op"
 

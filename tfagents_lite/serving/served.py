@@ -14,10 +14,9 @@ from tfagents_lite.serving.exported import ExportedPolicy
 from tfagents_lite.serving.rest import Server
 from tfagents_lite.serving.wire import Wire, mask_name, wire_name
 from tfagents_lite.spaces.actions import Actions
+from tfagents_lite.spaces.description import identifiers
 from tfagents_lite.spaces.fields import MASK
-from tfagents_lite.spaces.memory import NEXT_STATE, Memory
-from tfagents_lite.spaces.paths import identifiers
-from tfagents_lite.spaces.task import Arrays, Task, tensor_names
+from tfagents_lite.spaces.task import NEXT_STATE, Arrays, Memory, Task, tensor_names
 
 
 def _leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:

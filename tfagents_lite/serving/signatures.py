@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfagents_lite.policies.policy import Policy
-from tfagents_lite.policies.preprocessing import Tensors
+from tfagents_lite.preprocessing import Tensors
 from tfagents_lite.serving.wire import Wire
 from tfagents_lite.spaces.fields import MASK, Field, MaskField
 

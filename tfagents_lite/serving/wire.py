@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from tfagents_lite.spaces.actions import Actions
+from tfagents_lite.spaces.actions import Actions, Part
 from tfagents_lite.spaces.fields import MASK, MaskField
-from tfagents_lite.spaces.memory import NEXT_STATE, STATE, Memory
-from tfagents_lite.spaces.nested import Part
-from tfagents_lite.spaces.task import Arrays, Task
+from tfagents_lite.spaces.task import NEXT_STATE, STATE, Arrays, Memory, Task
 
 # The dtype of each tensor, and its shape without the batch axis.
 Specs = dict[str, tuple[np.dtype, tuple[int, ...]]]

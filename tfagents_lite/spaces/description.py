@@ -1,8 +1,10 @@
-"""Spaces as strict JSON, for checkpoints, cards and `.keras` files."""
+"""Taking Gymnasium spaces apart, naming their leaves, and storing them as strict JSON."""
 
 import contextlib
+import keyword
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from gymnasium import spaces
 
 from tfagents_lite.errors import FormatError, SpaceError
 
+KeyPath = tuple[str | int, ...]
 # A few bytes of a file can describe a space of any size. This admits a 4K colour image.
 _MOST_BYTES = 2**26
 _CATEGORY_BYTES = 4
@@ -17,6 +20,61 @@ _CATEGORY_BYTES = 4
 _LEAF_BYTES = 2**14
 # NumPy refuses more, so no more need be multiplied.
 _MOST_AXES = 64
+
+
+def label(role: str, path: KeyPath) -> str:
+    return role + "".join(f"[{key!r}]" for key in path)
+
+
+def space_leaves(
+    space: spaces.Space, role: str, path: KeyPath = ()
+) -> Iterator[tuple[KeyPath, spaces.Space]]:
+    """A Dict's parts come in the order of their keys."""
+    if isinstance(space, spaces.Dict):
+        for key in sorted(space.spaces, key=str):
+            yield from space_leaves(space[key], role, (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for index, part in enumerate(space.spaces):
+            yield from space_leaves(part, role, (*path, index))
+    elif isinstance(space, spaces.Box) or categories(space) is not None:
+        yield path, space
+    else:
+        raise unsupported(space, label(role, path))
+
+
+def nest_like(space: spaces.Space, value_at: Callable[[KeyPath], Any], path: KeyPath = ()) -> Any:
+    """One value per leaf, in dicts and tuples as `space` has them."""
+    if isinstance(space, spaces.Dict):
+        return {key: nest_like(part, value_at, (*path, key)) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(nest_like(part, value_at, (*path, i)) for i, part in enumerate(space.spaces))
+    return value_at(path)
+
+
+def value_at_path(value: Any, path: KeyPath) -> Any:
+    for key in path:
+        value = value[key]
+    return value
+
+
+def identifiers(paths: list[KeyPath], reserved: Collection[str] = ()) -> list[str]:
+    """Unique lower-case identifiers. A path that already is one keeps it."""
+    plain = ["_".join(map(str, path)) for path in paths]
+    names: dict[int, str] = {}
+    taken: set[str] = set()
+    for index in sorted(
+        range(len(paths)), key=lambda i: not re.fullmatch(r"[a-z]\w*", plain[i], re.A)
+    ):
+        base = re.sub(r"[^a-z0-9_]", "_", plain[index].lower())
+        if not base[:1].isalpha() or keyword.iskeyword(base) or base in reserved:
+            base = f"observation_{base}" if base else "observation"
+        name, copies = base, 1
+        while name in taken:
+            copies += 1
+            name = f"{base}_{copies}"
+        names[index] = name
+        taken.add(name)
+    return [names[index] for index in range(len(paths))]
 
 
 def unsupported(space: Any, role: str) -> SpaceError:

@@ -1,21 +1,27 @@
 """One leaf of an observation: where to find it, how to store it, and what may be in it."""
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from tfagents_lite.errors import SpaceError
-from tfagents_lite.spaces.actions import Actions
-from tfagents_lite.spaces.description import categories
-from tfagents_lite.spaces.paths import Path, follow, label
-from tfagents_lite.spaces.precision import RoundingWatch
+from tfagents_lite.spaces.actions import FLOAT32_MAX, Actions
+from tfagents_lite.spaces.description import KeyPath, categories, label, value_at_path
 
 MASK = "action_mask"
-FLOAT32_MAX = float(np.finfo(np.float32).max)
 _EXACT_IN_FLOAT32 = 2**24
 _SMALLEST_IMAGE = 5
+# Only the first observations are judged, so that a refusal costs no training.
+_SAMPLES = 256
+# A range is too narrow if float32 has fewer values than this in it.
+_FEWEST_LEVELS = 16
+# Below this, what float32 loses is finer than 0.001: a simulator's noise, not a signal.
+_LARGE = 1e4
+# Relative differences as small as this are float64's own rounding.
+_ROUNDING = 1e-14
 
 
 class Field:
@@ -25,7 +31,7 @@ class Field:
     """
 
     def __init__(
-        self, name: str, path: Path, space: spaces.Space, stack: int = 1, wide: bool = False
+        self, name: str, path: KeyPath, space: spaces.Space, stack: int = 1, wide: bool = False
     ) -> None:
         self.name, self.path, self.space, self.stack = name, path, space, stack
         self.label = label("observation", path)
@@ -86,7 +92,7 @@ class Field:
 
     def find(self, observation: Any) -> Any:
         try:
-            return follow(observation, self.path)
+            return value_at_path(observation, self.path)
         except (KeyError, IndexError, TypeError):
             raise SpaceError(f"{self.label} is missing") from None
 
@@ -160,3 +166,81 @@ class MaskField(Field):
     def empty_rows(self, batch: np.ndarray) -> np.ndarray:
         """Which rows leave some choice without a legal value."""
         return np.asarray(~np.maximum.reduceat(batch, self.offsets, axis=-1).all(axis=-1))
+
+
+class RoundingWatch:
+    """Refuses a Box that is declared as float32, if rounding to that would merge its values."""
+
+    def __init__(self, shape: tuple[int, ...], label: str) -> None:
+        self._shape, self._label, self._seen = shape, label, 0
+        self._low, self._high = np.full(shape, np.inf), np.full(shape, -np.inf)
+        self._rounded = np.zeros(shape, bool)
+
+    def note(self, values: np.ndarray) -> bool:
+        """Take one observation, a stack or a batch. Returns whether it has seen enough."""
+        rows = values.reshape(-1, *self._shape)
+        if not len(rows):
+            return False
+        self._seen += len(rows)
+        self._low = np.minimum(self._low, rows.min(axis=0))
+        self._high = np.maximum(self._high, rows.max(axis=0))
+        with np.errstate(all="ignore"):
+            # Not in place, since Ray hands a worker its arrays read-only.
+            self._rounded = self._rounded | (rows.astype(np.float32) != rows).any(axis=0)
+            if self._seen >= _SAMPLES:
+                self._judge()
+        return self._seen >= _SAMPLES
+
+    def _judge(self) -> None:
+        size, width = np.abs(self._high), self._high - self._low
+        step = np.spacing(size.astype(np.float32))
+        narrow = (width > _ROUNDING * size) & (width < _FEWEST_LEVELS * step)
+        if (merged := narrow & self._rounded & (size >= _LARGE)).any():
+            place = np.unravel_index(merged.argmax(), self._shape)
+            raise SpaceError(
+                f"{self._label}{list(map(int, place)) or ''} runs from {self._low[place]} to "
+                f"{self._high[place]}, where its Box's float32 only has steps of {step[place]:g}. "
+                "Declare that Box with dtype=np.float64"
+            )
+
+
+def names_as_text(names: Iterable[Any]) -> list[str]:
+    return ["/".join(map(str, x)) if isinstance(x, tuple) else str(x) for x in names]
+
+
+def table_columns(table: Any) -> list[Any] | None:
+    """Those of a DataFrame or a structured array, and None for anything else."""
+    names = table.dtype.names if isinstance(table, np.ndarray) else getattr(table, "columns", None)
+    return None if names is None else list(names)
+
+
+def column_positions(wanted: Sequence[str], given: Sequence[str]) -> list[int] | None:
+    """Where each name of `wanted` is in `given`, or None if the names do not match.
+
+    Some or all of `given` may share a prefix or a suffix, as `next_stock` is matched to `stock`.
+    """
+    place = {name: index for index, name in enumerate(given)}
+    if not len(wanted) == len(given) == len(place):
+        return None
+    affixes = [("", "")]
+    if added := min(place.keys() - set(wanted), default=None):
+        affixes = [added.partition(name)[::2] for name in wanted if name and name in added]
+    for prefix, suffix in affixes:
+        found = [place.get(prefix + name + suffix, place.get(name, -1)) for name in wanted]
+        # Digits are no affix: x1 and x11 are two columns.
+        if sorted(found) == list(range(len(given))) and not (prefix + suffix).isdigit():
+            return found
+    return None
+
+
+def table_in_order(value: Any, wanted: Sequence[str], batched: bool) -> Any:
+    """A table, a Series that is one row, or a list of such rows, with its columns as `wanted`."""
+    if batched and isinstance(value, list | tuple):
+        return [table_in_order(row, wanted, False) for row in value]
+    names = table_columns(value)
+    if names is None and not batched and hasattr(value, "iloc"):
+        names = list(value.index)
+    order = None if names is None else column_positions(wanted, names_as_text(names))
+    if names is None or order is None:
+        return value
+    return np.stack([np.asarray(value[names[index]]) for index in order], axis=-1)

@@ -1,38 +1,49 @@
-"""A task's observation and action spaces, as named arrays."""
+"""A task's observations and actions as named arrays, and the state of a policy with memory."""
 
 import contextlib
 import shlex
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from tfagents_lite.errors import SpaceError
-from tfagents_lite.spaces import tables
+from tfagents_lite.errors import SpaceError, UsageError
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.description import (
+    KeyPath,
     describe,
     format_errors,
+    identifiers,
     rebuild,
+    space_leaves,
 )
-from tfagents_lite.spaces.fields import MASK, Field, MaskField
-from tfagents_lite.spaces.paths import Path, identifiers, leaves
-from tfagents_lite.spaces.precision import RoundingWatch
+from tfagents_lite.spaces.fields import (
+    MASK,
+    Field,
+    MaskField,
+    RoundingWatch,
+    names_as_text,
+    table_in_order,
+)
 
 Arrays = dict[str, np.ndarray]
 # Limits on a stored task. `Actions` keeps several wide arrays per element of its space.
 _MOST_ACTION_BYTES = 2**23
 _MOST_FRAMES = 2**16
 _MOST_STACKED_VALUES = 2**27
+# Its key among an observation's fields, whose own names have no capitals.
+STATE = "STATE"
+NEXT_STATE = "next_state"
+_PLAUSIBLE_WIDTH = 1e6
 
 
 def _advice_on_keys(space: spaces.Space) -> str:
     usable = []
     for key, part in space.items() if isinstance(space, spaces.Dict) else ():
         with contextlib.suppress(SpaceError):
-            usable += [key] if list(leaves(part, "observation")) and key != MASK else []
+            usable += [key] if list(space_leaves(part, "observation")) and key != MASK else []
     if not usable:
         return ""
     return (
@@ -41,7 +52,7 @@ def _advice_on_keys(space: spaces.Space) -> str:
     )
 
 
-def tensor_names(paths: list[Path]) -> list[str]:
+def tensor_names(paths: list[KeyPath]) -> list[str]:
     """What an export calls the leaves of an observation."""
     return identifiers(paths, ("self", MASK, "member_", "weight_"))
 
@@ -83,7 +94,7 @@ class Task:
         self.actions = Actions(action_space)
         keyed = isinstance(observation_space, spaces.Dict) and MASK in observation_space.spaces
         try:
-            found = list(leaves(_unmasked(observation_space), "observation"))
+            found = list(space_leaves(_unmasked(observation_space), "observation"))
         except SpaceError as error:
             raise SpaceError(f"{error}{_advice_on_keys(observation_space)}") from None
         if not found:
@@ -162,7 +173,7 @@ class Task:
             if sum(widths) > _MOST_STACKED_VALUES:
                 raise ValueError(f"a frame_stack of {stack} is too large for these observations")
             for name, columns in dict(description.get("columns", {})).items():
-                task.column_names[name] = tables.as_text(columns)
+                task.column_names[name] = names_as_text(columns)
         return task
 
     def difference(self, other: "Task") -> str | None:
@@ -186,7 +197,7 @@ class Task:
         """One value per input, nested as the observation space is, less the mask."""
         by_path = {field.path: field for field in self.inputs}
 
-        def build(space: spaces.Space, path: Path) -> Any:
+        def build(space: spaces.Space, path: KeyPath) -> Any:
             if isinstance(space, spaces.Dict):
                 keys = [key for key in space.spaces if (*path, key) != (MASK,)]
                 return {str(key): build(space[key], (*path, key)) for key in keys}
@@ -239,7 +250,7 @@ class Task:
             if any(isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x) for x in parts):
                 raise SpaceError(f"{field.label} has masked values")
             if names := self.column_names.get(field.label):
-                value = tables.in_order(value, names, batched)
+                value = table_in_order(value, names, batched)
             return field.convert(value, lead + field.shape)
 
         try:
@@ -266,3 +277,107 @@ class Task:
             which = f"row {fault[0]} of this batch" if batched else "this observation"
             raise SpaceError(f"Cannot use {which}: {fault[1]}.")
         return batch
+
+
+class Memory(NamedTuple):
+    """One float32 vector per env, all zeros at an episode's start.
+
+    With `takes_reward` its last entry holds the last reward. A policy leaves that entry at zero.
+    """
+
+    size: int
+    takes_reward: bool
+
+    def zeros(self, count: int) -> np.ndarray:
+        return np.zeros((count, self.size), np.float32)
+
+    def carried(self, next_state: Any, reward: Any, ended: Any) -> Any:
+        """The state for the next step, once this one's outcome is known. It takes tensors too."""
+        if self.takes_reward:
+            last = np.eye(1, self.size, self.size - 1, np.float32)
+            next_state = next_state + reward[:, None] * last
+        return next_state * (1.0 - ended[:, None])
+
+
+def _checked(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
+    try:
+        with np.errstate(over="ignore"):
+            values = np.array(given, np.float32)
+    except (TypeError, ValueError):
+        raise SpaceError(f"{name} is {given!r:.60}, not an array of numbers.") from None
+    if values.shape != shape:
+        raise SpaceError(f"{name} has shape {values.shape}, not {shape}.")
+    if not np.isfinite(values).all():
+        raise SpaceError(f"{name} is not finite.")
+    return values
+
+
+def read_state(memory: Memory | None, state: Any, reward: Any, rows: int) -> Arrays:
+    """Check a caller's batch of states and last rewards, and return the field that holds them."""
+    if reward is not None and not (memory and memory.takes_reward):
+        raise UsageError("This policy takes no reward, as its memory_inputs had none.")
+    if memory is None:
+        if state is not None:
+            raise UsageError("This policy has no memory, so it takes no state.")
+        return {}
+    if state is None:
+        raise UsageError(
+            f"This policy has memory, so pass state, of shape (batch, {memory.size}): zeros at an "
+            "episode's start, and then the last next_state. Or use player(), which holds it."
+        )
+    values = _checked("state", state, (rows, memory.size))
+    if memory.takes_reward:
+        if reward is None:
+            raise UsageError("This policy takes the last reward. Pass reward; 0 at a first step.")
+        values[:, -1] = _checked("reward", reward, (rows,))
+    return {STATE: values}
+
+
+class MemoryStates:
+    """Holds the state of several envs for code that acts from Python. Without memory, none."""
+
+    def __init__(self, memory: Memory | None, count: int) -> None:
+        self._memory = memory
+        self._next = memory.zeros(count) if memory else None
+
+    def field(self, reward: np.ndarray, first: np.ndarray) -> Arrays:
+        """The state to act from, given each env's last reward and whether its episode is new."""
+        return {STATE: self._memory.carried(self._next, reward, first)} if self._memory else {}
+
+    def keep(self, results: Arrays) -> Arrays:
+        """Take the next state from a policy's results, and return them."""
+        self._next = results.get(NEXT_STATE)
+        return results
+
+
+def _example_values(field: Field, unit: np.ndarray) -> np.ndarray:
+    if field.categories is not None:
+        return np.asarray(field.categories[0] + np.floor(unit * field.categories[1]))
+    assert isinstance(field.space, spaces.Box)
+    low, high = (bound.astype(np.float64) for bound in (field.space.low, field.space.high))
+    wide = ~(high / 2 - low / 2 < _PLAUSIBLE_WIDTH)
+    near = np.clip(0.0, low, high)
+    low, high = (
+        np.where(wide, np.maximum(low, near - 2), low),
+        np.where(wide, np.minimum(high, near + 2), high),
+    )
+    values = low + unit * (high - low)
+    return np.asarray(values if field.space.dtype.kind == "f" else np.round(values))
+
+
+def examples(task: Task, count: int, memory: Memory | None = None) -> Arrays:
+    """The same batch in every release of NumPy, since checkpoints hold outputs for it."""
+    generator = np.random.RandomState(0)
+    batch = {
+        f.name: _example_values(f, generator.random_sample((count, *f.shape))).astype(f.dtype)
+        for f in task.fields
+    }
+    if task.mask is not None and task.masked:
+        chosen = task.mask.offsets + generator.randint(
+            task.mask.counts, size=(count, len(task.mask.counts))
+        )
+        np.put_along_axis(batch[task.mask.name], chosen, 1, axis=1)
+    if memory:
+        batch[STATE] = generator.uniform(-0.5, 0.5, (count, memory.size)).astype(np.float32)
+        batch[STATE][0] = 0
+    return batch

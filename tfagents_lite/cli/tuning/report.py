@@ -16,7 +16,7 @@ from tfagents_lite.cli.tables import write_table
 from tfagents_lite.cli.tuning.space import Dimension, Space
 from tfagents_lite.cli.tuning.study import last_score, outcome
 from tfagents_lite.reporting.plotting import save_figure
-from tfagents_lite.reporting.text import printable
+from tfagents_lite.values import printable
 
 # With fewer, the best quarter would be a single trial.
 LEAST_FOR_IMPORTANCE = 5

@@ -23,9 +23,8 @@ from tfagents_lite.cli.tuning import report, space
 from tfagents_lite.cli.tuning.study import RECORD, Study, last_score, outcome
 from tfagents_lite.errors import SettingsError, WorkerError
 from tfagents_lite.files import lock_folder, storage_errors
-from tfagents_lite.reporting.progress import score_text
 from tfagents_lite.reporting.statistics import LEAST_FOR_INTERVAL, Summary
-from tfagents_lite.reporting.text import printable
+from tfagents_lite.values import printable, score_text
 
 # If this many fail before any gets a score, the fault is not in the settings drawn.
 _MOST_EARLY_FAILURES = 4

@@ -14,7 +14,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from tfagents_lite.cli.tuning.space import Space
 from tfagents_lite.files import storage_errors
-from tfagents_lite.seeds import derive_seed
+from tfagents_lite.ops import derive_seed
 
 RECORD, JOURNAL = "tune.json", "journal.jsonl"
 # A trial is scored this many times.

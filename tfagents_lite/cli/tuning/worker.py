@@ -15,7 +15,7 @@ from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.hiding import scrubbed
 from tfagents_lite.cli.process import prepare_process
 from tfagents_lite.errors import DivergedError
-from tfagents_lite.seeds import derive_seed
+from tfagents_lite.ops import derive_seed
 
 if TYPE_CHECKING:
     import optuna

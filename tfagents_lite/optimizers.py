@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite.errors import UsageError
-from tfagents_lite.networks.builders import serializable
+from tfagents_lite.networks import serializable
 
 
 class _Packed(keras.optimizers.Optimizer):

@@ -1,13 +1,14 @@
-"""Finding out whether a model's last layers limit what it can output."""
+"""Finding a last activation that would keep a user's network from learning."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.networks.models import full_precision
+from tfagents_lite.heads import Greedy, GreedyClipped, Head
+from tfagents_lite.networks import full_precision
 
 # An output is unbounded if a weight or an input of the first size takes it past the second.
 _PUSH, _FAR = 1e12, 1e6
@@ -18,6 +19,8 @@ _BOUNDING = {
     op: op.lower()
     for op in ("Tanh", "Sigmoid", "Softmax", "Softplus", "Softsign", "Relu", "Relu6", "Elu", "Selu")
 } | {"Exp": "exp", "LogSoftmax": "log_softmax", "Maximum": "a clip", "Minimum": "a clip"}
+# As near to 1 as a saturated tanh has to come.
+_WHOLE_RANGE = 0.999
 
 
 def _pushes(model: keras.Layer, inputs: Any) -> Iterator[tuple[list[Any], Any]]:
@@ -75,3 +78,38 @@ def last_activation(model: keras.Layer, inputs: Any) -> str | None:
             operation = operation.inputs[0].op if operation.type in _RESHAPING else varying[0]
         else:
             return _BOUNDING.get(operation.type)
+
+
+def _harmless(outputs: Head | Sequence[int], logits: bool) -> list[Sequence[str]]:
+    """For each output that has to be checked, the last activations that do no harm."""
+    if isinstance(outputs, GreedyClipped):
+        return _harmless(outputs.choices, logits) + _harmless(outputs.levels, logits)
+    if not isinstance(outputs, Head):
+        # The longer choice adds log deviations, which may well be clipped.
+        return [("log_softmax",) * logits] * min(outputs)
+    logits = isinstance(outputs, Greedy) and not outputs.actions.binary
+    return [(*outputs.harmless_activations, *("log_softmax",) * logits)] * outputs.size
+
+
+def output_problem(
+    name: str, model: keras.Layer, inputs: Any, outputs: Head | Sequence[int]
+) -> str | None:
+    """What to tell the user, if `model` cannot give all the values that the agent needs."""
+    # A critic with several outputs gives the logits of a distribution.
+    logits = name == "critic" and not isinstance(outputs, Head) and min(outputs) > 1
+    harmless = _harmless(outputs, logits)
+    low, high = output_limits(model, inputs, len(harmless))
+    bounded = np.flatnonzero(np.isfinite(low) | np.isfinite(high))
+    last = last_activation(model, inputs) if len(bounded) else None
+    for column in bounded:
+        # Any function that spans what tanh does is as harmless, and a narrowed tanh is not.
+        spans = low[column] <= -_WHOLE_RANGE and high[column] >= _WHOLE_RANGE
+        allowed = harmless[column]
+        if not ((spans and "tanh" in allowed) or (last != "tanh" and last in allowed)):
+            return (
+                f"The {name} ends in {last or 'a bounded function'}, which keeps its output "
+                f"between {low[column]:.2g} and {high[column]:.2g}, so it cannot learn what it "
+                "has to. End it in a linear layer: the agent adds any softmax, squashing and "
+                "scaling itself."
+            )
+    return None

@@ -11,8 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.errors import SettingsError, UsageError
-from tfagents_lite.networks.builders import serializable
-from tfagents_lite.networks.models import layers_in
+from tfagents_lite.networks import layers_in, serializable
 
 # In XLA, the time for a scan's gradient grows faster than its length.
 _LONGEST_SCAN = 128

@@ -1,12 +1,35 @@
-"""Refusing to run TensorFlow in a forked process, where it would wait for threads that are gone."""
+"""Checks that TensorFlow can run in this process: the right Keras backend, and no fork."""
 
+import json
 import os
 import sys
+from pathlib import Path
 
-from tfagents_lite.errors import UsageError
+from tfagents_lite.errors import DependencyError, UsageError
 
 # Whether the package has run TensorFlow here, and whether anything had before a fork.
 _used = _forked = False
+
+
+def _chosen_backend() -> str:
+    if "keras" in sys.modules and hasattr(sys.modules["keras"], "backend"):
+        return str(sys.modules["keras"].backend.backend())
+    if os.environ.get("KERAS_BACKEND"):
+        return os.environ["KERAS_BACKEND"]
+    home = Path(os.environ.get("KERAS_HOME", Path.home() / ".keras"))
+    try:
+        return str(json.loads((home / "keras.json").read_text("utf-8"))["backend"])
+    except (OSError, ValueError, KeyError):
+        return "tensorflow"
+
+
+def require_tensorflow_backend() -> None:
+    backend = _chosen_backend()
+    if backend != "tensorflow":
+        raise DependencyError(
+            f"tfagents_lite needs Keras's TensorFlow backend, but the backend is {backend!r}. "
+            "Set KERAS_BACKEND=tensorflow before Keras is first imported."
+        )
 
 
 def require_own_threads() -> None:
