@@ -121,7 +121,7 @@ class Head:
 
     def to_env(self, action: tf.Tensor) -> tf.Tensor:
         """Offset, scale, clip and shape a batch of actions for `env.step`."""
-        actions, dtype = self.actions, tf.as_dtype(self.actions.wire_dtype)
+        actions, dtype = self.actions, tf.as_dtype(self.actions.export_dtype)
         if actions.discrete:
             action = tf.cast(action, dtype)
             if actions.starts.any():
@@ -147,7 +147,7 @@ def split_action(actions: Actions, sent: tf.Tensor) -> dict[str, tf.Tensor]:
     for part in actions.nesting.parts:
         values = tf.reshape(sent[:, part.columns], [-1, *part.space.shape])
         rounds = sent.dtype.is_floating and part.space.dtype.kind != "f"
-        named[part.name] = tf.cast(tf.round(values) if rounds else values, part.wire_dtype)
+        named[part.name] = tf.cast(tf.round(values) if rounds else values, part.export_dtype)
     return named
 
 

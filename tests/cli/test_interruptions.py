@@ -15,7 +15,6 @@ from tests.helpers.commands import SMALL, run, start, wait_for
 from tfagents_lite.checkpoints.archive import checkpoints_in
 from tfagents_lite.cli.progress_file import read_history
 from tfagents_lite.ops import derive_seed
-from tfagents_lite.serving import extras
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 import tfagents_lite as tfl
 from tests.helpers.agents import ROOT, small
 from tfagents_lite.errors import ExportError, FormatError
-from tfagents_lite.serving.allowed_ops import ALLOWED
+from tfagents_lite.serving.graphs import ALLOWED
 
 INIT = "__saved_model_init_op"
 

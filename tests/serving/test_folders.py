@@ -10,7 +10,6 @@ import tfagents_lite as tfl
 from tests.helpers.agents import ROOT, small
 from tfagents_lite.distributed.shipping import LoadedBundle, PolicyBundle
 from tfagents_lite.errors import StorageError
-from tfagents_lite.serving import paths
 
 ODD = "lr[0.1] *?\\{a,b}%s#é\udcff"
 

@@ -18,7 +18,7 @@ from tests.helpers.commands import run
 from tests.helpers.envs import Random
 from tfagents_lite.errors import DependencyError, ExportError
 from tfagents_lite.serving import onnx_conversion
-from tfagents_lite.serving.signatures import wire_of
+from tfagents_lite.serving.signatures import export_spec
 from tfagents_lite.spaces.task import examples
 
 VECTOR = spaces.Box(-1, 1, (4,))
@@ -70,7 +70,7 @@ def assert_agrees(agent, path):
             name: ["batch", *x.shape[1:]] for name, x in live.items()
         }
         for name, found in zip(
-            live, session.run(list(live), wire_of(agent.policy).send(fields)), strict=True
+            live, session.run(list(live), export_spec(agent.policy).send(fields)), strict=True
         ):
             expected = live[name].numpy()
             assert found.dtype == expected.dtype

@@ -25,7 +25,7 @@ from tfagents_lite.errors import SettingsError
 from tfagents_lite.reporting.history import History
 from tfagents_lite.reporting.plotting import plot
 from tfagents_lite.running import recording
-from tfagents_lite.serving.extras import env_kwargs_in, recipe_in
+from tfagents_lite.serving.card import env_kwargs_in, recipe_in
 from tfagents_lite.values import score_text, whole_number
 
 

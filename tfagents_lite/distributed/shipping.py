@@ -13,8 +13,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.files import plain_path
 from tfagents_lite.policies.policy import Policy
-from tfagents_lite.serving.paths import plain_path
 
 Specs = Sequence[Any]
 

@@ -36,13 +36,13 @@ def random_actions(task: Task, fields: Arrays, random: np.random.Generator) -> n
         spread = np.where(levels.bounded, random.uniform(-1, 1, size), random.normal(size=size))
         parts.append(np.clip(levels.center + levels.radius * spread, levels.low, levels.high))
     rows = np.concatenate(parts, axis=1).reshape(count, *actions.shape)
-    return (np.rint(rows) if actions.integer_box else rows).astype(actions.wire_dtype)
+    return (np.rint(rows) if actions.integer_box else rows).astype(actions.export_dtype)
 
 
 def _row(actions: Actions, action: Any) -> np.ndarray:
     actions.encode(action)  # Refuses one that is outside the space.
     values = actions.nesting.row(action) if actions.nesting else action
-    return np.asarray(values, actions.wire_dtype).reshape(actions.shape)
+    return np.asarray(values, actions.export_dtype).reshape(actions.shape)
 
 
 def acting_by(rule: Callable[..., Any], task: Task) -> Acting:

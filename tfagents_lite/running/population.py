@@ -122,7 +122,7 @@ class BridgedPopulation:
         self, envs: EnvBatch, generations: Generations, runner: Runner, any_thread: bool
     ) -> None:
         self._envs, self._generations, actions = envs, generations, envs.task.actions
-        sent = tf.TensorSpec((envs.size, *actions.shape), actions.wire_dtype)
+        sent = tf.TensorSpec((envs.size, *actions.shape), actions.export_dtype)
         self._begun = False
         self._sizes = [envs.packed.size, *[envs.size] * 4, 1]
         self._relay = Relay(self._step, sent, sum(self._sizes), 1, True, any_thread)

@@ -100,7 +100,7 @@ class GymnasiumSource:
     ) -> None:
         self._stream, self._envs, self.inline = stream, stream.envs, inline
         actions = self._envs.task.actions
-        sent = tf.TensorSpec((self._envs.size, *actions.shape), actions.wire_dtype)
+        sent = tf.TensorSpec((self._envs.size, *actions.shape), actions.export_dtype)
         size = stream.result_size
         self._relay = Relay(stream.step_packed, sent, size, length, in_xla, any_thread, inline)
         self.in_step = False
@@ -121,7 +121,7 @@ class GymnasiumSource:
         cause: str | None = "they were played in another kind of env, or on workers"
         if loaded is not None and stream:
             seen = {name: saved[f"observation/{name}"] for name in self._envs.observation}
-            cause = self._stream.restore(stream, seen, self._envs.task.actions.wire_dtype)
+            cause = self._stream.restore(stream, seen, self._envs.task.actions.export_dtype)
             if "dropped" in stream:
                 cause = "an error or an interruption had cut them short"
         else:

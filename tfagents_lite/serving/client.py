@@ -1,28 +1,262 @@
-"""Finding and opening an exported policy."""
+"""Acting with an exported policy, from a folder or on a server."""
 
+import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
+import numpy as np
 
 from tfagents_lite.envs.maker import EnvMaker, is_same_task
+from tfagents_lite.envs.recipe import Recipe
 from tfagents_lite.envs.unsaved import fill_in, gaps
-from tfagents_lite.errors import FormatError, NotFoundError, SettingsError, SpaceError
-from tfagents_lite.serving.exported import ExportedPolicy
-from tfagents_lite.serving.extras import env_kwargs_in, read_card, recipe_in
-from tfagents_lite.serving.litert_runtime import LiteRtRuntime
-from tfagents_lite.serving.onnx_runtime import OnnxRuntime
+from tfagents_lite.errors import FormatError, NotFoundError, SettingsError, SpaceError, UsageError
+from tfagents_lite.running.evaluation import Evaluation
+from tfagents_lite.running.playable import Playable
+from tfagents_lite.serving.card import (
+    ExportSpec,
+    env_kwargs_in,
+    input_name,
+    mask_name,
+    memory_inputs,
+    read_card,
+    recipe_in,
+)
 from tfagents_lite.serving.rest import Server
-from tfagents_lite.serving.runtime import Runtime
-from tfagents_lite.serving.served import ServedPolicy
+from tfagents_lite.serving.runtimes import (
+    ConvertedRuntime,
+    LiteRtRuntime,
+    OnnxRuntime,
+    SavedModelRuntime,
+)
 from tfagents_lite.serving.versions import MODEL_FILES, versions_in
-from tfagents_lite.serving.wire import Wire
-from tfagents_lite.spaces.task import Arrays, Memory, Task
+from tfagents_lite.spaces.actions import Actions
+from tfagents_lite.spaces.description import identifiers
+from tfagents_lite.spaces.fields import MASK
+from tfagents_lite.spaces.task import NEXT_STATE, Arrays, Memory, Task, read_state, tensor_names
 from tfagents_lite.values import whole_number
 
 _CONVERTED = {MODEL_FILES["onnx"]: OnnxRuntime, MODEL_FILES["litert"]: LiteRtRuntime}
+
+
+class ExportedPolicy(Playable):
+    """What `tfl.load_policy` returns. It is a context manager."""
+
+    card: dict[str, Any] | None = None
+    """The export's `card.json`, or None for a server, which does not hand it out."""
+    _run: SavedModelRuntime | ConvertedRuntime | Server
+
+    def _inputs(self, observation: Any, mask: Any, batched: bool) -> Arrays:
+        """The inputs that come from the observation and the mask."""
+        raise NotImplementedError
+
+    def _env_for(
+        self,
+        env: Any,
+        extra: Mapping[str, Any],
+        kwargs: Mapping[str, Any] | None = None,
+        **shaping: Any,
+    ) -> tuple[EnvMaker, Task]:
+        """Any `kwargs` take the place of training's."""
+        raise NotImplementedError
+
+    def _act_from(
+        self, observation: Any, mask: Any, deterministic: bool, state: Arrays
+    ) -> tuple[Any, np.ndarray | None]:
+        inputs = self._inputs(observation, mask, False) | memory_inputs(
+            self._policy_memory(), state
+        )
+        outputs = self._choose(inputs, deterministic)
+        return self._member(outputs), outputs.get(NEXT_STATE)
+
+    def _choose(self, inputs: Arrays, deterministic: bool) -> Arrays:
+        if not deterministic and "sample" not in self._run.signatures:
+            if isinstance(self._run, ConvertedRuntime):
+                raise UsageError(
+                    "ONNX and LiteRT exports cannot sample. Draw from what predict gives, or "
+                    "export a stochastic policy with format='savedmodel'."
+                )
+            raise UsageError("This policy is deterministic, so it cannot sample.")
+        return self._run("serving_default" if deterministic else "sample", inputs)
+
+    def _member(self, outputs: Arrays) -> Any:
+        """The action in the first row of a signature's outputs."""
+        raise NotImplementedError
+
+    def predict(
+        self, observations: Any, action_mask: Any = None, *, state: Any = None, reward: Any = None
+    ) -> dict[str, np.ndarray]:
+        """The outputs of the `details` signature, as `Agent.predict` gives them."""
+        inputs, memory = self._inputs(observations, action_mask, True), self._policy_memory()
+        field = read_state(memory, state, reward, len(next(iter(inputs.values()))))
+        return self._run("details", inputs | memory_inputs(memory, field))
+
+    def _spec_for(self, task: Task) -> ExportSpec:
+        return ExportSpec(task, self._policy_memory())
+
+    def _actions(self, task: Task, fields: Arrays, draw: int | None) -> Arrays:
+        spec = self._spec_for(task)
+        return spec.receive(self._choose(spec.send(fields), draw is None))
+
+    def evaluate(
+        self,
+        env: Any,
+        episodes: int = 10,
+        seed: int | None = None,
+        max_steps: int | None = None,
+        env_kwargs: Mapping[str, Any] | None = None,
+        deterministic: bool = True,
+        options: Mapping[str, Any] | None = None,
+        wrappers: Any = None,
+    ) -> Evaluation:
+        """Score the policy as `Agent.evaluate` does; one seed gives both the same episodes.
+
+        For the env that a folder's policy was trained on, `env_kwargs` defaults to training's.
+        An export lacks those that are not plain data, and text for your own env: pass just them,
+        and the others are kept. The same holds for `options`. Training's `wrappers` apply too,
+        and must be given again if any is your own. Samples ignore `seed`.
+        """
+        where = self._env_for(env, {}, env_kwargs, options=options, wrappers=wrappers)
+        with self._evaluator(*where) as evaluator:
+            return evaluator.run(episodes, seed, max_steps, deterministic)
+
+    def close(self) -> None:
+        self._run.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if isinstance(value, Mapping | tuple):
+        for key in sorted(value, key=str) if isinstance(value, Mapping) else range(len(value)):
+            yield from _leaves(value[key], (*path, key))
+    else:
+        yield path, value
+
+
+def _plain(action: np.ndarray) -> Any:
+    return int(action) if action.ndim == 0 and action.dtype.kind == "i" else np.asarray(action)
+
+
+class ServedPolicy(ExportedPolicy):
+    """A server tells only its inputs' names and shapes, so the nesting is read off the caller's."""
+
+    _run: Server
+
+    def __init__(self, server: Server, action_space: gymnasium.Space | None) -> None:
+        self._run, self._parts = server, [x for x in server.outputs if x.startswith("action")]
+        self._declared = None if action_space is None else self._fitting(Actions(action_space))
+        self._wanted, self._memory = dict(server.inputs), None
+        if NEXT_STATE in server.outputs:
+            size, reward = self._wanted.pop("state")[1][0], self._wanted.pop("reward", None)
+            self._memory = Memory(size, reward is not None)
+
+    def _policy_memory(self) -> Memory | None:
+        return self._memory
+
+    def _names(self, paths: list[Any]) -> list[str]:
+        return [input_name(name, self._memory is not None) for name in tensor_names(paths)]
+
+    def _fitting(self, actions: Actions) -> Actions:
+        names = [part.name for part in actions.nesting.parts] if actions.nesting else ["action"]
+        if sorted(names) != sorted(self._parts):
+            raise SpaceError(f"The served policy gives {self._parts}, not {actions.space}.")
+        return actions
+
+    def _member(self, outputs: Arrays) -> Any:
+        if (actions := self._declared) is not None:
+            row = (actions.nesting.join(outputs) if actions.nesting else outputs["action"])[0]
+            actions.encode(actions.member(row))  # Raises if it is of another space.
+            return actions.member(row)
+        parts = {name.removeprefix("action_"): _plain(outputs[name][0]) for name in self._parts}
+        if parts.keys() == set(map(str, range(len(parts)))):
+            return tuple(parts[str(index)] for index in range(len(parts)))
+        return parts["action"] if self._parts == ["action"] else parts
+
+    def _mask_input(self, path: tuple[Any, ...]) -> str:
+        """The input for a piece of a mask: that of its part of the action, if it has its own."""
+        outputs = (identifiers([("action", *path[:end])])[0] for end in range(len(path), 0, -1))
+        return next((name for name in map(mask_name, outputs) if name in self._wanted), MASK)
+
+    def _masks(self, mask: Any, batched: bool) -> dict[str, Any]:
+        """A mask, which may come in pieces, as one array per input."""
+        if not (
+            isinstance(mask, Mapping) or (isinstance(mask, tuple) and not np.isscalar(mask[0]))
+        ):
+            return {MASK: mask}
+        found: dict[str, list[np.ndarray]] = {}
+        for path, x in _leaves(mask):
+            if x is not None:
+                flags = np.reshape(x, (len(x), -1) if batched else -1)
+                found.setdefault(self._mask_input(path), []).append(flags)
+        return {name: np.hstack(pieces) for name, pieces in found.items()}
+
+    def _inputs(self, observation: Any, mask: Any, batched: bool) -> Arrays:
+        wanted = self._wanted
+        seen = {name for name in wanted if name.partition("__")[0] != MASK}
+        lone = seen == {"observation"} and not isinstance(observation, Mapping)
+        leaves = {(): observation} if lone else dict(_leaves(observation))
+        paths = [path for path in leaves if path[:1] != (MASK,)]
+        given = {name: leaves[path] for name, path in zip(self._names(paths), paths, strict=True)}
+        if mask is None and isinstance(observation, Mapping):
+            mask = observation.get(MASK)
+        if mask is not None:
+            given |= self._masks(mask, batched)
+        if given.keys() != wanted.keys():
+            raise SpaceError(f"The served policy takes {sorted(wanted)}, not {sorted(given)}.")
+        inputs = {}
+        for name, (dtype, shape) in wanted.items():
+            values = np.asarray(given[name]) if batched else np.asarray(given[name])[None]
+            if values.shape[1:] != shape or not values.ndim:
+                raise SpaceError(f"Each {name} must have shape {shape}, not {values.shape[1:]}.")
+            with np.errstate(invalid="ignore"):
+                inputs[name] = values.astype(dtype)
+            if dtype.kind != "f" and (inputs[name] != values).any():
+                raise SpaceError(f"{name} holds values that are not {dtype}.")
+        return inputs
+
+    def _actions(self, task: Task, fields: Arrays, draw: int | None) -> Arrays:
+        self._fitting(task.actions)
+        results = super()._actions(task, fields, draw)
+        actions = results["action"]
+        for action in map(task.actions.member, actions) if task.actions.nesting else actions:
+            task.actions.encode(action)  # Raises if the model was made for another action space.
+        return results
+
+    def _env_for(
+        self,
+        env: Any,
+        extra: Mapping[str, Any],
+        kwargs: Mapping[str, Any] | None = None,
+        **shaping: Any,
+    ) -> tuple[EnvMaker, Task]:
+        maker = EnvMaker(env, {**(kwargs or {}), **extra}, Recipe().but(**shaping))
+        wanted = {name: shape for name, (_, shape) in self._wanted.items()}
+        if isinstance(space := maker.spaces[0], gymnasium.spaces.Dict):
+            # Training may have left some keys out.
+            names = {key: self._names([(key,)])[0] for key in space}
+            keys = [
+                k
+                for k, name in names.items()
+                if any(f"{x}_".startswith(f"{name}_") for x in wanted)
+            ]
+            maker.recipe = dataclasses.replace(maker.recipe, observation_keys=keys or None)
+        stacks = {shape[0] for shape in wanted.values() if shape}
+        for task in map(maker.task, sorted({1, *stacks})):
+            if task.actions.nesting:
+                task.actions.nesting.sorted_masks = MASK in wanted
+            if {
+                name: x.shape for name, x in ExportSpec(task, self._memory).fields.items()
+            } == wanted:
+                return maker, task
+        maker.close()
+        raise SpaceError(f"The served policy takes {wanted}, which {maker.name} does not give.")
 
 
 class _FolderPolicy(ExportedPolicy):
@@ -30,11 +264,11 @@ class _FolderPolicy(ExportedPolicy):
 
     def __init__(self, model: Path) -> None:
         version = model.parent
-        self.card, self._wire = read_card(version)
-        self._task = self._wire.task
+        self.card, self._spec = read_card(version)
+        self._task = self._spec.task
         converted = _CONVERTED.get(model.name)
-        self._run = converted(model) if converted else Runtime(version)
-        if not self._run.fits(self._wire):
+        self._run = converted(model) if converted else SavedModelRuntime(version)
+        if not self._run.fits(self._spec):
             self.close()
             raise FormatError(f"The spaces in the card of {version} do not fit its model.")
 
@@ -43,20 +277,20 @@ class _FolderPolicy(ExportedPolicy):
             raise SpaceError(
                 "This policy was trained without action masks, so its export takes none."
             )
-        return self._wire.send_observation(self._task.read(observation, mask, batched))
+        return self._spec.send_observation(self._task.read(observation, mask, batched))
 
     def _own_task(self) -> Task:
         return self._task
 
-    def _wire_for(self, task: Task) -> Wire:
+    def _spec_for(self, task: Task) -> ExportSpec:
         """The export's own, since the env's Dict action may list its keys in another order."""
-        return self._wire
+        return self._spec
 
     def _policy_memory(self) -> Memory | None:
-        return self._wire.memory
+        return self._spec.memory
 
     def _member(self, outputs: Arrays) -> Any:
-        return self._task.actions.member(self._wire.receive(outputs)["action"][0])
+        return self._task.actions.member(self._spec.receive(outputs)["action"][0])
 
     def _env_for(
         self,

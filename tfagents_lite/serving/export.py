@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +12,27 @@ import tensorflow as tf
 
 from tfagents_lite.compute.placement import HOST
 from tfagents_lite.errors import ExportError, FormatError, SettingsError, SpaceError
-from tfagents_lite.files import storage_errors
+from tfagents_lite.files import os_errors, plain_path, storage_errors
 from tfagents_lite.networks import full_precision
 from tfagents_lite.policies.policy import Policy
-from tfagents_lite.serving import extras, versions
-from tfagents_lite.serving.agreement import require_agreement
-from tfagents_lite.serving.litert_runtime import LiteRtRuntime, import_litert
+from tfagents_lite.serving import versions
+from tfagents_lite.serving.card import write_card, write_requests
 from tfagents_lite.serving.onnx_conversion import write_onnx
-from tfagents_lite.serving.paths import os_errors, plain_path
-from tfagents_lite.serving.portability import require_portable
-from tfagents_lite.serving.runtime import Runtime, UnknownOpsError
-from tfagents_lite.serving.signatures import endpoints, input_specs, wire_of
+from tfagents_lite.serving.runtimes import (
+    LiteRtRuntime,
+    SavedModelRuntime,
+    UnknownOpsError,
+    import_litert,
+)
+from tfagents_lite.serving.signatures import endpoints, export_spec, input_specs, require_portable
 from tfagents_lite.serving.versions import MODEL_FILES
 from tfagents_lite.spaces.task import Arrays, examples
 from tfagents_lite.startup import require_own_threads
 from tfagents_lite.values import whole_number
 
 _ROWS = 8
+Run = Callable[[str, Arrays], Arrays]
+_NUDGES = 32
 
 
 def export(
@@ -50,7 +54,7 @@ def export(
             fields = examples(policy.task, _ROWS, policy.memory)
             write(policy, folder / MODEL_FILES[kind], fields, card)
         version = versions.publish(draft)
-        versions.tidy(version, keep)
+        versions.remove_old(version, keep)
     return version if kind == "savedmodel" else version / MODEL_FILES[kind]
 
 
@@ -69,7 +73,7 @@ def _save(policy: Policy, folder: Path, checked: bool) -> list[str]:
     archive.track(policy)
     served = endpoints(policy, checked)
     for name, function in served.items():
-        traced = archive.add_endpoint(name, function, input_specs(wire_of(policy)))
+        traced = archive.add_endpoint(name, function, input_specs(export_spec(policy)))
         if name == "serving_default":
             require_portable(policy, traced)
     archive.write_out(str(folder), verbose=False)
@@ -77,10 +81,10 @@ def _save(policy: Policy, folder: Path, checked: bool) -> list[str]:
 
 
 def _write_savedmodel(policy: Policy, file: Path, fields: Arrays, card: Mapping[str, Any]) -> None:
-    draft, wire = file.parent, wire_of(policy)
+    draft, spec = file.parent, export_spec(policy)
     signatures = _save(policy, draft, checked=True)
     try:
-        runtime = Runtime(draft)
+        runtime = SavedModelRuntime(draft)
     except UnknownOpsError as error:
         raise ExportError(
             f"The policy uses {', '.join(error.ops)}. An export may only hold ops that are known "
@@ -89,15 +93,15 @@ def _write_savedmodel(policy: Policy, file: Path, fields: Arrays, card: Mapping[
     try:
         require_agreement(policy, runtime, fields)
         if "sample" in signatures:
-            runtime("sample", wire.send(fields))
+            runtime("sample", spec.send(fields))
     except (SpaceError, tf.errors.OpError) as error:
         raise ExportError(
             f"The exported graph fails when run as a server runs it: {error}"
         ) from error
     finally:
         runtime.close()
-    extras.write_card(draft, wire, signatures, {name: name for name in wire.inputs}, card)
-    extras.write_requests(draft, signatures, wire.send(fields))
+    write_card(draft, spec, signatures, {name: name for name in spec.inputs}, card)
+    write_requests(draft, signatures, spec.send(fields))
 
 
 def _write_converted(policy: Policy, file: Path, fields: Arrays, card: Mapping[str, Any]) -> None:
@@ -107,9 +111,9 @@ def _write_converted(policy: Policy, file: Path, fields: Arrays, card: Mapping[s
         require_agreement(policy, runtime.run, fields)
     except SpaceError as error:
         raise ExportError(f"The converted model fails when it is run. {error}") from error
-    wire = wire_of(policy)
-    names = runtime.input_names(list(wire.inputs))
-    extras.write_card(file.parent, wire, runtime.stored_signatures, names, card)
+    spec = export_spec(policy)
+    names = runtime.input_names(list(spec.inputs))
+    write_card(file.parent, spec, runtime.stored_signatures, names, card)
 
 
 def _write_litert(policy: Policy, file: Path) -> LiteRtRuntime:
@@ -134,3 +138,51 @@ def _write_litert(policy: Policy, file: Path) -> LiteRtRuntime:
         return LiteRtRuntime(file)
     except FormatError as error:
         raise ExportError(f"LiteRT cannot open the converted policy: {error}") from error
+
+
+def _tolerance(values: np.ndarray) -> float:
+    return 1e-3 * float(np.abs(values[np.abs(values) < 1e38]).max(initial=0.0)) + 1e-5
+
+
+def _clear_choices(policy: Policy, fields: Arrays, output: np.ndarray, name: str) -> np.ndarray:
+    """Which integers of the action `name` are no near tie, that rounding could have tipped."""
+    noise = np.random.default_rng(0).uniform(-1, 1, (_NUDGES, *output.shape))
+    noise[0] = 0
+    nudged = np.concatenate(output + _tolerance(output) * noise).astype(np.float32)
+    repeated = {key: tf.concat([x] * _NUDGES, axis=0) for key, x in fields.items()}
+    details = policy.details(repeated, tf.constant(nudged), policy.output_of(repeated)[1])
+    actions = np.stack(np.split(details[name], _NUDGES))
+    return np.asarray((actions == actions[0]).all(axis=0))
+
+
+def require_agreement(policy: Policy, run: Run, fields: Arrays) -> None:
+    """The export must match the live policy, on a batch and on one of its rows alone."""
+    tensors = tf.nest.map_structure(tf.constant, fields)
+    output, core = policy.output_of(tensors)
+    live = {name: np.asarray(x) for name, x in policy.details(tensors, output, core).items()}
+    spec = export_spec(policy)
+    sent = spec.send(fields)
+    whole, alone = run("details", sent), run("details", {k: x[-1:] for k, x in sent.items()})
+    again = run("serving_default", sent)
+    if not all(np.allclose(again[x], whole[x], rtol=1e-4, atol=1e-4) for x in spec.outputs):
+        raise ExportError("The policy gives another action each time it is called.")
+
+    def differs(name: str, found: np.ndarray, rows: slice) -> bool:
+        expected = live[name]
+        if found.shape != expected[rows].shape:
+            return True
+        if name in spec.outputs and expected.dtype.kind != "f":
+            firm = _clear_choices(policy, fields, np.asarray(output), name)
+            return bool(((found != expected[rows]) & firm[rows]).any())
+        return not np.allclose(found, expected[rows], rtol=0, atol=_tolerance(expected))
+
+    for name in live:
+        if differs(name, whole[name], slice(None)):
+            raise ExportError(
+                f"The export's {name} differs from the live policy's. Is a layer random?"
+            )
+        if differs(name, alone[name], slice(-1, None)):
+            raise ExportError(
+                f"A row's {name} depends on the rest of its batch, which a server mixes from many "
+                "clients. Is a layer stuck in training mode?"
+            )

@@ -13,15 +13,20 @@ import tensorflow as tf
 
 from tfagents_lite.errors import ExportError, FormatError
 from tfagents_lite.policies.policy import Policy
-from tfagents_lite.serving.onnx_runtime import (
+from tfagents_lite.serving.runtimes import (
     OnnxRuntime,
     distinct_names,
     foreign_nodes,
     import_onnx,
     parts_of,
 )
-from tfagents_lite.serving.portability import culprit, require_portable
-from tfagents_lite.serving.signatures import endpoints, input_specs, wire_of
+from tfagents_lite.serving.signatures import (
+    endpoints,
+    export_spec,
+    input_specs,
+    layer_of_node,
+    require_portable,
+)
 
 OPSET = 17
 _WAY_OUT = "Write that layer with other ops, or export with format='savedmodel'."
@@ -113,7 +118,7 @@ def _declare_shapes(model: Any, shapes: dict[str, tf.TensorShape]) -> None:
 
 def _convert(policy: Policy) -> Any:
     converter = import_onnx("tf2onnx.convert")
-    details, specs = endpoints(policy, checked=False)["details"], input_specs(wire_of(policy))
+    details, specs = endpoints(policy, checked=False)["details"], input_specs(export_spec(policy))
     traced = tf.function(details, input_signature=specs)
     require_portable(policy, traced)
     # Traced shapes may have unknown sizes.
@@ -134,8 +139,8 @@ def _convert(policy: Policy) -> Any:
     _spell_out_missing_ops(model)
     if nodes := foreign_nodes(model):
         raise ExportError(
-            f"{culprit(policy, nodes[0].name)} uses {nodes[0].op_type}, which does not convert to "
-            f"standard ONNX. {_WAY_OUT}"
+            f"{layer_of_node(policy, nodes[0].name)} uses {nodes[0].op_type}, which does not "
+            f"convert to standard ONNX. {_WAY_OUT}"
         )
     _store_captures(model, traced.get_concrete_function())
     _declare_shapes(model, {k: x.shape for k, x in ({x.name: x for x in specs} | outputs).items()})
@@ -145,7 +150,7 @@ def _convert(policy: Policy) -> Any:
 def _failure(policy: Policy, nodes: list[str], error: BaseException) -> ExportError:
     """Blame the layer of whichever node the converter's or the runtime's message names."""
     named = [name for name in nodes if "/" in name and name in str(error)]
-    subject = culprit(policy, max(named, key=len)) if named else "One of the policy's layers"
+    subject = layer_of_node(policy, max(named, key=len)) if named else "One of the policy's layers"
     cause = str(error).strip().rstrip(".")[-300:]
     return ExportError(f"{subject} does not convert to ONNX: {cause}. {_WAY_OUT}")
 

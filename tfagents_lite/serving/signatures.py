@@ -1,27 +1,32 @@
-"""The functions that an export serves, with the checks that guard them."""
+"""The functions that an export serves, and the checks that they can run on a server."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
+from tfagents_lite.errors import ExportError
+from tfagents_lite.networks import layers_in
 from tfagents_lite.policies.policy import Policy
 from tfagents_lite.preprocessing import Tensors
-from tfagents_lite.serving.wire import Wire
+from tfagents_lite.serving.card import ExportSpec
+from tfagents_lite.serving.graphs import all_nodes
 from tfagents_lite.spaces.fields import MASK, Field, MaskField
 
 Endpoint = Callable[..., Tensors]
+_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
 
-def wire_of(policy: Policy) -> Wire:
+def export_spec(policy: Policy) -> ExportSpec:
     """Inputs are float32 wherever that is fine enough, since clients and runtimes expect it."""
-    return Wire(policy.task.widened(policy.preprocessor.needing_float64()), policy.memory)
+    return ExportSpec(policy.task.widened(policy.preprocessor.needing_float64()), policy.memory)
 
 
-def input_specs(wire: Wire) -> list[tf.TensorSpec]:
+def input_specs(spec: ExportSpec) -> list[tf.TensorSpec]:
     return [
-        tf.TensorSpec((None, *shape), kind, name) for name, (kind, shape) in wire.inputs.items()
+        tf.TensorSpec((None, *shape), kind, name) for name, (kind, shape) in spec.inputs.items()
     ]
 
 
@@ -45,16 +50,16 @@ def _value_checks(field: Field, values: tf.Tensor) -> list[Any]:
     return checks
 
 
-def _checked(wire: Wire, inputs: Tensors) -> Tensors:
+def _checked(spec: ExportSpec, inputs: Tensors) -> Tensors:
     """A server does not compare a request with the signature, so the graph must."""
     shaped = {
         name: tf.ensure_shape(inputs[name], (None, *shape), name=f"shape_of_{name}")
-        for name, (_, shape) in wire.inputs.items()
+        for name, (_, shape) in spec.inputs.items()
     }
     checks = []
     for name, x in shaped.items():
-        if name in wire.fields:
-            checks += _value_checks(wire.fields[name], x)
+        if name in spec.fields:
+            checks += _value_checks(spec.fields[name], x)
         else:
             checks.append(_require(tf.math.is_finite(x), f"{name} is not finite"))
     if len(shaped) > 1:
@@ -71,14 +76,14 @@ def _fresh_key() -> tf.Tensor:
 
 
 def _serve(
-    policy: Policy, wire: Wire, signature: str, checked: bool, *inputs: tf.Tensor
+    policy: Policy, spec: ExportSpec, signature: str, checked: bool, *inputs: tf.Tensor
 ) -> Tensors:
     head = policy.head
-    values = dict(zip(wire.inputs, inputs, strict=True))
-    values = _checked(wire, values) if checked else values
-    fields = {f.name: tf.cast(values.pop(name), f.dtype) for name, f in wire.fields.items()}
-    if wire.mask_parts:
-        fields[MASK] = tf.concat([fields.pop(part.name) for part in wire.mask_parts], axis=1)
+    values = dict(zip(spec.inputs, inputs, strict=True))
+    values = _checked(spec, values) if checked else values
+    fields = {f.name: tf.cast(values.pop(name), f.dtype) for name, f in spec.fields.items()}
+    if spec.mask_parts:
+        fields[MASK] = tf.concat([fields.pop(part.name) for part in spec.mask_parts], axis=1)
     output, core = policy.output_of(fields | policy.state_field(**values))
     if checked:
         with tf.control_dependencies(
@@ -103,10 +108,42 @@ def endpoints(policy: Policy, checked: bool) -> dict[str, Endpoint]:
         *(["sample"] if checked and policy.head.stochastic else []),
     ]
 
-    wire = wire_of(policy)
+    spec = export_spec(policy)
 
     def endpoint(name: str) -> Endpoint:
-        serve = functools.partial(_serve, policy, wire, name, checked)
+        serve = functools.partial(_serve, policy, spec, name, checked)
         return lambda *inputs: serve(*inputs)
 
     return {name: endpoint(name) for name in names}
+
+
+def layer_of_node(policy: Policy, node_name: str) -> str:
+    names = {layer.name for layer in layers_in(policy)}
+    for scope in reversed(node_name.split("/")[:-1]):
+        # TensorFlow numbers a scope that it has seen before.
+        for name in (re.sub(r"_\d+$", "", scope), scope):
+            if name in names:
+                return f"The layer {name!r}"
+    return f"The op {node_name!r}"
+
+
+def require_portable(policy: Policy, function: Any) -> None:
+    graph = function.get_concrete_function().graph.as_graph_def()
+    library = {f.signature.name: f for f in graph.library.function}
+
+    def need(node: Any) -> str | None:
+        if node.op in _PYTHON_OPS:
+            return "calls back into Python, which a server does not have. Use TensorFlow ops"
+        called = [library[a.func.name] for a in node.attr.values() if a.func.name in library]
+        if any(
+            "_XlaMustCompile" in x.attr and x.attr["_XlaMustCompile"].b for x in [node, *called]
+        ):
+            return (
+                "needs XLA, which a stock server has switched off and other runtimes lack. Drop "
+                "jit_compile, and avoid grouped or channels-first convolutions"
+            )
+        return next(filter(None, (need(inner) for f in called for inner in f.node_def)), None)
+
+    for node in all_nodes(graph):
+        if problem := need(node):
+            raise ExportError(f"{layer_of_node(policy, node.name)} {problem}.")

@@ -68,7 +68,7 @@ def _exported_for(version: Path) -> tuple[str, Any] | None:
     return None
 
 
-def tidy(newest: Path, keep: int | None) -> None:
+def remove_old(newest: Path, keep: int | None) -> None:
     """Remove all but `keep` exports for `newest`'s env, and drafts of exporters killed long ago."""
     base, task = newest.parent, _exported_for(newest)
     found = versions_in(base) if keep and task else []

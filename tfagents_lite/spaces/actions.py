@@ -94,9 +94,9 @@ class Actions:
         )
 
     @property
-    def wire_dtype(self) -> np.dtype:
+    def export_dtype(self) -> np.dtype:
         """The dtype in which a policy gives its action."""
-        return wire_dtype(self.dtype)
+        return export_dtype(self.dtype)
 
     def joint_table(self) -> np.ndarray:
         """Row `j` holds the choices of joint action `j`. The first choice changes slowest."""
@@ -238,8 +238,8 @@ class Part(NamedTuple):
     columns: slice
 
     @property
-    def wire_dtype(self) -> np.dtype:
-        return wire_dtype(np.dtype(self.space.dtype))
+    def export_dtype(self) -> np.dtype:
+        return export_dtype(np.dtype(self.space.dtype))
 
     @property
     def mask_size(self) -> int:
@@ -247,7 +247,7 @@ class Part(NamedTuple):
         return 0 if found is None else int(found[1].sum())
 
 
-def wire_dtype(dtype: np.dtype) -> np.dtype:
+def export_dtype(dtype: np.dtype) -> np.dtype:
     """An action's dtype in an export: its own, widened to one that JSON carries."""
     if dtype.kind != "f":
         return np.dtype(np.int64)

@@ -79,7 +79,7 @@ class Field:
         return not (self.categories or self.pixels or self.image_axes)
 
     @property
-    def wire_dtype(self) -> np.dtype:
+    def export_dtype(self) -> np.dtype:
         """The dtype of this field in an export.
 
         JSON cannot carry 16-bit floats, and a server wraps small integers before the

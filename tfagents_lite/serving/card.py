@@ -1,4 +1,4 @@
-"""The files in an export's `assets.extra`: the card, a sample request and the warm-up."""
+"""What an export takes and gives, and the files in `assets.extra` that describe it."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -13,10 +13,13 @@ from tfagents_lite.checkpoints.settings import decode_settings
 from tfagents_lite.envs.recipe import Recipe, read_wrappers
 from tfagents_lite.envs.unsaved import ALL, Unsaved
 from tfagents_lite.errors import FormatError
-from tfagents_lite.serving.wire import Wire
-from tfagents_lite.spaces.task import Memory, Task
+from tfagents_lite.spaces.actions import Actions, Part
+from tfagents_lite.spaces.fields import MASK, MaskField
+from tfagents_lite.spaces.task import NEXT_STATE, STATE, Arrays, Memory, Task
 
-FOLDER = "assets.extra"
+# The dtype of each tensor, and its shape without the batch axis.
+Specs = dict[str, tuple[np.dtype, tuple[int, ...]]]
+EXTRAS = "assets.extra"
 CARD_VERSION = 1
 _LARGEST_STATE = 2**24
 _CARD_TYPES: dict[str, Any] = {
@@ -31,6 +34,66 @@ _CARD_TYPES: dict[str, Any] = {
     "inputs": dict,
     "spaces": dict,
 }
+
+
+def input_name(name: str, has_memory: bool) -> str:
+    """A leaf of the observation gives way to the inputs that memory needs."""
+    return f"observation__{name}" if has_memory and name in ("state", "reward") else name
+
+
+def memory_inputs(memory: Memory | None, fields: Arrays) -> Arrays:
+    """The inputs `state` and `reward`, from a policy's fields."""
+    if memory is None:
+        return {}
+    return {"state": fields[STATE]} | (
+        {"reward": fields[STATE][:, -1]} if memory.takes_reward else {}
+    )
+
+
+def mask_name(output: str) -> str:
+    """The input that masks one part of an action, from the name of that part's output."""
+    return f"{MASK}__{output.removeprefix('action_')}"
+
+
+def _mask_of(part: Part) -> MaskField:
+    field = MaskField(Actions(part.space), in_observation=False)
+    field.name, field.path = mask_name(part.name), (MASK, *part.path)
+    return field
+
+
+class ExportSpec:
+    def __init__(self, task: Task, memory: Memory | None) -> None:
+        self.task, self.memory, actions = task, memory, task.actions
+        self.mask_parts: list[MaskField] = []
+        """The inputs that take the mask's place, where the order of a flat one would be unclear."""
+        if task.masked and actions.nesting and not actions.nesting.takes_flat_masks:
+            self.mask_parts = list(map(_mask_of, actions.nesting.discrete_parts))
+        fields = [*task.inputs, *self.mask_parts] if self.mask_parts else task.fields
+        self.fields = {input_name(f.name, memory is not None): f for f in fields}
+        self.inputs: Specs = {name: (f.export_dtype, f.shape) for name, f in self.fields.items()}
+        self.outputs: Specs = {"action": (actions.export_dtype, actions.shape)}
+        """Those that every signature has."""
+        if actions.nesting:
+            self.outputs = {x.name: (x.export_dtype, x.space.shape) for x in actions.nesting.parts}
+        if memory:
+            for name, x in memory_inputs(memory, {STATE: memory.zeros(1)}).items():
+                self.inputs[name] = (x.dtype, x.shape[1:])
+            self.outputs[NEXT_STATE] = self.inputs["state"]
+
+    def send_observation(self, fields: Arrays) -> Arrays:
+        if self.mask_parts and (nesting := self.task.actions.nesting):
+            names = [field.name for field in self.mask_parts]
+            fields = fields | dict(zip(names, nesting.split_mask(fields[MASK]), strict=True))
+        return {name: fields[f.name].astype(f.export_dtype) for name, f in self.fields.items()}
+
+    def send(self, fields: Arrays) -> Arrays:
+        """The export's inputs, from the policy's fields."""
+        return self.send_observation(fields) | memory_inputs(self.memory, fields)
+
+    def receive(self, outputs: Arrays) -> Arrays:
+        """The export's outputs, with the parts of an action joined under `action`."""
+        nesting = self.task.actions.nesting
+        return outputs | {"action": nesting.join(outputs)} if nesting else outputs
 
 
 def _message(number: int, *parts: bytes) -> bytes:
@@ -60,40 +123,40 @@ def write_requests(
     one = {name: values[:1] for name, values in inputs.items()}
     row = {name: values[0].tolist() for name, values in one.items()}
     request = {"instances": [row if len(row) > 1 else next(iter(row.values()))]}
-    (version / FOLDER / "request.json").write_text(json.dumps(request) + "\n", "utf-8")
-    with tf.io.TFRecordWriter(str(version / FOLDER / "tf_serving_warmup_requests")) as writer:
+    (version / EXTRAS / "request.json").write_text(json.dumps(request) + "\n", "utf-8")
+    with tf.io.TFRecordWriter(str(version / EXTRAS / "tf_serving_warmup_requests")) as writer:
         for signature in signatures:
             writer.write(_prediction_log(signature, one))
 
 
 def write_card(
     version: Path,
-    wire: Wire,
+    spec: ExportSpec,
     signatures: Sequence[str],
     names: Mapping[str, str],
     origin: Mapping[str, Any],
 ) -> None:
     """`names` has what the model calls each of the inputs."""
-    paths = {name: list(field.path) for name, field in wire.fields.items()}
+    paths = {name: list(field.path) for name, field in spec.fields.items()}
     inputs = {
         names[name]: {"path": paths.get(name), "dtype": dtype.name, "shape": [None, *shape]}
-        for name, (dtype, shape) in wire.inputs.items()
+        for name, (dtype, shape) in spec.inputs.items()
     }
     card = {
         "format_version": CARD_VERSION,
         **origin,
         "signatures": list(signatures),
         "inputs": inputs,
-        **({"memory": wire.memory._asdict()} if wire.memory else {}),
+        **({"memory": spec.memory._asdict()} if spec.memory else {}),
     }
-    (version / FOLDER).mkdir(exist_ok=True)
-    text = json.dumps(card | {"spaces": wire.task.describe()}, indent=2, allow_nan=False)
-    (version / FOLDER / "card.json").write_text(text + "\n", "utf-8")
+    (version / EXTRAS).mkdir(exist_ok=True)
+    text = json.dumps(card | {"spaces": spec.task.describe()}, indent=2, allow_nan=False)
+    (version / EXTRAS / "card.json").write_text(text + "\n", "utf-8")
 
 
-def read_card(version: Path) -> tuple[dict[str, Any], Wire]:
+def read_card(version: Path) -> tuple[dict[str, Any], ExportSpec]:
     """The card, and the inputs and outputs that it describes."""
-    path = version / FOLDER / "card.json"
+    path = version / EXTRAS / "card.json"
     try:
         card = dict(json.loads(path.read_text("utf-8-sig")))
         if card["format_version"] <= CARD_VERSION:
@@ -101,10 +164,10 @@ def read_card(version: Path) -> tuple[dict[str, Any], Wire]:
                 if not isinstance(card[key], kind):
                     raise TypeError(f"{key} is {card[key]!r:.40}")
             env_kwargs_in(card), recipe_in(card)
-            return card, Wire(Task.rebuild(card["spaces"]), _memory_in(card))
+            return card, ExportSpec(Task.rebuild(card["spaces"]), _memory_in(card))
     except FileNotFoundError:
         raise FormatError(
-            f"{version} was not exported by tfagents_lite: it has no {FOLDER}/card.json."
+            f"{version} was not exported by tfagents_lite: it has no {EXTRAS}/card.json."
         ) from None
     except KeyError as error:
         raise FormatError(f"{path} is corrupt: {error} is missing.") from error
