@@ -21,10 +21,11 @@ from tfagents_lite.checkpoints.archive import Archive, DamagedError, checkpoints
 from tfagents_lite.checkpoints.lineage import Lineage, lineage_in
 from tfagents_lite.checkpoints.manifest import Manifest
 from tfagents_lite.checkpoints.plain import for_people, from_json
-from tfagents_lite.checkpoints.settings import ENV_SETTINGS, decode_settings, encode_settings
+from tfagents_lite.checkpoints.settings import decode_settings, encode_settings
 from tfagents_lite.envs.changes import EnvChanges
 from tfagents_lite.envs.maker import canonical_id
-from tfagents_lite.envs.redaction import redacted
+from tfagents_lite.envs.secrets import redacted
+from tfagents_lite.envs.wrappers import ENV_SETTINGS
 from tfagents_lite.errors import Error, FormatError, NotFoundError, SettingsError
 from tfagents_lite.networks import seeded
 from tfagents_lite.releases import ADDED_SETTINGS

@@ -15,8 +15,8 @@ import pydantic
 from pydantic import BeforeValidator, PlainValidator
 
 from tfagents_lite import schedules
-from tfagents_lite.envs.recipe import read_wrappers
-from tfagents_lite.envs.redaction import redacted
+from tfagents_lite.envs.secrets import redacted
+from tfagents_lite.envs.wrappers import read_wrappers
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.optimizers import OPTIMIZERS
 from tfagents_lite.schedules import Schedule

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tfagents_lite.checkpoints.settings import decode_settings, encode_settings, readable
-from tfagents_lite.envs.unsaved import Unsaved
+from tfagents_lite.envs.secrets import Unsaved
 
 
 def stored(**settings):

@@ -13,7 +13,7 @@ from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.progress_file import ProgressFile, read_history
 from tfagents_lite.cli.runs import resume_command
 from tfagents_lite.cli.tables import write_table
-from tfagents_lite.envs.recipe import read_wrappers
+from tfagents_lite.envs.wrappers import read_wrappers
 from tfagents_lite.reporting.history import History
 from tfagents_lite.reporting.plotting import plot
 

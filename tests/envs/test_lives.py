@@ -8,10 +8,8 @@ import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from tfagents_lite.envs.batch import EnvBatch
-from tfagents_lite.envs.episodes import play
+from tfagents_lite.envs.batch import Envs, EpisodeStream, play_episodes
 from tfagents_lite.envs.maker import EnvMaker
-from tfagents_lite.envs.stream import EpisodeStream
 from tfagents_lite.envs.wrappers import LIFE_LOST
 
 GAME = "ALE/SpaceInvaders-v5"
@@ -33,7 +31,7 @@ def batch_of(env, subprocess=False, **kwargs):
     with contextlib.closing(EnvMaker(env, kwargs)) as maker:
         task = maker.task(2)
         with contextlib.closing(maker.pool(1, subprocess)) as pool:
-            yield EnvBatch(pool, task)
+            yield Envs(pool, task)
 
 
 def first_game(envs):
@@ -76,7 +74,7 @@ def test_evaluation_scores_whole_games_and_leaves_the_users_wrapper_as_it_was():
     env, scores = own_function(), []
     for game in (env, own_function(lives=False)):
         with batch_of(game) as envs:
-            *score, (info,) = play(envs, lambda *_: FIRE, [0], 9999)
+            *score, (info,) = play_episodes(envs, lambda *_: FIRE, [0], 9999)
         scores.append(score)
         assert info["lives"] == 0 and LIFE_LOST not in info
     np.testing.assert_array_equal(*scores)

@@ -17,7 +17,7 @@ from tfagents_lite.envs import processes
 
 
 def env_processes():
-    return [p for p in psutil.Process().children() if "tfagents_lite.envs.worker" in p.cmdline()]
+    return [p for p in psutil.Process().children() if "tfagents_lite.envs.processes" in p.cmdline()]
 
 
 def test_subprocesses_give_the_serial_runs_weights_on_a_locally_registered_env():

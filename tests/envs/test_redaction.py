@@ -2,8 +2,15 @@ from pathlib import Path
 
 import pytest
 
-from tfagents_lite.envs.redaction import is_secret, redacted, without_secrets
-from tfagents_lite.envs.unsaved import SECRET, TEXT, fill_in, only_fills_gaps
+from tfagents_lite.envs.secrets import (
+    SECRET,
+    TEXT,
+    fill_in,
+    is_secret,
+    only_fills_gaps,
+    redacted,
+    without_secrets,
+)
 
 
 @pytest.mark.parametrize(

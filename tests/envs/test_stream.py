@@ -5,14 +5,13 @@ import numpy as np
 from gymnasium import spaces
 
 from tests.helpers.envs import Counter
-from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.envs.batch import Envs, EpisodeStream
 from tfagents_lite.envs.maker import EnvMaker
-from tfagents_lite.envs.stream import EpisodeStream
 
 
 def stream_of(size, length):
     maker = EnvMaker(functools.partial(Counter, length, action_space=spaces.Discrete(1000)))
-    return EpisodeStream(EnvBatch(maker.pool(size), maker.task(1)), 0, record=True)
+    return EpisodeStream(Envs(maker.pool(size), maker.task(1)), 0, record=True)
 
 
 def test_saving_and_restoring_episodes_takes_memory_in_proportion_to_the_envs():

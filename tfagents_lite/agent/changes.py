@@ -9,15 +9,9 @@ from typing import Any, Self
 import keras
 
 from tfagents_lite.checkpoints.plain import from_json, to_json
-from tfagents_lite.checkpoints.settings import (
-    ENV_SETTINGS,
-    encode_settings,
-    readable,
-    redact_settings,
-)
-from tfagents_lite.envs.recipe import read_wrappers
-from tfagents_lite.envs.redaction import without_secrets
-from tfagents_lite.envs.unsaved import Unsaved, fill_in, only_fills_gaps
+from tfagents_lite.checkpoints.settings import encode_settings, readable, redact_settings
+from tfagents_lite.envs.secrets import Unsaved, fill_in, only_fills_gaps, without_secrets
+from tfagents_lite.envs.wrappers import ENV_SETTINGS, read_wrappers
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.settings import AgentSettings, KerasSchedule, Kind
 

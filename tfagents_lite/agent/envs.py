@@ -8,16 +8,13 @@ from typing import Any, NamedTuple, Self
 
 from gymnasium import Space
 
-from tfagents_lite.checkpoints.settings import ENV_SETTINGS
-from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.envs.batch import Envs, EpisodeStream
 from tfagents_lite.envs.changes import EnvChanges
-from tfagents_lite.envs.copying import require_separate
-from tfagents_lite.envs.identity import Identity
+from tfagents_lite.envs.identity import Identity, require_separate
 from tfagents_lite.envs.maker import EnvMaker, is_same_task, refuse_normalizers
 from tfagents_lite.envs.pools import SerialPool
-from tfagents_lite.envs.recipe import Recipe, select_keys
-from tfagents_lite.envs.stream import EpisodeStream
-from tfagents_lite.envs.unsaved import fill_in
+from tfagents_lite.envs.secrets import fill_in
+from tfagents_lite.envs.wrappers import ENV_SETTINGS, EnvRecipe, select_keys
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.running.evaluation import require_same_task
 from tfagents_lite.spaces.fields import MASK
@@ -82,9 +79,9 @@ class AgentEnvs:
     ) -> None:
         made = env is None or isinstance(env, EnvMaker)
         self._maker: EnvMaker | None = (
-            env if made else EnvMaker(env, settings.env_kwargs, Recipe.of(settings))
+            env if made else EnvMaker(env, settings.env_kwargs, EnvRecipe.of(settings))
         )
-        self._batch: EnvBatch | None = None
+        self._batch: Envs | None = None
         self._stream: EpisodeStream | None = None
         self.id, self.name = (stored.env_id, stored.env_name) if stored else (None, None)
         self.title = stored and (stored.env_title or stored.env_name)
@@ -198,7 +195,7 @@ class AgentEnvs:
             if self.id is None:
                 how = "tfl.load(path, env=...)" if self.name else "an env in its constructor"
                 raise UsageError(f"This agent has no env to step. It needs {how}.")
-            maker = EnvMaker(self.id, self.settings.env_kwargs, Recipe.of(self.settings))
+            maker = EnvMaker(self.id, self.settings.env_kwargs, EnvRecipe.of(self.settings))
             require_same_task(self.task, maker)
             maker.changes, self._maker = self.changes.done, maker
         return self._maker
@@ -218,11 +215,11 @@ class AgentEnvs:
         return bool(choice == "any" or (choice == "auto" and self.maker.thread_free))
 
     @property
-    def batch(self) -> EnvBatch:
+    def batch(self) -> Envs:
         """The Gymnasium envs that training steps."""
         if self._batch is None:
             pool = self.maker.pool(self.settings.num_envs, self.settings.subprocess)
-            self._batch = EnvBatch(pool, self.task)
+            self._batch = Envs(pool, self.task)
         return self._batch
 
     @property
@@ -286,7 +283,7 @@ class AgentEnvs:
         The env that was trained on gets training's arguments, and what `agent.envs` has set.
         """
         mine = None if self._maker is None else self._maker.given
-        kwargs, recipe = self.settings.env_kwargs, Recipe.of(self.settings)
+        kwargs, recipe = self.settings.env_kwargs, EnvRecipe.of(self.settings)
         trained_on = env is None or env is mine or is_same_task(env, self.name)
         changes = self.changes.for_new_envs() if trained_on else EnvChanges()
         changes.require_all(

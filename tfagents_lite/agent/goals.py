@@ -7,9 +7,9 @@ from typing import Any
 from tfagents_lite.agent.envs import AgentEnvs
 from tfagents_lite.checkpoints.plain import from_json, to_json
 from tfagents_lite.envs.changes import Change, copied
-from tfagents_lite.envs.goal_checks import require_unchanged_goals
 from tfagents_lite.envs.goals import Codec, Goals
 from tfagents_lite.envs.making import Stepper
+from tfagents_lite.envs.relabelling import require_unchanged_goals
 from tfagents_lite.envs.stand_in import StandIns
 from tfagents_lite.errors import UsageError
 

@@ -15,7 +15,7 @@ from tfagents_lite.checkpoints.lineage import Lineage
 from tfagents_lite.checkpoints.manifest import BestScore, Manifest
 from tfagents_lite.checkpoints.plain import to_json
 from tfagents_lite.checkpoints.settings import encode_settings, readable, redact_settings, storable
-from tfagents_lite.envs.unsaved import gaps
+from tfagents_lite.envs.secrets import gaps
 from tfagents_lite.errors import StorageError
 from tfagents_lite.networks import full_precision, seeded
 from tfagents_lite.spaces.task import examples

@@ -9,7 +9,7 @@ from tfagents_lite.agent.envs import AgentEnvs
 from tfagents_lite.compute import metrics
 from tfagents_lite.compute.placement import Jit
 from tfagents_lite.envs.batch import Totals
-from tfagents_lite.envs.tensors import FlatEnvironment
+from tfagents_lite.envs.environment import FlatEnvironment
 from tfagents_lite.experience import Generations, Rollout
 from tfagents_lite.experience.generations import Played
 from tfagents_lite.learning.learner import Learner

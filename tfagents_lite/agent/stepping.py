@@ -10,7 +10,7 @@ from tfagents_lite.agent.envs import AgentEnvs
 from tfagents_lite.compute import metrics
 from tfagents_lite.compute.placement import Jit
 from tfagents_lite.envs.batch import Totals
-from tfagents_lite.envs.tensors import FlatEnvironment
+from tfagents_lite.envs.environment import FlatEnvironment
 from tfagents_lite.experience import Experience, Rollout
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.policies.actor import Actor

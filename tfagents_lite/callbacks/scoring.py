@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tfagents_lite.callbacks.periodic import Logs, Periodic
-from tfagents_lite.envs.episodes import StoppedError
+from tfagents_lite.envs.batch import StoppedError
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.callbacks.tensorboard import TensorBoard
-from tfagents_lite.envs.episodes import StoppedError
+from tfagents_lite.envs.batch import StoppedError
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.files import atomic_write, storage_errors
 from tfagents_lite.reporting.progress import EpisodeProgress

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tfagents_lite.envs.unsaved import Unsaved
+from tfagents_lite.envs.secrets import Unsaved
 
 
 def _iso(moment: Any) -> str:

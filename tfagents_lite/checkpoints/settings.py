@@ -9,8 +9,8 @@ from typing import Any
 import keras
 
 from tfagents_lite.checkpoints.plain import for_people, from_json, to_json
-from tfagents_lite.envs.redaction import redacted, without_secrets
-from tfagents_lite.envs.unsaved import SECRET, Unsaved
+from tfagents_lite.envs.secrets import SECRET, Unsaved, redacted, without_secrets
+from tfagents_lite.envs.wrappers import ENV_SETTINGS
 from tfagents_lite.errors import FormatError, SettingsError
 from tfagents_lite.schedules import Schedule
 
@@ -23,8 +23,6 @@ __all__ = [
     "storable",
 ]
 
-# The settings that are passed to an env or its wrappers.
-ENV_SETTINGS = ("env_kwargs", "wrappers", "reset_options")
 
 _UNSTORABLE = (TypeError, ValueError, NotImplementedError, RecursionError)
 _KERAS_KINDS = (keras.Layer, keras.Optimizer, keras.optimizers.schedules.LearningRateSchedule)

@@ -9,7 +9,7 @@ from typing import Any
 
 import tomli_w
 
-from tfagents_lite.envs.unsaved import SECRET, TEXT, Unsaved
+from tfagents_lite.envs.secrets import SECRET, TEXT, Unsaved
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.values import DottedNumber, parse_number, read_float
 
@@ -125,7 +125,7 @@ def _other_meaning(text: str) -> str | None:
 
 
 def holds_secret(name: str, text: str) -> bool:
-    from tfagents_lite.envs.redaction import is_secret  # It imports Gymnasium.
+    from tfagents_lite.envs.secrets import is_secret
 
     return is_secret(name, text) or is_secret("", re.sub(r":(?!//)", "=", text))
 

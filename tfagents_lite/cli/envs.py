@@ -44,7 +44,7 @@ def _import_module(name: str) -> ModuleType:
 
 def resolve_wrappers(given: Any, trusted: bool) -> list[Any]:
     """The wrappers, with each `module:Name` imported if the command line itself named it."""
-    from tfagents_lite.envs.recipe import checked_wrappers
+    from tfagents_lite.envs.wrappers import checked_wrappers
 
     wrappers = checked_wrappers(given)
     for wrapper in wrappers:

@@ -7,9 +7,16 @@ from typing import Any
 
 from tfagents_lite.cli.assignments import TABLES, toml_text, unspelled
 from tfagents_lite.cli.envs import names_code
-from tfagents_lite.envs.recipe import checked_wrappers
-from tfagents_lite.envs.redaction import is_secret, redacted, without_secrets
-from tfagents_lite.envs.unsaved import SECRET, Unsaved, fill_in, gaps
+from tfagents_lite.envs.secrets import (
+    SECRET,
+    Unsaved,
+    fill_in,
+    gaps,
+    is_secret,
+    redacted,
+    without_secrets,
+)
+from tfagents_lite.envs.wrappers import checked_wrappers
 from tfagents_lite.errors import Error, SettingsError
 
 # Anything shorter would be found all over a message.

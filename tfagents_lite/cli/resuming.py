@@ -7,7 +7,6 @@ from typing import Any
 
 from tfagents_lite.checkpoints.archive import checkpoint_name, checkpoints_in
 from tfagents_lite.checkpoints.plain import for_people
-from tfagents_lite.checkpoints.settings import ENV_SETTINGS
 from tfagents_lite.cli import data, runs
 from tfagents_lite.cli.changes_file import Change, read_changes, write_changes
 from tfagents_lite.cli.config import Config
@@ -16,6 +15,7 @@ from tfagents_lite.cli.envs import names_code
 from tfagents_lite.cli.hiding import showable
 from tfagents_lite.cli.plan import RUN_KEYS, Plan
 from tfagents_lite.cli.stretching import stretched
+from tfagents_lite.envs.wrappers import ENV_SETTINGS
 from tfagents_lite.errors import DataError, NotFoundError, SettingsError
 from tfagents_lite.files import lock_folder, storage_errors
 

@@ -26,7 +26,7 @@ from tfagents_lite.cli.progress_file import NAME as PROGRESS
 from tfagents_lite.cli.progress_file import ProgressFile, read_history
 from tfagents_lite.cli.signals import Signals
 from tfagents_lite.envs.maker import EnvMaker
-from tfagents_lite.envs.recipe import Recipe
+from tfagents_lite.envs.wrappers import EnvRecipe
 from tfagents_lite.errors import Error, NotFoundError, SettingsError, StorageError
 from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
 from tfagents_lite.ops import derive_seed
@@ -89,7 +89,7 @@ def open_env(plan: Plan) -> tuple[Any, EnvMaker]:
         trusted = "wrappers" not in plan.sources
         plan.settings["wrappers"] = resolve_wrappers(plan.settings["wrappers"], trusted)
     settings, env = check_settings(plan), resolve_env(plan.trusted_env())
-    return env, EnvMaker(env, settings.env_kwargs, Recipe.of(settings))
+    return env, EnvMaker(env, settings.env_kwargs, EnvRecipe.of(settings))
 
 
 def dataset_of(plan: Plan, known: Any = None) -> Any:

@@ -16,7 +16,7 @@ from tfagents_lite.cli.hiding import showable, storable
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.ray_jobs import RayJobs
 from tfagents_lite.datasets.transitions import Transitions
-from tfagents_lite.envs.recipe import checked_wrappers
+from tfagents_lite.envs.wrappers import checked_wrappers
 from tfagents_lite.errors import DataError, SettingsError
 from tfagents_lite.files import lock_folder
 

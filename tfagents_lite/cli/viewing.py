@@ -20,7 +20,7 @@ from tfagents_lite.cli.process import has_display
 from tfagents_lite.cli.progress_file import read_history
 from tfagents_lite.cli.runs import APPLIED, SETTINGS, read_plan
 from tfagents_lite.envs.maker import is_same_task
-from tfagents_lite.envs.unsaved import gaps, only_fills_gaps
+from tfagents_lite.envs.secrets import gaps, only_fills_gaps
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.reporting.history import History
 from tfagents_lite.reporting.plotting import plot

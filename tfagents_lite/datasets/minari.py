@@ -16,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from tfagents_lite.datasets import columns, nesting
 from tfagents_lite.datasets.transitions import Transitions
-from tfagents_lite.envs.redaction import without_secrets
+from tfagents_lite.envs.secrets import without_secrets
 from tfagents_lite.errors import (
     DataError,
     NotFoundError,

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfagents_lite.distributed.cluster import restore_home
-from tfagents_lite.envs.batch import EnvBatch, Totals
+from tfagents_lite.envs.batch import Envs, EpisodeStream, Totals
 from tfagents_lite.envs.pools import SerialPool
-from tfagents_lite.envs.stream import EpisodeStream
 from tfagents_lite.spaces.task import Memory, MemoryStates, Task
 
 
@@ -47,7 +46,7 @@ class Worker:
         self._policy = LoadedBundle(setup.files)
         make, size = pickle.loads(setup.factory), setup.sizes[index]
         pool = SerialPool([make() for _ in range(size)], setup.ask_for_mask, owned=True)
-        self._envs = EnvBatch(pool, setup.task, first_env=sum(setup.sizes[:index]))
+        self._envs = Envs(pool, setup.task, first_env=sum(setup.sizes[:index]))
         self._stream = EpisodeStream(self._envs, setup.seed, record=False)
         self._stream.episodes = [episodes] * size
         self._first: np.ndarray | None = None

@@ -9,11 +9,10 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.envs.batch import Envs, EpisodeStream
+from tfagents_lite.envs.environment import FlatEnvironment
 from tfagents_lite.envs.maker import EnvMaker
-from tfagents_lite.envs.recipe import Recipe, checked_wrappers
-from tfagents_lite.envs.stream import EpisodeStream
-from tfagents_lite.envs.tensors import FlatEnvironment
+from tfagents_lite.envs.wrappers import EnvRecipe, checked_wrappers
 from tfagents_lite.errors import EnvError, SpaceError
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.fields import MASK
@@ -155,13 +154,13 @@ def check_env(
     `env` and the keywords are as for an agent. Faults that training survives become warnings.
     """
     steps = whole_number("steps", steps)
-    recipe = Recipe(checked_wrappers(wrappers), reset_options, observation_keys)
+    recipe = EnvRecipe(checked_wrappers(wrappers), reset_options, observation_keys)
     with contextlib.closing(EnvMaker(env, env_kwargs, recipe)) as maker:
         maker.refuse_normalizers()
         task = maker.task(1)
         notes = _tensor_warnings(maker, task) if maker.tensor_env else []
         with contextlib.closing(maker.pool(_TENSOR_ENVS if maker.tensor_env else 1)) as pool:
-            stream = EpisodeStream(EnvBatch(pool, task), 0, record=True)
+            stream = EpisodeStream(Envs(pool, task), 0, record=True)
             episodes, strays, cause = _play(stream, steps)
     notes += strays.values()
     if not episodes and maker.time_limit is None:

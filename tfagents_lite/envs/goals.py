@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, VectorWrapper
 
-from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.envs.batch import Envs
 from tfagents_lite.envs.changes import copied
 from tfagents_lite.envs.stand_in import UncopyableError
 from tfagents_lite.errors import EnvError, SpaceError
@@ -165,7 +165,7 @@ class Goals:
     def wrappers_around(self, name: str) -> Sequence[Any]:
         return self._methods[name][1]
 
-    def watch(self, envs: EnvBatch, steps: int) -> None:
+    def watch(self, envs: Envs, steps: int) -> None:
         """Keep the `info` of each env's last `steps` steps."""
         self._recent = [collections.deque(maxlen=steps) for _ in range(envs.size)]
         envs.watch_info, envs.pool.whole_info = self._keep_info, True

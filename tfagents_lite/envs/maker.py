@@ -11,16 +11,12 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from tfagents_lite.envs import making
 from tfagents_lite.envs.changes import Change, copied
 from tfagents_lite.envs.classic import TWINS
-from tfagents_lite.envs.copying import copier
-from tfagents_lite.envs.environment import Environment
-from tfagents_lite.envs.identity import Identity, identify
+from tfagents_lite.envs.environment import Environment, TensorPool
+from tfagents_lite.envs.identity import Identity, copier, identify
 from tfagents_lite.envs.pools import EnvPool, SerialPool, VectorPool
 from tfagents_lite.envs.processes import ProcessPool
-from tfagents_lite.envs.recipe import Recipe, select_keys
-from tfagents_lite.envs.simulators import is_simulator, is_simulator_id
-from tfagents_lite.envs.tensors import TensorPool
-from tfagents_lite.envs.unsaved import require_saved
-from tfagents_lite.envs.wrappers import layers, normalizers
+from tfagents_lite.envs.secrets import is_simulator_id, require_saved
+from tfagents_lite.envs.wrappers import EnvRecipe, is_simulator, layers, normalizers, select_keys
 from tfagents_lite.errors import EnvError, UsageError
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.fields import MASK
@@ -68,9 +64,9 @@ class EnvMaker:
     """Holds exactly one of a TensorFlow env, a factory, single env objects, or a `VectorEnv`."""
 
     def __init__(
-        self, env: Any, kwargs: Mapping[str, Any] | None = None, recipe: Recipe | None = None
+        self, env: Any, kwargs: Mapping[str, Any] | None = None, recipe: EnvRecipe | None = None
     ) -> None:
-        self.given, self.kwargs, self.recipe = env, dict(kwargs or {}), recipe or Recipe()
+        self.given, self.kwargs, self.recipe = env, dict(kwargs or {}), recipe or EnvRecipe()
         self.recipe.require_code()
         self.changes: list[Change] = []
         """What `agent.envs` has done, which an env that is made again must be told too."""

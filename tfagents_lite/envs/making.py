@@ -3,13 +3,14 @@
 import dataclasses
 import difflib
 import inspect
+import struct
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from tfagents_lite.envs.atari import QuickLoad
 from tfagents_lite.envs.wrappers import LIFE_LOST, layers, life_counter
 from tfagents_lite.errors import EnvError, import_extra, missing_extra
 from tfagents_lite.spaces.fields import MASK
@@ -172,3 +173,53 @@ class Stepper:
         if self._mask is None or reply[2]:
             return tuple(reply)
         return (*reply[:4], {**reply[4], MASK: self._mask()})
+
+
+def _with_length(text: bytes) -> bytes:
+    return struct.pack("<i", len(text)) + text
+
+
+def _ale_generator(seed: int) -> bytes:
+    """A new generator, as ALE writes it."""
+    _, words, position, *_ = np.random.RandomState(seed % 2**32).get_state()
+    return _with_length(" ".join(map(str, [*words.tolist(), position])).encode())  # type: ignore[attr-defined]
+
+
+def _reseeder(state: bytes, seed: int) -> Callable[[int], bytes] | None:
+    """From a newly loaded game's state, the one of any other seed. None if ALE's format differs."""
+    before, old, after = state.partition(_ale_generator(seed))
+    end = len(before) + len(old)
+    # The generator ends a longer string, whose length comes first.
+    starts = (at for at in range(end - 4) if before[at : at + 4] == struct.pack("<i", end - at - 4))
+    at = next(starts, None) if old else None
+    if at is None:
+        return None
+    return lambda new: before[:at] + _with_length(before[at + 4 :] + _ale_generator(new)) + after
+
+
+class QuickLoad:
+    """Replaces an `AtariEnv`'s `load_game`, to seed an episode without reading the ROM again.
+
+    ALE takes a seed only when it loads a ROM, which takes ten times as long as a reset. Newly
+    loaded games differ only in the generator behind their sticky actions, so this swaps that.
+    It does so only after it has matched the state of one real load.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self._ale, self._load = env.ale, env.load_game
+        self._reseed: Callable[[int], bytes] | None = None
+        self._checked: bool | None = None
+
+    def __call__(self) -> None:
+        import ale_py
+
+        seed = self._ale.getInt("random_seed")
+        if self._checked and self._reseed:
+            self._ale.restoreState(ale_py.ALEState(self._reseed(seed)))
+            return
+        self._load()
+        state = self._ale.cloneState(include_rng=True).serialize()
+        if self._checked is None and self._reseed is None:
+            self._reseed, self._first = _reseeder(state, seed), seed
+        elif self._checked is None and self._reseed and seed != self._first:
+            self._checked = self._reseed(seed) == state

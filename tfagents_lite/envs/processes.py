@@ -1,25 +1,34 @@
-"""Envs in subprocesses, one each."""
+"""Envs in subprocesses, one each. A child imports neither TensorFlow nor the user's script."""
 
 import contextlib
 import multiprocessing
 import os
+import pickle
 import signal
 import subprocess
 import sys
+import threading
+import time
+import traceback
 import weakref
 from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-from tfagents_lite.envs.making import Factory
+from tfagents_lite.envs.making import Factory, Stepper
 from tfagents_lite.envs.pools import EnvPool, Reply
-from tfagents_lite.envs.worker import STOP_SIGNALS
+from tfagents_lite.envs.wrappers import LIFE_LOST, SUCCESS
 from tfagents_lite.errors import EnvError, WorkerError
+from tfagents_lite.spaces.fields import MASK
 
 _POLL_SECONDS = 0.2
 _CLOSE_SECONDS = 2.0
+# Schedulers send these to every process of a job. The parent still needs its envs to finish
+# the rollout and save, and then closes them itself.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def pickle_factory(factory: Any) -> bytes:
@@ -52,7 +61,7 @@ class _Child:
             [
                 sys.executable,
                 "-m",
-                "tfagents_lite.envs.worker",
+                "tfagents_lite.envs.processes",
                 str(theirs.fileno()),
                 str(os.getpid()),
             ],
@@ -149,3 +158,86 @@ class ProcessPool(EnvPool):
 
     def close(self) -> None:
         _stop_all(self._children)
+
+
+def _leave_stopping_to_parent() -> None:
+    # A handler, since a simulator that the env starts would inherit SIG_IGN.
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _restore_signals() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+
+
+def _exit_with(parent: int) -> None:
+    # An env stuck in a step never sees the pipe close.
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.killpg(os.getpid(), signal.SIGKILL)  # With whatever the env has started.
+
+
+def _report(error: BaseException) -> tuple[str, Any]:
+    try:
+        portable: BaseException | None = pickle.loads(pickle.dumps(error))
+    except Exception:
+        portable = None
+    return "error", (portable, "".join(traceback.format_exception(error)))
+
+
+def _can_send(value: Any) -> bool:
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return False
+    return True
+
+
+def _access(stepper: Stepper, request: Any) -> tuple[Any, BaseException | None]:
+    """The result, or else the error. A mistake here must not cost the episode in progress."""
+    try:
+        result = stepper.access(request)
+        pickle.dumps(result)
+    except Exception as error:
+        return None, error if _can_send(error) else EnvError(str(error))
+    return result, None
+
+
+def _serve(connection: Connection) -> None:
+    sys.path[:], recipe, ask_for_mask = connection.recv()
+    stepper = Stepper(pickle.loads(recipe)(), ask_for_mask)
+    _leave_stopping_to_parent()  # Again, since some simulators set handlers of their own.
+    try:
+        while (request := connection.recv()) is not None:
+            method, argument, keys = request
+            if method == "access":
+                connection.send(("ok", _access(stepper, argument)))
+                continue
+            *values, info = getattr(stepper, method)(argument)
+            # The rest of `info` may be large, or impossible to send.
+            keys = filter(lambda key: _can_send(info[key]), info) if keys is None else keys
+            wanted = {key: info[key] for key in (MASK, LIFE_LOST, *SUCCESS, *keys) if key in info}
+            connection.send(("ok", (*values, wanted)))
+    finally:
+        getattr(stepper.env, "close", lambda: None)()
+
+
+def _main() -> None:
+    _leave_stopping_to_parent()
+    os.register_at_fork(after_in_child=_restore_signals)
+    connection = Connection(int(sys.argv[1]))
+    threading.Thread(target=_exit_with, args=(int(sys.argv[2]),), daemon=True).start()
+    try:
+        _serve(connection)
+    except Exception as error:
+        try:
+            connection.send(_report(error))
+        except OSError:
+            sys.exit(1)
+
+
+if __name__ == "__main__":
+    _main()

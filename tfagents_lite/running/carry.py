@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfagents_lite.envs.tensors import Tensors
+from tfagents_lite.envs.environment import Tensors
 from tfagents_lite.spaces.fields import Field
 from tfagents_lite.spaces.task import Arrays, Task
 

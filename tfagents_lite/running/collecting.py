@@ -9,8 +9,7 @@ import numpy as np
 
 from tfagents_lite.datasets import columns, nesting
 from tfagents_lite.datasets.dataset import Dataset
-from tfagents_lite.envs.batch import EnvBatch
-from tfagents_lite.envs.episodes import Turn, play
+from tfagents_lite.envs.batch import Envs, Observed, play_episodes
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.ops import derive_seed
@@ -80,7 +79,7 @@ def collect(
     states = MemoryStates(acting and acting.memory, size)
     log: list[dict[str, Any]] = []
 
-    def choose(turn: Turn) -> np.ndarray:
+    def choose(turn: Observed) -> np.ndarray:
         actions = random_actions(task, turn.observation, random)
         if acting is not None:
             fields = turn.observation | states.field(turn.reward, turn.first)
@@ -98,9 +97,9 @@ def collect(
         log[-1]["after"] = {name: x[rows] for name, x in envs.observation.items()}
 
     with contextlib.closing(maker), contextlib.closing(maker.pool(size)) as pool:
-        envs, progress = EnvBatch(pool, task), EpisodeProgress("recording", episodes, to_stderr)
+        envs, progress = Envs(pool, task), EpisodeProgress("recording", episodes, to_stderr)
         seeds = [derive_seed(seed, "record", episode) for episode in range(episodes)]
-        lengths = play(envs, choose, seeds, limit, lambda: False, progress, note)[1]
+        lengths = play_episodes(envs, choose, seeds, limit, lambda: False, progress, note)[1]
     order = np.argsort(np.concatenate([x["episode"] for x in log]), kind="stable")
     steps = columns.mapped(lambda *x: np.concatenate(x)[order], *log)
     rewards, terminated, truncated = steps["outcome"].T

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from tfagents_lite.envs.batch import EnvBatch
-from tfagents_lite.envs.episodes import Turn, play
+from tfagents_lite.envs.batch import Envs, Observed, play_episodes
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.wrappers import success_rate
 from tfagents_lite.errors import SpaceError
@@ -108,7 +107,7 @@ class Evaluator:
     ) -> None:
         self._maker, self._acting, self._subprocess, self._note = maker, acting, subprocess, note
         self._task = require_same_task(task, maker)
-        self._envs: EnvBatch | None = None
+        self._envs: Envs | None = None
 
     @property
     def has_info(self) -> bool:
@@ -133,17 +132,19 @@ class Evaluator:
         size = self._maker.fixed_size or min(episodes, widest)
         if self._envs is None or self._envs.size != size:
             self._release()
-            self._envs = EnvBatch(self._maker.pool(size, self._subprocess), self._task)
+            self._envs = Envs(self._maker.pool(size, self._subprocess), self._task)
             self._envs.pool.whole_info = self._envs.pool.only_scores = True
         seeds = [derive_seed(seed, "evaluate", episode) for episode in range(episodes)]
         progress = EpisodeProgress("evaluating", episodes, report)
         draws, states = draws_for(seed, deterministic), MemoryStates(self._acting.memory, size)
 
-        def choose(turn: Turn) -> np.ndarray:
+        def choose(turn: Observed) -> np.ndarray:
             state = states.field(turn.reward, turn.first)
             return states.keep(self._acting.act(turn.observation | state, next(draws)))["action"]
 
-        returns, lengths, capped, infos = play(self._envs, choose, seeds, limit, stop, progress)
+        returns, lengths, capped, infos = play_episodes(
+            self._envs, choose, seeds, limit, stop, progress
+        )
         if capped.any() and max_steps is None:
             warnings.warn(
                 f"{capped.sum()} of {episodes} episodes had not ended after {limit:,} steps and "

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from tfagents_lite.compute import metrics
-from tfagents_lite.envs.batch import Totals
-from tfagents_lite.envs.episodes import StoppedError
+from tfagents_lite.envs.batch import StoppedError, Totals
 from tfagents_lite.errors import DivergedError, SettingsError
 from tfagents_lite.reporting.history import History
 from tfagents_lite.reporting.progress import Display

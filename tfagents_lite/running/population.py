@@ -9,9 +9,8 @@ import tensorflow as tf
 from tfagents_lite.compute.placement import Jit
 from tfagents_lite.compute.relay import Relay
 from tfagents_lite.compute.runner import Runner
-from tfagents_lite.envs.batch import EnvBatch
-from tfagents_lite.envs.episodes import Turn, play, turns
-from tfagents_lite.envs.tensors import FlatEnvironment, Step, Tensors, unpack
+from tfagents_lite.envs.batch import Envs, Observed, episode_steps, play_episodes
+from tfagents_lite.envs.environment import FlatEnvironment, FlatStep, Tensors, unpack
 from tfagents_lite.experience.generations import Generations, Played
 from tfagents_lite.networks import unflatten
 from tfagents_lite.ops import fold_key
@@ -79,7 +78,7 @@ def play_in_graph(
         tf.zeros(total, tf.int64),
         tf.zeros((3, policy.preprocessor.width), tf.float64),
     )
-    last = (tf.constant(True), fields, Step(fields, fields, flags, flags, flags))
+    last = (tf.constant(True), fields, FlatStep(fields, fields, flags, flags, flags))
     carry = states, seen, actor.initial_memory(total)
     start = (tf.constant(0), carry, tf.ones(total), nothing, last)
     time, _, _, played, last = tf.while_loop(unfinished, body, start, parallel_iterations=1)
@@ -87,7 +86,7 @@ def play_in_graph(
 
 
 def play_in_envs(
-    envs: EnvBatch,
+    envs: Envs,
     act: Any,
     memory: Memory | None,
     rows: Sequence[int],
@@ -101,7 +100,7 @@ def play_in_envs(
     seen: list[np.ndarray] = []
     states = MemoryStates(memory, envs.size)
 
-    def choose(turn: Turn) -> np.ndarray:
+    def choose(turn: Observed) -> np.ndarray:
         member = members[turn.episode]
         rows = {
             "member_": member,
@@ -111,7 +110,9 @@ def play_in_envs(
         seen[:] = [sum(seen, result["moments"])]
         return np.asarray(result["action"])
 
-    returns, lengths, *_ = play(envs, choose, [seeds[row] for row in rows], max_steps, stop)
+    returns, lengths, *_ = play_episodes(
+        envs, choose, [seeds[row] for row in rows], max_steps, stop
+    )
     return Played(returns, lengths, seen[0])
 
 
@@ -119,7 +120,7 @@ class BridgedPopulation:
     """`play_in_envs` for a whole population, as one XLA program that calls the envs."""
 
     def __init__(
-        self, envs: EnvBatch, generations: Generations, runner: Runner, any_thread: bool
+        self, envs: Envs, generations: Generations, runner: Runner, any_thread: bool
     ) -> None:
         self._envs, self._generations, actions = envs, generations, envs.task.actions
         sent = tf.TensorSpec((envs.size, *actions.shape), actions.export_dtype)
@@ -165,7 +166,7 @@ class BridgedPopulation:
         return end
 
     def play(self, seeds: Sequence[int], max_steps: int, stop: Callable[[], bool]) -> Played:
-        self._game, self._begun = turns(self._envs, seeds, max_steps, stop), False
+        self._game, self._begun = episode_steps(self._envs, seeds, max_steps, stop), False
         carry: list[Any] = list(self._start)
 
         def program(_: int) -> None:

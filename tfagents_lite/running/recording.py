@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from tfagents_lite.envs.batch import EnvBatch
+from tfagents_lite.envs.batch import Envs
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.pools import SerialPool
 from tfagents_lite.errors import EnvError, SettingsError
@@ -54,7 +54,7 @@ class Recorder:
             raise EnvError(
                 f"To be shown, {maker.name} must be one Gymnasium env with render_mode={mode!r}."
             )
-        self._envs, self._env = EnvBatch(pool, task), pool.steppers[0].env
+        self._envs, self._env = Envs(pool, task), pool.steppers[0].env
         self.fps = float(self._env.metadata.get("render_fps") or 30) / (4 if maker.atari else 1)
         self.returns: list[float] = []
 

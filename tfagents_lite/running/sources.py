@@ -8,9 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.compute.relay import Relay
-from tfagents_lite.envs.batch import Totals
-from tfagents_lite.envs.stream import EpisodeStream
-from tfagents_lite.envs.tensors import FlatEnvironment, Step, Tensors, unpack
+from tfagents_lite.envs.batch import EpisodeStream, Totals
+from tfagents_lite.envs.environment import FlatEnvironment, FlatStep, Tensors, unpack
 from tfagents_lite.errors import EnvError
 from tfagents_lite.experience.rollout import Rollout
 from tfagents_lite.ops import fold_key, stream_key
@@ -62,7 +61,7 @@ class TensorSource:
 
     def step(
         self, state: Any, seen: Tensors, action: tf.Tensor, key: tf.Tensor, time: Any, going: Any
-    ) -> tuple[Any, Step, tf.Tensor]:
+    ) -> tuple[Any, FlatStep, tf.Tensor]:
         own, counts = state
         key = fold_key(key, "env") + tf.stack([0, time * self._size])
         own, step = self._env.step(own, seen, action, key)
@@ -133,12 +132,12 @@ class GymnasiumSource:
 
     def step(
         self, state: Any, seen: Tensors, action: tf.Tensor, key: tf.Tensor, time: Any, going: Any
-    ) -> tuple[Any, Step, tf.Tensor]:
+    ) -> tuple[Any, FlatStep, tf.Tensor]:
         packed, going = self._relay.call(action, going)
         size, half = self._envs.size, self._envs.packed.size
         following, final, *signals = tf.split(packed, [half, half, size, size, size])
         fields = (unpack(self._envs.task, size, x) for x in (following, final))
-        return state, Step(*fields, *signals), going
+        return state, FlatStep(*fields, *signals), going
 
     def sound(self, rollout: Rollout, going: tf.Tensor) -> tf.Tensor:
         return going > 0

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from tfagents_lite.checkpoints.plain import from_json
 from tfagents_lite.checkpoints.settings import decode_settings
-from tfagents_lite.envs.recipe import Recipe, read_wrappers
-from tfagents_lite.envs.unsaved import ALL, Unsaved
+from tfagents_lite.envs.secrets import ALL, Unsaved
+from tfagents_lite.envs.wrappers import EnvRecipe, read_wrappers
 from tfagents_lite.errors import FormatError
 from tfagents_lite.spaces.actions import Actions, Part
 from tfagents_lite.spaces.fields import MASK, MaskField
@@ -187,11 +187,11 @@ def _memory_in(card: Mapping[str, Any]) -> Memory | None:
     return memory
 
 
-def recipe_in(card: Mapping[str, Any]) -> Recipe:
+def recipe_in(card: Mapping[str, Any]) -> EnvRecipe:
     """How training shaped its env. Older cards have none."""
     stored = from_json(dict(card.get("env_recipe", {})))
     options, keys = stored.get("reset_options"), stored.get("observation_keys")
-    return Recipe(read_wrappers(stored.get("wrappers")), None, keys).but(options)
+    return EnvRecipe(read_wrappers(stored.get("wrappers")), None, keys).but(options)
 
 
 def env_kwargs_in(card: Mapping[str, Any]) -> dict[str, Any]:

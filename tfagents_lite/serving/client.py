@@ -10,8 +10,8 @@ import gymnasium
 import numpy as np
 
 from tfagents_lite.envs.maker import EnvMaker, is_same_task
-from tfagents_lite.envs.recipe import Recipe
-from tfagents_lite.envs.unsaved import fill_in, gaps
+from tfagents_lite.envs.secrets import fill_in, gaps
+from tfagents_lite.envs.wrappers import EnvRecipe
 from tfagents_lite.errors import FormatError, NotFoundError, SettingsError, SpaceError, UsageError
 from tfagents_lite.running.evaluation import Evaluation
 from tfagents_lite.running.playable import Playable
@@ -236,7 +236,7 @@ class ServedPolicy(ExportedPolicy):
         kwargs: Mapping[str, Any] | None = None,
         **shaping: Any,
     ) -> tuple[EnvMaker, Task]:
-        maker = EnvMaker(env, {**(kwargs or {}), **extra}, Recipe().but(**shaping))
+        maker = EnvMaker(env, {**(kwargs or {}), **extra}, EnvRecipe().but(**shaping))
         wanted = {name: shape for name, (_, shape) in self._wanted.items()}
         if isinstance(space := maker.spaces[0], gymnasium.spaces.Dict):
             # Training may have left some keys out.

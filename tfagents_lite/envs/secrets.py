@@ -1,13 +1,23 @@
-"""Keeping a user's secrets out of every file, and their other text out of what gets shared."""
+"""Keeping a user's secrets out of every file, and their other text out of what gets shared.
 
+A value that is left out leaves a gap, an `Unsaved`, which the user fills in when they load.
+"""
+
+import dataclasses
 import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tfagents_lite.envs.simulators import is_simulator_id
-from tfagents_lite.envs.unsaved import SECRET, TEXT, Unsaved
+import gymnasium
 
+from tfagents_lite.errors import SettingsError
+
+# The modules of the simulators that are known to hold no secrets and to have no effects.
+SIMULATORS = ("gymnasium.envs.", "ale_py.")
+
+# The key under which an `Unsaved` stands for all the kwargs.
+ALL = "*"
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # These are matched against a name's words, joined by underscores.
 _PASSWORD = re.compile(r"(password|passwd|passphrase|passcode)s?(_|$)|(^|_)pwd$|_pass$")
@@ -27,6 +37,75 @@ _AUTH_HEADER = re.compile(r"\bBearer \S|-----BEGIN [A-Z ]*PRIVATE KEY")
 # As in a URL's query, a connection string, a command line or JSON.
 _ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]++)(?:\s*+=|[\"']\s*+:)\s*+[^\s&;]")
 _SEQUENCES = (list, tuple, set, frozenset)
+
+
+@dataclasses.dataclass(frozen=True)
+class Unsaved:
+    """Stands in for a value that was not stored."""
+
+    reason: str
+
+    def __repr__(self) -> str:
+        return {SECRET: "<secret>", TEXT: "<text>"}.get(self, "<custom>")
+
+
+SECRET = Unsaved("it is a secret")
+TEXT = Unsaved("an export holds no text of your own")
+
+
+def gaps(arguments: Mapping[Any, Any]) -> dict[tuple[Any, ...], Unsaved]:
+    """Each gap, by the keys that lead to it through nested dicts."""
+    found: dict[tuple[Any, ...], Unsaved] = {}
+    for key, value in arguments.items():
+        if isinstance(value, Unsaved):
+            found[key,] = value
+        elif isinstance(value, dict):
+            found |= {(key, *path): gap for path, gap in gaps(value).items()}
+    return found
+
+
+def _example(arguments: Mapping[Any, Any]) -> str:
+    """The gaps alone, as a dict to type."""
+    keys = dict.fromkeys(path[0] for path in gaps(arguments))
+    inner = {k: _example(arguments[k]) if isinstance(arguments[k], dict) else "..." for k in keys}
+    return "{" + ", ".join(f"{key!r}: {text}" for key, text in inner.items()) + "}"
+
+
+def describe_gaps(arguments: Mapping[Any, Any]) -> str:
+    names = {".".join(map(str, path)): gap for path, gap in gaps(arguments).items()}
+    return ", ".join(f"{name!r} ({gap.reason})" for name, gap in names.items())
+
+
+def require_saved(arguments: Mapping[str, Any], setting: str = "env_kwargs") -> None:
+    """Refuse to make an env from arguments with gaps, since that would be another task."""
+    if isinstance(lost := arguments.get(ALL), Unsaved):
+        raise SettingsError(
+            f"Training's {setting} could not be stored ({lost.reason}). Pass all {setting} again."
+        )
+    if causes := describe_gaps(arguments):
+        raise SettingsError(
+            f"Of training's {setting}, {causes} could not be stored. "
+            f"Pass {setting} again, as in {setting}={_example(arguments)}."
+        )
+
+
+def fill_in(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`stored`, with the arguments that a user has passed again. A dict with gaps is merged."""
+    filled = {key: value for key, value in stored.items() if key != ALL}
+    for key, value in given.items():
+        old = filled.get(key)
+        merge = isinstance(old, dict) and isinstance(value, dict) and gaps(old)
+        filled[key] = fill_in(filled[key], value) if merge else value
+    return filled
+
+
+def only_fills_gaps(stored: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
+    """Whether `given` holds some of the values that `stored` lacks, and nothing else."""
+    return bool(given) and all(
+        isinstance(old := stored.get(key), Unsaved)
+        or (isinstance(old, dict) and isinstance(value, dict) and only_fills_gaps(old, value))
+        for key, value in given.items()
+    )
 
 
 def _words(name: Any) -> str:
@@ -113,3 +192,13 @@ def redacted(name: str, value: Any, env_id: str | None) -> Any:
         return list(map(_redacted_wrapper, value)) if listed else _redacted_wrapper(value)
     own = name.partition(".")[0] in ("env_kwargs", "reset_options") and not is_simulator_id(env_id)
     return (without_text if own else without_secrets)(value, name.rpartition(".")[2])
+
+
+def is_simulator_id(env_id: str | None) -> bool:
+    """Whether the id is registered to a known simulator's code. It imports nothing."""
+    if env_id is None or env_id.startswith("tf/"):
+        return env_id is not None
+    spec = gymnasium.registry.get(env_id)
+    if spec is None:
+        return env_id.startswith("ALE/")  # Registered only once ale_py is imported.
+    return str(spec.entry_point).startswith(SIMULATORS) and not spec.additional_wrappers
