@@ -110,7 +110,7 @@ def pong() -> Figures:
 def watching() -> Figures:
     """The share of a default run, compiling aside, that logs and checkpoints take."""
     prepare_process(1)
-    from tfagents_lite.cli.progress_file import ProgressFile
+    from tfagents_lite.cli.run_files import ProgressFile
 
     spent = []
 

@@ -36,7 +36,7 @@ def train_and_score(row: Row, seed: int, out: Path, *command: str) -> dict[str, 
     seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - used
 
     import tfagents_lite as tfl
-    from tfagents_lite.cli.progress_file import read_history
+    from tfagents_lite.cli.run_files import read_history
 
     policy = tfl.load(out) if row.table == "locomotion" else tfl.load_policy(out)
     score = policy.evaluate(row.task, row.episodes, trials.SCORING_SEED + seed)

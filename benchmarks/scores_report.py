@@ -9,8 +9,7 @@ from pages import DOCS, fill, table
 from rows import LOCOMOTION, ROWS, SAC_AT_EQUAL_TIME, Row
 from scores import RESULTS, recorded
 
-from tfagents_lite.reporting.history import History
-from tfagents_lite.reporting.plotting import draw, save_figure, tidy
+from tfagents_lite.running.reports import History, draw, save_figure, style_axes
 
 DONE = recorded()
 AGENTS = list(dict.fromkeys(row.agent for row in ROWS.values()))
@@ -83,7 +82,7 @@ def draw_curves(rows: list[Row]) -> None:
         low, high = axes.get_xlim()
         if len({steps_of(row) for row in rows if row.task == task}) > 1 and high > low:
             axes.set_xscale("log")
-        tidy(axes)
+        style_axes(axes)
         axes.legend(frameon=False, fontsize="small")
     figure.supxlabel("steps"), figure.supylabel("evaluation return")
     save_figure(figure, DOCS / "images" / "results.png")

@@ -7,7 +7,7 @@ from statistics import median
 from matplotlib.figure import Figure
 from pages import DOCS, fill, table
 
-from tfagents_lite.reporting.plotting import save_figure
+from tfagents_lite.running.reports import save_figure
 
 RESULTS = Path(__file__).parent / "results"
 SPEED, COSTS = (json.loads((RESULTS / f"{x}.json").read_text()) for x in ("speed", "costs"))

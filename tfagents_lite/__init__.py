@@ -38,8 +38,8 @@ if _TYPE_CHECKING:
     from tfagents_lite.estimation.returns import Estimate, estimate_return
     from tfagents_lite.loading import load
     from tfagents_lite.policies.policy import Policy
-    from tfagents_lite.running.collecting import record
-    from tfagents_lite.running.player import Player
+    from tfagents_lite.running.playable import Player
+    from tfagents_lite.running.recording import record
     from tfagents_lite.serving.client import load_policy
 
 __version__ = _VERSION

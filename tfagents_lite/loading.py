@@ -17,9 +17,14 @@ from tfagents_lite.agent.changes import Request
 from tfagents_lite.agent.envs import StoredEnv
 from tfagents_lite.agent.parts import Parts
 from tfagents_lite.algorithms import a2c, ddpg, dqn, pgpe, ppo, sac, td3, xqc
-from tfagents_lite.checkpoints.archive import Archive, DamagedError, checkpoints_in
-from tfagents_lite.checkpoints.lineage import Lineage, lineage_in
-from tfagents_lite.checkpoints.manifest import Manifest
+from tfagents_lite.checkpoints.archive import (
+    Archive,
+    DamagedError,
+    Lineage,
+    Manifest,
+    checkpoints_in,
+    lineage_in,
+)
 from tfagents_lite.checkpoints.plain import for_people, from_json
 from tfagents_lite.checkpoints.settings import decode_settings, encode_settings
 from tfagents_lite.envs.changes import EnvChanges

@@ -13,7 +13,7 @@ import tfagents_lite as tfl
 from tests.helpers.agents import same_weights, small, train
 from tests.helpers.envs import Counter
 from tfagents_lite.callbacks import Checkpoint, Evaluate, Export, StopAtReturn, TensorBoard, Video
-from tfagents_lite.reporting.progress import Display
+from tfagents_lite.running.reports import Display
 
 
 def events(folder):

@@ -9,7 +9,7 @@ import tfagents_lite as tfl
 from tests.helpers.agents import small, train, whole_state
 from tests.helpers.envs import Counter
 from tfagents_lite.callbacks import Checkpoint, Evaluate, StopAtReturn, Video
-from tfagents_lite.reporting import progress
+from tfagents_lite.running import reports
 
 
 class Drawn(Counter):
@@ -81,10 +81,10 @@ def test_a_generation_is_given_up_and_played_again_after_loading():
 
 def test_only_a_long_evaluation_shows_progress(capsys, monkeypatch):
     agent = small("A2C", Counter)
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 1000)
+    monkeypatch.setattr(reports, "_QUIET_SECONDS", 1000)
     agent.evaluate()
     assert "evaluating" not in capsys.readouterr().err
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(reports, "_QUIET_SECONDS", 0)
     agent.evaluate(episodes=2)
     printed = capsys.readouterr()
     assert "evaluating: 0/2 episodes, 2 steps" in printed.err

@@ -15,7 +15,7 @@ from tests.helpers.agents import replayed, same_weights
 from tests.helpers.commands import SMALL, run
 from tests.helpers.envs import Counter
 from tfagents_lite.cli import runs
-from tfagents_lite.cli.progress_file import read_history
+from tfagents_lite.cli.run_files import read_history
 
 RECORD = Path("r/settings.toml")
 QUICK = ["--set=jit_compile=false", "--set=warmup_steps=20", "--set=batch_size=8", *SMALL]

@@ -13,8 +13,9 @@ import tfagents_lite as tfl
 from tests.helpers.agents import same_weights
 from tests.helpers.commands import SMALL, run, start, wait_for
 from tfagents_lite.checkpoints.archive import checkpoints_in
-from tfagents_lite.cli.progress_file import read_history
+from tfagents_lite.cli.run_files import read_history
 from tfagents_lite.ops import derive_seed
+from tfagents_lite.serving import export
 
 pytestmark = pytest.mark.slow
 
@@ -115,7 +116,7 @@ def test_sigterm_ends_an_endless_evaluation_and_the_printed_command_finishes_the
 
 def test_a_signal_during_the_export_leaves_no_part_of_it(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(extras, "write_card", lambda *_: signal.raise_signal(signal.SIGTERM))
+        patch.setattr(export, "write_card", lambda *_: signal.raise_signal(signal.SIGTERM))
         status = run(*TRAIN, "--steps=40", "--set=jit_compile=false", "--out=cut")
     assert (status, newest()) == (128 + signal.SIGTERM, 40)
     assert not any(Path("cut").rglob("*.pb"))

@@ -8,9 +8,9 @@ import pytest
 import tfagents_lite as tfl
 from tests.helpers.agents import ROOT
 from tfagents_lite.cli import plan as plans
-from tfagents_lite.cli.claims import claim
 from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.plan import Plan
+from tfagents_lite.cli.sweeps import record_command
 
 V2 = ROOT / "tests" / "fixtures" / "v2"
 
@@ -43,7 +43,9 @@ def test_a_released_search_hands_its_trials_its_own_defaults(from_record):
     head = "format_version = 2\n" * from_record
     Path("s.toml").write_text(f"{head}agent = 'A2C'\nenv = 'CartPole-v1'\nsteps = 40")
     given = {"eval_episodes": 1, "hidden_units": 4, "jit_compile": False}
-    claim(Path("t/tune.json"), read("s.toml", **given), "search").write(Path("plan.toml"), {})
+    record_command(Path("t/tune.json"), read("s.toml", **given), "search").write(
+        Path("plan.toml"), {}
+    )
     assert read("plan.toml").settings["gae_lambda"] == 0.5
     with pytest.raises(tfl.Error, match="differs in settings"):
-        claim(Path("t/tune.json"), read("s.toml", gae_lambda=0.7, **given), "search")
+        record_command(Path("t/tune.json"), read("s.toml", gae_lambda=0.7, **given), "search")

@@ -9,7 +9,7 @@ import pytest
 
 import tfagents_lite as tfl
 from tests.helpers.commands import SMALL, JobsHere, run
-from tfagents_lite.cli.progress_file import read_history
+from tfagents_lite.cli.run_files import read_history
 
 ENV = """
 from tests.helpers.envs import Counter

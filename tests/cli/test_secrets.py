@@ -8,11 +8,10 @@ import pytest
 
 import tfagents_lite as tfl
 from tests.helpers.commands import JobsHere, run
-from tfagents_lite.cli import runs
+from tfagents_lite.cli import runs, tuning
 from tfagents_lite.cli.assignments import parse_assignments
-from tfagents_lite.cli.changes_file import read_changes
 from tfagents_lite.cli.config import Config
-from tfagents_lite.cli.tuning import search
+from tfagents_lite.cli.run_files import read_changes
 
 ENV = """
 import gymnasium
@@ -40,7 +39,7 @@ OWN = ["a2c", "mine.py:shop", "--steps=40", "--out=out", *QUICK, *SECRETS]
 def own_env(in_scratch_folder, monkeypatch):
     Path("mine.py").write_text(ENV)
     monkeypatch.setattr("tfagents_lite.cli.sweeps.RayJobs", JobsHere)
-    monkeypatch.setattr(search, "LocalJobs", JobsHere)
+    monkeypatch.setattr(tuning, "LocalJobs", JobsHere)
 
 
 def files_with(text):

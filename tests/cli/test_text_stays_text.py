@@ -8,14 +8,18 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tfagents_lite.cli.changes_file import Change, read_changes, write_changes
 from tfagents_lite.cli.plan import Plan
-from tfagents_lite.cli.progress_file import ProgressFile, read_history
+from tfagents_lite.cli.run_files import (
+    Change,
+    ProgressFile,
+    read_changes,
+    read_history,
+    write_changes,
+    write_table,
+)
 from tfagents_lite.cli.runs import resume_command
-from tfagents_lite.cli.tables import write_table
 from tfagents_lite.envs.wrappers import read_wrappers
-from tfagents_lite.reporting.history import History
-from tfagents_lite.reporting.plotting import plot
+from tfagents_lite.running.reports import History, plot
 
 ODD = ["a\rb", "a\r\nb", "a\nb", 'a",b', "a\0b", "a\x1b[2Jb", "a$\\x$"]
 

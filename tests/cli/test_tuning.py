@@ -11,10 +11,12 @@ import pytest
 import tfagents_lite as tfl
 from tests.helpers.agents import ALL, ROOT, task_for
 from tests.helpers.commands import JobsHere, run, start, wait_for
+from tfagents_lite.cli import tuning
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.runs import check_settings
-from tfagents_lite.cli.tuning import report, search, space, study
-from tfagents_lite.reporting.statistics import summarize
+from tfagents_lite.cli.study import JOURNAL, RECORD, Study, search_space
+from tfagents_lite.cli.sweeps import summarize
+from tfagents_lite.cli.tuning import _verdict, importances
 
 ENV = """
 import os
@@ -50,7 +52,7 @@ def env_file():
 
 @pytest.fixture
 def here(monkeypatch):
-    monkeypatch.setattr(search, "LocalJobs", JobsHere)
+    monkeypatch.setattr(tuning, "LocalJobs", JobsHere)
 
 
 def rows(path):
@@ -60,7 +62,7 @@ def rows(path):
 
 def space_of(*arguments, agent="DQN", usual=False, **given):
     plan = Plan.gather(None, {"agent": agent, "env": task_for(agent), **given}, use_preset=False)
-    return space.gather(plan, arguments, usual)
+    return search_space(plan, arguments, usual)
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -127,7 +129,7 @@ def test_a_search_prunes_survives_divergence_continues_and_hands_over_its_winner
     command += ["--set=activation=relu", "--set=max_gradient_norm=none"]
     assert run(*command, "--trials=5") == 0
     first = rows("t/trials.csv")
-    with Path("t", study.JOURNAL).open("a") as journal:
+    with Path("t", JOURNAL).open("a") as journal:
         journal.write('{"op_code":')
     assert run(*command, "--trials=14") == 0
     assert "9 of 14 trials to do" in capsys.readouterr().out
@@ -160,28 +162,28 @@ def test_real_processes_share_the_trials_and_outlive_a_crash_and_a_stop():
     process.send_signal(signal.SIGTERM)
     assert "To continue later" in process.communicate()[0]
     assert process.returncode == 130
-    begun = Path("t", study.JOURNAL).read_text().count('"datetime_start"')
+    begun = Path("t", JOURNAL).read_text().count('"datetime_start"')
     assert run(*command, f"--trials={begun + 4}") == 0
     outcomes = [x["outcome"] for x in rows("t/trials.csv")]
     assert len(outcomes) == begun + 4
     assert set(outcomes) - {"pruned"} == {"failed", "complete"}
-    assert json.loads(Path("t", study.RECORD).read_text())["space"] == {"gamma": "uniform(0,1)"}
+    assert json.loads(Path("t", RECORD).read_text())["space"] == {"gamma": "uniform(0,1)"}
 
 
 def test_the_setting_that_decides_the_score_is_the_most_important():
     searched = space_of("gamma=uniform(0,1)", "tau=uniform(0,1)", "n_step=1,2,3")
-    trials = study.Study(Path(), searched, 0)
+    trials = Study(Path(), searched, 0)
     with trials.taking(30) as ticket:
         assert trials.begin("an earlier one", "here") is None
         while trial := trials.begin(ticket, "here"):
             trial.report(trial.params["tau"], 1)
             trials.end(trial.number, "complete", trial.params["tau"])
-    shares = report.importances(trials.trials())
+    shares = importances(trials.trials())
     assert max(shares, key=shares.get) == "tau"
 
 
 def test_a_trial_is_pruned_by_its_latest_score():
-    trials = study.Study(Path(), space_of("gamma=uniform(0,1)"), 0)
+    trials = Study(Path(), space_of("gamma=uniform(0,1)"), 0)
 
     def verdicts(ticket, scores):
         trial, found = trials.begin(ticket, "here"), []
@@ -201,7 +203,7 @@ def test_a_trial_is_pruned_by_its_latest_score():
 
 @pytest.mark.parametrize("values", ["gamma=uniform(0,1)", "n_step=1,2,3,4,5,6"])
 def test_no_settings_are_tried_twice_after_an_interruption(values):
-    trials = study.Study(Path(), space_of(values), 0)
+    trials = Study(Path(), space_of(values), 0)
     with trials.taking(6) as ticket:
         first, second = trials.begin(ticket, "one"), trials.begin(ticket, "other")
         trials.end(second.number, "complete", 1.0)
@@ -215,7 +217,7 @@ def test_no_settings_are_tried_twice_after_an_interruption(values):
     ("tuned", "words"), [([1, 2, 3], "did not beat"), ([2, 4, 5], "chance"), ([7, 8, 9], "beats")]
 )
 def test_the_verdict_claims_no_more_than_the_seeds_show(tuned, words):
-    assert words in search._verdict(summarize(tuned), summarize([2, 3, 4]), "defaults", 3)
+    assert words in _verdict(summarize(tuned), summarize([2, 3, 4]), "defaults", 3)
 
 
 def test_a_stored_search_goes_on(here):

@@ -12,8 +12,7 @@ import pytest
 
 import tfagents_lite as tfl
 from tests.helpers.cluster import LocalCluster, kill_tree
-from tfagents_lite.cli import ray_jobs
-from tfagents_lite.cli.jobs import failure, wants_gpu
+from tfagents_lite.cli.jobs import RayJobs, _run_on_node, failure, wants_gpu
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.distributed import cluster, pool
 
@@ -37,7 +36,7 @@ def test_jobs_on_a_cluster_that_grows_and_loses_a_node(tmp_path, monkeypatch):
     with LocalCluster(tmp_path) as nodes:
         nodes.start_head()
         monkeypatch.setenv("RAY_ADDRESS", nodes.address)
-        jobs = nodes.enter_context(contextlib.closing(ray_jobs.RayJobs(None)))
+        jobs = nodes.enter_context(contextlib.closing(RayJobs(None)))
         assert jobs.slots == 2  # One more than fits, which an autoscaler sees waiting.
         with monkeypatch.context() as patch:
             patch.setattr(sys, "executable", "/only/on/the/driver/python")
@@ -54,7 +53,7 @@ def test_jobs_on_a_cluster_that_grows_and_loses_a_node(tmp_path, monkeypatch):
         assert "Ray could not finish the job" in second.read_text()
 
         # What the driver writes there, the node does not see.
-        monkeypatch.setattr(ray_jobs, "_note", lambda *_: None)
+        monkeypatch.setattr("tfagents_lite.cli.jobs._note", lambda *_: None)
         jobs.start(["waiting", "waiting.py"], first, gpu=False)
         with pytest.raises(tfl.Error, match="does not share the folder .* same path"):
             jobs.wait()
@@ -63,7 +62,7 @@ def test_jobs_on_a_cluster_that_grows_and_loses_a_node(tmp_path, monkeypatch):
 def test_a_job_starts_on_a_node_that_lacks_the_drivers_working_folder(tmp_path):
     log = tmp_path / "job.log"
     log.write_text("Job 1\n")
-    assert not ray_jobs._run_on_node(["no_such_module"], "/only/on/the/driver", str(log), "Job 1")
+    assert not _run_on_node(["no_such_module"], "/only/on/the/driver", str(log), "Job 1")
     assert "No module named" in failure(log)
 
 

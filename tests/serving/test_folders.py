@@ -8,6 +8,7 @@ import tensorflow as tf
 
 import tfagents_lite as tfl
 from tests.helpers.agents import ROOT, small
+from tfagents_lite import files
 from tfagents_lite.distributed.shipping import LoadedBundle, PolicyBundle
 from tfagents_lite.errors import StorageError
 
@@ -24,7 +25,7 @@ def odd_temporary_folder(monkeypatch):
 @pytest.mark.parametrize("name", ["copy[1]", "a*", "a\\b", ODD], ids=ascii)
 def test_an_export_loads_from_a_folder_of_any_name(name, has_proc, monkeypatch):
     if not has_proc:
-        monkeypatch.setattr(paths, "_DESCRIPTORS", Path("nowhere"))
+        monkeypatch.setattr(files, "_DESCRIPTORS", Path("nowhere"))
     shutil.copytree(ROOT / "savedmodels/dqn_cartpole", name)
     assert tfl.load_policy(name).act([0, 0, 0.1, 1]) == 1
 

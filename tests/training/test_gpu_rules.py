@@ -8,7 +8,8 @@ import tfagents_lite as tfl
 from tests.helpers import gpu
 from tests.helpers.agents import ALL, XLA, replayed, same_weights, small, task_for, train
 from tests.helpers.gpu import assert_lives_on, devices_of
-from tfagents_lite.cli import process, ray_jobs
+from tfagents_lite.cli import process
+from tfagents_lite.cli.jobs import gpu_share
 
 pytestmark = pytest.mark.slow
 
@@ -113,7 +114,7 @@ def test_a_large_replay_stays_on_the_host_also_while_saved_and_loaded(monkeypatc
     [(8, 0, 9, 0.25), (16, 1, 20, 0.25), (16, 4, 3, 1), (4, 2, 20, 0.5)],
 )
 def test_a_sweeps_runs_share_the_gpus(cpus, gpus, runs, share):
-    assert ray_jobs.gpu_share({"CPU": cpus, "GPU": gpus}, runs) == share
+    assert gpu_share({"CPU": cpus, "GPU": gpus}, runs) == share
 
 
 @pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="the GPU works")

@@ -28,8 +28,8 @@ from tfagents_lite.learning import gradients
 from tfagents_lite.learning.gradients import Trainable
 from tfagents_lite.networks import ModelSource
 from tfagents_lite.policies.policy import Policy
-from tfagents_lite.reporting.history import History
 from tfagents_lite.running.fitting import Fit
+from tfagents_lite.running.reports import History
 from tfagents_lite.settings import AgentSettings, Kind
 from tfagents_lite.startup import require_own_threads
 from tfagents_lite.values import whole_number

@@ -15,7 +15,7 @@ from gymnasium import Space
 from tfagents_lite.agent import restoring, saving
 from tfagents_lite.agent.changes import Request
 from tfagents_lite.agent.parts import Parts
-from tfagents_lite.checkpoints.lineage import Lineage
+from tfagents_lite.checkpoints.archive import Lineage
 from tfagents_lite.compute import metrics
 from tfagents_lite.compute.calls import holding
 from tfagents_lite.envs.maker import EnvMaker

@@ -10,7 +10,7 @@ from tfagents_lite.agent import changes, saving
 from tfagents_lite.agent.changes import Request
 from tfagents_lite.agent.envs import OF_TASK, AgentEnvs
 from tfagents_lite.agent.parts import Parts
-from tfagents_lite.checkpoints.manifest import Manifest
+from tfagents_lite.checkpoints.archive import Manifest
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.running.evaluation import Best
 from tfagents_lite.settings import AgentSettings, Kind

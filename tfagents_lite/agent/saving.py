@@ -11,8 +11,7 @@ import tensorflow as tf
 
 from tfagents_lite.agent.parts import Parts
 from tfagents_lite.checkpoints import archive
-from tfagents_lite.checkpoints.lineage import Lineage
-from tfagents_lite.checkpoints.manifest import BestScore, Manifest
+from tfagents_lite.checkpoints.archive import BestScore, Lineage, Manifest
 from tfagents_lite.checkpoints.plain import to_json
 from tfagents_lite.checkpoints.settings import encode_settings, readable, redact_settings, storable
 from tfagents_lite.envs.secrets import gaps
@@ -127,7 +126,7 @@ def save(parts: Parts, path: Path, replay: bool) -> Path:
             f"{path} is a folder. A checkpoint is one file, such as {path / 'agent.tfl'}."
         )
     manifest, state = snapshot(parts, replay)
-    archive.write(
+    archive.write_checkpoint(
         path, manifest, state | ({"behaviour": behaviour(parts)} if parts.models.given else {})
     )
     return path

@@ -14,7 +14,7 @@ from tfagents_lite.agent.agent import Agent
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.experience import Generation, Generations
 from tfagents_lite.networks import flatten, unflatten
-from tfagents_lite.running.player import Player
+from tfagents_lite.running.playable import Player
 from tfagents_lite.settings import (
     Activation,
     Converted,

@@ -4,7 +4,7 @@ from typing import Any
 
 from tfagents_lite.agent import saving
 from tfagents_lite.agent.parts import Parts
-from tfagents_lite.checkpoints.lineage import Lineage
+from tfagents_lite.checkpoints.archive import Lineage
 from tfagents_lite.running.hooks import Callback
 from tfagents_lite.values import whole_number
 

@@ -1,18 +1,20 @@
 """The checkpoint file: an uncompressed zip of `manifest.json` and one `.npy` per array."""
 
 import contextlib
+import hashlib
 import json
 import math
 import re
+import uuid
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import pydantic
 
-from tfagents_lite.checkpoints.manifest import Manifest
+from tfagents_lite.envs.identity import Identity
 from tfagents_lite.errors import FormatError, NotFoundError
 from tfagents_lite.files import atomic_write
 from tfagents_lite.state import Rows, State, as_array
@@ -21,6 +23,44 @@ FORMAT = "tfagents_lite.checkpoint"
 VERSION = 1
 _MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d+)\.tfl")
+_INFERRED = "inferred-"
+
+
+class BestScore(pydantic.BaseModel):
+    mean_return: float
+    steps: int
+
+
+class Manifest(pydantic.BaseModel):
+    """A field with a default is one that older checkpoints lack."""
+
+    agent: str
+    versions: dict[str, str]
+    seed: pydantic.NonNegativeInt
+    steps: pydantic.NonNegativeInt
+    env_id: str | None
+    env_name: str | None
+    task: dict[str, Any]
+    settings: dict[str, Any]
+    requested: int
+    preset_steps: int | None
+    draws: int
+    diverged: bool
+    replay: bool
+    best: BestScore | None
+    env_title: str | None = None
+    env_identity: Identity | None = None
+    env_attributes: dict[str, list[Any]] = {}
+    """What `set_attr` has set, as `to_json` gives it."""
+    env_changes: list[str] = []
+    """The names of what else `agent.envs` has done, which could not be stored."""
+    lineage: dict[str, int] = {}
+    unscored_step: int | None = None
+    setting_changes: list[dict[str, Any]] = []
+    trainable: dict[str, bool] = {}
+    without_weight_decay: list[str] = []
+    assigned_rates: list[str] = []
+    """The optimizers whose rate was set by hand beside a schedule."""
 
 
 class DamagedError(FormatError):
@@ -37,7 +77,7 @@ def _write_array(entry: IO[bytes], array: np.ndarray | Rows) -> None:
         entry.write(block.tobytes())
 
 
-def write(path: Path, manifest: Manifest, state: State) -> None:
+def write_checkpoint(path: Path, manifest: Manifest, state: State) -> None:
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, value in state.items():
             array = value if isinstance(value, Rows) else as_array(value)
@@ -136,3 +176,38 @@ def checkpoints_in(folder: Path) -> list[tuple[int, Path]]:
     """Each numbered checkpoint with its step count, newest first."""
     matches = ((_NAME.fullmatch(path.name), path) for path in folder.glob("step-*.tfl"))
     return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+
+
+def lineage_in(manifest: Manifest) -> dict[str, int]:
+    """A checkpoint that has none is taken to be of the run with its agent, first seed and env."""
+    if manifest.lineage:
+        return manifest.lineage
+    first = {"agent": manifest.agent, "seed": manifest.seed, "env": manifest.env_name}
+    for change in reversed(manifest.setting_changes):
+        if change.get("setting") in ("seed", "env"):
+            first[change["setting"]] = change.get("before")
+    digest = hashlib.sha256(json.dumps(first).encode()).hexdigest()
+    return {_INFERRED + digest[:12]: manifest.steps}
+
+
+class Lineage:
+    """Building or loading an agent starts a branch. `ancestors` has the step where each ended."""
+
+    def __init__(self, ancestors: Mapping[str, int] | None = None) -> None:
+        self._ancestors, self._branch = dict(ancestors or {}), uuid.uuid4().hex[:12]
+
+    def at(self, step: int) -> dict[str, int]:
+        """What a checkpoint at `step` holds. A branch counts once it has trained."""
+        trained = step > max(self._ancestors.values(), default=-1)
+        return self._ancestors | ({self._branch: step} if trained else {})
+
+    def includes(self, manifest: Manifest, step: int) -> bool:
+        """Whether a checkpoint holds an earlier state of the agent, which is now at `step`."""
+        mine = self.at(step)
+        return all(end <= mine.get(branch, -1) for branch, end in lineage_in(manifest).items())
+
+    @property
+    def run_id(self) -> str:
+        """The same for all that descend from one built agent. Empty if that has no record."""
+        first = next(iter(self._ancestors), self._branch)
+        return "" if first.startswith(_INFERRED) else first

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tfagents_lite.cli.assignments import TABLES, toml_text, unspelled
-from tfagents_lite.cli.envs import names_code
+from tfagents_lite.cli.names import names_code
 from tfagents_lite.envs.secrets import (
     SECRET,
     Unsaved,

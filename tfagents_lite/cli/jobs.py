@@ -1,20 +1,36 @@
-"""Running commands of this package side by side."""
+"""Running commands of this package side by side, on this machine or on Ray.
+
+Each job's process starts in this module, so it must not import TensorFlow. It gets its arguments
+on a pipe, where other users cannot list them, and stops when its parent's end of that closes.
+"""
 
 import concurrent.futures
+import contextlib
+import json
+import math
+import os
+import runpy
+import socket
 import subprocess
+import sys
+import threading
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import IO, TYPE_CHECKING, Any, Protocol
 
 import psutil
-import tensorflow as tf
 
-from tfagents_lite.cli import job
-from tfagents_lite.cli.plan import Plan
-from tfagents_lite.cli.ray_jobs import MOST_RUNS_PER_GPU
+from tfagents_lite.distributed import cluster
+from tfagents_lite.errors import WorkerError
+from tfagents_lite.files import storage_errors
 from tfagents_lite.values import printable
 
+if TYPE_CHECKING:
+    from tfagents_lite.cli.plan import Plan
+
 _LOG_TAIL_BYTES = 4096
+MOST_RUNS_PER_GPU = 4
 
 
 class Jobs(Protocol):
@@ -34,7 +50,7 @@ class Jobs(Protocol):
         """End the jobs that are left."""
 
 
-def wants_gpu(plan: Plan) -> bool | None:
+def wants_gpu(plan: "Plan") -> bool | None:
     """None if the plan names no device."""
     device = str(plan.settings.get("device")).lower()
     return True if "gpu" in device else False if "cpu" in device else None
@@ -47,8 +63,10 @@ def failure(log: Path) -> str:
     return f"{printable(last[:300])} See {log}.".lstrip()
 
 
-def local_slots(plan: Plan) -> int:
+def local_slots(plan: "Plan") -> int:
     """A job for each core that this process may use, but no more than can share a GPU."""
+    import tensorflow as tf
+
     usable = getattr(psutil.Process(), "cpu_affinity", None)  # macOS has none.
     cores = len(usable()) if usable else psutil.cpu_count() or 1
     shares_gpu = tf.config.list_physical_devices("GPU") and wants_gpu(plan) is not False
@@ -64,8 +82,8 @@ class LocalJobs:
         ] = {}
 
     def start(self, arguments: Sequence[str], log: Path, gpu: bool | None) -> None:
-        process = job.start(arguments, log)
-        self._running[self._threads.submit(job.wait, process)] = process, log
+        process = _start_job(arguments, log)
+        self._running[self._threads.submit(_wait_for_job, process)] = process, log
 
     def wait(self, timeout: float | None = None) -> dict[Path, bool]:
         ended, _ = concurrent.futures.wait(self._running, timeout, "FIRST_COMPLETED")
@@ -90,3 +108,119 @@ def run_all(
         ended = jobs.wait()
         running -= len(ended)
         yield from ended.items()
+
+
+def _note(log: Path, line: str) -> None:
+    with storage_errors(log), log.open("ab") as file:
+        file.write(f"{line}\n".encode(errors="backslashreplace"))
+
+
+def _run_on_node(arguments: list[str], cwd: str, log: str, first_line: str) -> bool:
+    """One job, under the node's own Python. `first_line` shows that the folder is shared."""
+    cluster.restore_home()
+    if not (Path(log).is_file() and first_line.encode() in Path(log).read_bytes()):
+        raise WorkerError(
+            f"The node {socket.gethostname()} does not share the folder {Path(log).parent}. Give "
+            "--out a folder that all of the cluster's machines mount at the same path."
+        )
+    # Without that folder, the job starts where Ray has put any files of its runtime_env.
+    return _wait_for_job(_start_job(arguments, Path(log), cwd if Path(cwd).is_dir() else None))
+
+
+def gpu_share(resources: Mapping[str, float], runs: int) -> float:
+    """How much of a GPU each run takes: they spread evenly, and at most four share one."""
+    at_once = max(min(runs, resources.get("CPU", 0)), 1)
+    return 1 / min(math.ceil(at_once / max(resources.get("GPU", 0), 1)), MOST_RUNS_PER_GPU)
+
+
+class RayJobs:
+    def __init__(self, slots: int | None) -> None:
+        self._ray, self._slots = cluster.connect(), slots
+        self._task = self._ray.remote(num_cpus=1, max_retries=0)(_run_on_node)
+        self._running: dict[Any, Path] = {}
+        self._waits_for_gpu = False
+
+    @property
+    def slots(self) -> int:
+        """By default one for each core. A cluster gets as many again, which can make it grow."""
+        if self._slots is not None:
+            return self._slots
+        cores = max(1, int(self._ray.cluster_resources().get("CPU", 0)))
+        return cores if cluster.is_private() else 2 * cores
+
+    def _gpus(self, gpu: bool | None) -> float:
+        resources = self._ray.cluster_resources()
+        if gpu is False or not (resources.get("GPU") or (gpu and not cluster.is_private())):
+            return 0
+        if not (resources.get("GPU") or self._waits_for_gpu):
+            self._waits_for_gpu = True
+            print("The cluster has no GPU, so the runs wait for a node with one.", flush=True)
+        return gpu_share(resources, self.slots)
+
+    def start(self, arguments: Sequence[str], log: Path, gpu: bool | None) -> None:
+        first_line = f"Job {uuid.uuid4().hex}"
+        _note(log, first_line)
+        task = self._task.options(num_gpus=self._gpus(gpu))
+        self._running[task.remote(list(arguments), str(Path.cwd()), str(log), first_line)] = log
+
+    def wait(self, timeout: float | None = None) -> dict[Path, bool]:
+        ended = {}
+        for handle in self._ray.wait(list(self._running), timeout=timeout)[0]:
+            log = self._running.pop(handle)
+            try:
+                ended[log] = self._ray.get(handle)
+            except self._ray.exceptions.RayError as error:
+                if isinstance(cause := getattr(error, "cause", None), WorkerError):
+                    raise cause from None
+                ended[log] = False
+                _note(log, f"Ray could not finish the job: {error}")
+        return ended
+
+    def close(self) -> None:
+        for handle in self._running:
+            self._ray.cancel(handle)
+        cluster.disconnect()
+
+
+def _start_job(
+    arguments: Sequence[str], log: Path, cwd: str | None = None
+) -> subprocess.Popen[bytes]:
+    """Run `python -m` with these arguments, for as long as the process's `stdin` stays open."""
+    command = [sys.executable, "-m", "tfagents_lite.cli.jobs", str(log)]
+    with log.open("ab") as file:
+        process = subprocess.Popen(
+            command, bufsize=0, stdin=subprocess.PIPE, stdout=file, stderr=file, cwd=cwd
+        )
+    assert process.stdin is not None
+    with contextlib.suppress(BrokenPipeError):  # Its log says why it has ended already.
+        process.stdin.write(json.dumps(list(arguments)).encode() + b"\n")
+    return process
+
+
+def _wait_for_job(process: subprocess.Popen[bytes]) -> bool:
+    """Whether the job succeeded. If the wait is interrupted, the job ends."""
+    assert process.stdin is not None
+    with process.stdin:
+        return process.wait() == 0
+
+
+def _end_when_closed(pipe: IO[bytes]) -> None:
+    pipe.read()
+    this = psutil.Process()
+    for process in [*this.children(recursive=True), this]:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def _run_job() -> None:
+    # Moved off the standard input, which an env or its simulator may read.
+    pipe = os.fdopen(os.dup(0), "rb", buffering=0)
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    sys.argv = json.loads(pipe.readline())
+    threading.Thread(target=_end_when_closed, args=(pipe,), daemon=True).start()
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    _run_job()

@@ -291,7 +291,7 @@ def check_env(
     """Try an env with random actions, and name any field at fault."""
     given = _env_settings(sets, "observation_keys")
     prepare_process()
-    from tfagents_lite.cli.envs import resolve_env, resolve_wrappers
+    from tfagents_lite.cli.names import resolve_env, resolve_wrappers
     from tfagents_lite.values import whole_number
 
     settings = tfagents_lite.Agent.Settings.read("check-env", given)
@@ -374,10 +374,22 @@ def tune(
     slots = None if jobs is None else whole_number("jobs", jobs)
     import_extra("optuna", "Tuning", "tune")
     prepare_process()
-    from tfagents_lite.cli.tuning import search
+    from tfagents_lite.cli.tuning import Options, tune
 
-    options = search.Options(total, space or [], default_space, seeds, slots, ray)
-    raise typer.Exit(search.tune(plan, options, out))
+    options = Options(total, space or [], default_space, seeds, slots, ray)
+    raise typer.Exit(tune(plan, options, out))
+
+
+@app.command(hidden=True)
+def trials(
+    out: Path, worker: str, ticket: str, env: str, wrappers: Wrappers = None, sets: Sets = None
+) -> None:
+    """Run a few trials of a search. `tune` starts this."""
+    given = _given(sets, env=env, wrappers=wrappers or None)
+    prepare_process()
+    from tfagents_lite.cli import study
+
+    study.run_trials(out, worker, ticket, given)
 
 
 def _shown(message: str) -> str:

@@ -14,13 +14,12 @@ import tomli_w
 from tfagents_lite import presets
 from tfagents_lite.cli.assignments import TABLES, spelled
 from tfagents_lite.cli.config import FORMAT_VERSION, Config
-from tfagents_lite.cli.envs import names_code
 from tfagents_lite.cli.hiding import filled_table, filled_wrappers, storable
-from tfagents_lite.cli.stretching import stretched
+from tfagents_lite.cli.names import names_code
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.files import atomic_write
 from tfagents_lite.releases import former_defaults
-from tfagents_lite.values import parse_number, whole_number
+from tfagents_lite.values import parse_number, parse_whole, whole_number
 
 _DEFAULT_STEPS = 100_000
 _COUNTS = {"steps": 1, "seed": 0, "eval_every": 1, "eval_episodes": 1, "checkpoint_every": 1}
@@ -28,6 +27,8 @@ _BEST_BY = ("return", "success", "length", "return_std")
 _OPTIONAL = ("seed", "eval_every", "checkpoint_every", "stop_at", "data")
 # Without an env nothing is evaluated, so these could not take effect.
 _NEED_ENV = ("eval_every", "eval_episodes", "stop_at", "video", "sample", "best_by", "info_keys")
+# Read here, since `tfagents_lite.schedules` would import TensorFlow before the process is set up.
+_SCHEDULE = re.compile(r"(?i)\s*+((?:linear|exponential)\s*+\([^,]*+,([^,]*+)),([^,)]*+)\)\s*+")
 
 
 def agent_name(text: Any) -> str:
@@ -237,3 +238,22 @@ class Plan:
 
 _NOT_RUN_KEYS = ("settings", "format_version", "preset", "given", "sources", "unstretched")
 RUN_KEYS = [field.name for field in dataclasses.fields(Plan) if field.name not in _NOT_RUN_KEYS]
+
+
+def stretched(settings: Mapping[str, Any], old_steps: int, new_steps: int) -> dict[str, str]:
+    """The schedules that ended with a run of `old_steps`, laid out for a longer one.
+
+    A learning rate that would reach 0 within the added steps is stretched too.
+    """
+    longer = {}
+    for name, value in settings.items():
+        if not (isinstance(value, str) and (match := _SCHEDULE.fullmatch(value))):
+            continue
+        try:
+            end, steps = parse_number(match[2]), parse_whole(match[3])
+        except ValueError:
+            continue  # The setting's own check says what is wrong.
+        stops_learning = name.endswith("learning_rate") and end == 0
+        if old_steps <= steps < new_steps and (steps == old_steps or stops_learning):
+            longer[name] = f"{match[1]}, {new_steps})"
+    return longer

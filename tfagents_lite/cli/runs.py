@@ -7,32 +7,37 @@ import itertools
 import json
 import re
 import shlex
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import tfagents_lite as tfl
 from tfagents_lite.agent.saving import versions
 from tfagents_lite.checkpoints.settings import readable
-from tfagents_lite.cli import data
 from tfagents_lite.cli.assignments import TABLES, Patch
-from tfagents_lite.cli.changes_file import read_changes
 from tfagents_lite.cli.config import Config
-from tfagents_lite.cli.envs import names_code, resolve_env, resolve_wrappers
 from tfagents_lite.cli.hiding import require_given, unrecorded_flags
+from tfagents_lite.cli.names import (
+    absolute_name,
+    names_code,
+    note_data_use,
+    read_data,
+    resolve_env,
+    resolve_wrappers,
+)
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.process import explain_missing_gpu, set_threads, threads_for
-from tfagents_lite.cli.progress_file import NAME as PROGRESS
-from tfagents_lite.cli.progress_file import ProgressFile, read_history
-from tfagents_lite.cli.signals import Signals
+from tfagents_lite.cli.run_files import PROGRESS as PROGRESS
+from tfagents_lite.cli.run_files import ProgressFile, read_changes, read_history
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.wrappers import EnvRecipe
 from tfagents_lite.errors import Error, NotFoundError, SettingsError, StorageError
 from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
 from tfagents_lite.ops import derive_seed
-from tfagents_lite.reporting.plotting import plot
 from tfagents_lite.running.fitting import default_epoch
 from tfagents_lite.running.hooks import Callback
+from tfagents_lite.running.reports import plot
 from tfagents_lite.values import score_text
 
 SETTINGS = "settings.toml"
@@ -61,7 +66,7 @@ def as_built(plan: Plan, agent: Any) -> Plan:
     settings = readable(agent.get_config()) | {
         name: getattr(agent.settings, name) for name in TABLES
     }
-    name = plan.data and data.lasting_name(plan.data)
+    name = plan.data and absolute_name(plan.data)
     return dataclasses.replace(plan, seed=agent.seed, settings=settings, data=name)
 
 
@@ -96,7 +101,7 @@ def dataset_of(plan: Plan, known: Any = None) -> Any:
     """The plan's data, if it has any. It is read unless already `known`."""
     if known is not None or not plan.data:
         return known
-    return data.read(plan.data, check_settings(plan).observation_keys)
+    return read_data(plan.data, check_settings(plan).observation_keys)
 
 
 def prepare(plan: Plan, dataset: Any = None) -> Any:
@@ -232,7 +237,7 @@ def carry_out(
     def begin() -> None:
         accepted()
         if plan.data and steps:
-            data.note_use(run, plan.data, agent.acting_on(dataset)[0].fingerprint)
+            note_data_use(run, plan.data, agent.acting_on(dataset)[0].fingerprint)
 
     callbacks = [
         signals,
@@ -300,3 +305,42 @@ def _export_best(plan: Plan, agent: Any, run: Path) -> dict[str, Any]:
             f"{quoted(run)} {quoted(run / 'savedmodel')} --last"
         )
     return {"mean_return": score.mean_return, "steps": steps}
+
+
+class Signals(Callback):
+    """Turns the first signal into an orderly stop. A second Ctrl-C ends the process at once."""
+
+    def __init__(self, agent: Any) -> None:
+        super().__init__()
+        self.received = 0
+        self._agent, self._saved = agent, False
+
+    def _handle(self, number: int, frame: Any) -> None:
+        first, self.received = not self.received, number
+        self._agent.stop_training = True
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if first and self._saved:
+            raise KeyboardInterrupt
+
+    @contextlib.contextmanager
+    def caught(self) -> Iterator[None]:
+        before = {x: signal.signal(x, self._handle) for x in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        except BaseException:
+            # Code that is interrupted may turn the KeyboardInterrupt into an error of its own.
+            if not (self.received and self._saved):
+                raise
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def saved(self) -> None:
+        """The last checkpoint is written, so from now on a signal abandons the work in hand."""
+        self._saved = True
+        if self.received:
+            raise KeyboardInterrupt
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self.received:  # It came before `fit` cleared the flag.
+            self._agent.stop_training = True

@@ -1,27 +1,40 @@
-"""A grid of settings and several seeds, as Ray tasks."""
+"""Training several plans on several seeds, and comparing their scores."""
 
 import collections
 import contextlib
 import dataclasses
+import hashlib
 import itertools
+import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from tfagents_lite.cli import data, runs
-from tfagents_lite.cli.assignments import Patch, excerpt, parse_assignments, plain_name
-from tfagents_lite.cli.claims import claim
-from tfagents_lite.cli.comparing import Comparison
-from tfagents_lite.cli.hiding import showable, storable
-from tfagents_lite.cli.plan import Plan
-from tfagents_lite.cli.ray_jobs import RayJobs
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tfagents_lite.cli import runs
+from tfagents_lite.cli.assignments import TABLES, Patch, excerpt, parse_assignments, plain_name
+from tfagents_lite.cli.config import FORMAT_VERSION
+from tfagents_lite.cli.hiding import showable, storable, unrecorded_flags
+from tfagents_lite.cli.jobs import Jobs, RayJobs, failure, run_all, wants_gpu
+from tfagents_lite.cli.names import data_has_changed, note_data_use
+from tfagents_lite.cli.plan import RUN_KEYS, Plan, as_released
+from tfagents_lite.cli.run_files import read_history, write_table
 from tfagents_lite.datasets.transitions import Transitions
 from tfagents_lite.envs.wrappers import checked_wrappers
-from tfagents_lite.errors import DataError, SettingsError
-from tfagents_lite.files import lock_folder
+from tfagents_lite.errors import DataError, FormatError, SettingsError, StorageError
+from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
+from tfagents_lite.running.reports import plot
+from tfagents_lite.values import printable, score_text
 
 _MOST_RUNS = 10_000
 _GRID_VALUE = re.compile(r'(?:"[^"]*"|[^,\[({]|[\[({][^\])}]*[\])}]?)+')
+PLAN = "plan.toml"
+LEAST_FOR_INTERVAL = 3
 
 
 def parse_seeds(text: str) -> list[int]:
@@ -79,6 +92,194 @@ def _labels(name: str, texts: Sequence[str], env: str) -> dict[str, str]:
     return labels
 
 
+def _as_json(record: Mapping[str, Any]) -> str:
+    return json.dumps(record, indent=1, sort_keys=True, default=str)
+
+
+def _shared(plan: Plan) -> dict[str, Any]:
+    run = {name: getattr(plan, name) for name in (*RUN_KEYS, "format_version")}
+    return run | {"settings": storable(plan.settings)}
+
+
+def _as_begun(plan: Plan, stored: Mapping[str, Any]) -> Plan:
+    """`plan` with the defaults and the preset of the earlier release that made the folder."""
+    plan = dataclasses.replace(
+        plan, format_version=stored["format_version"], settings=plan.settings | plan.unstretched
+    )
+    if not plan.preset:
+        return plan
+    own = {*plan.given, *TABLES, "wrappers"}
+    settings = {name: x for name, x in stored["settings"].items() if name not in own}
+    settings |= {name: x for name, x in plan.settings.items() if name in own}
+    run = {name: stored[name] for name in ("steps", "eval_episodes") if name not in own}
+    return dataclasses.replace(plan, settings=settings, **run)
+
+
+def _read_command(path: Path) -> dict[str, Any]:
+    """A key that an earlier release did not record counts as having its default."""
+    try:
+        stored = _shared(Plan("", format_version=1)) | json.loads(path.read_text("utf-8"))
+        later, settings = stored["format_version"] > FORMAT_VERSION, {**stored["settings"]}
+    except (ValueError, TypeError) as error:
+        raise FormatError(f"{path} is damaged: {error}. Choose another --out.") from None
+    if later:
+        raise FormatError(f"{path} is from a later release. Upgrade tfagents_lite.")
+    return {**stored, "settings": storable(settings)}
+
+
+def record_command(path: Path, plan: Plan, kind: str, **more: Any) -> Plan:
+    """Record what all runs beside `path` share, or check it. Returns the plan to go on with."""
+    out = path.parent
+    if not path.exists():
+        if any(not entry.name.startswith((".lock", PARTIAL)) for entry in out.iterdir()):
+            raise StorageError(f"{out} is not empty, and holds no {kind}. Choose another --out.")
+        with atomic_write(path) as file:
+            file.write(_as_json(_shared(plan) | more).encode())
+    stored = _read_command(path)
+    if stored["format_version"] < FORMAT_VERSION:
+        plan = _as_begun(plan, stored)
+    wanted = _shared(plan) | more
+    for record in (stored, wanted):
+        record["settings"] = as_released(plan.format_version, plan.agent, record["settings"])
+    if differing := [x for x in wanted if _as_json({x: wanted[x]}) != _as_json({x: stored.get(x)})]:
+        raise StorageError(
+            f"{out} holds a {kind} with other settings: {path.name} differs in "
+            f"{', '.join(differing)}. Choose another --out."
+        )
+    return plan
+
+
+def _folder(out: Path, label: str, in_full: str) -> Path:
+    if not label:
+        return out / "base"
+    digest = hashlib.blake2b(in_full.encode(errors="replace"), digest_size=3).hexdigest()
+
+    def named(text: str) -> Path:
+        safe = re.sub(r"[^\w.=+-]+", "_", text).strip("._")[:80]
+        return out / f"{safe}-{digest}"
+
+    # Earlier releases put the text in the name. Its number is left out, since that can change.
+    return (
+        named(in_full) if named(in_full).is_dir() else named(re.sub(r"<text-\d+>", "text", label))
+    )
+
+
+def _arguments(plan: Plan, folder: Path, seed: int) -> list[str]:
+    run, more = folder / f"seed-{seed}", unrecorded_flags(plan.settings, shown=False)
+    if (run / runs.SETTINGS).exists():
+        return ["tfagents_lite", "resume", str(run), f"--env={plan.env}", *more]
+    options = [f"--config={folder / PLAN}", f"--seed={seed}", f"--out={run}", *more]
+    return ["tfagents_lite", "train", *options, "--", plan.agent, plan.env]
+
+
+class Summary(NamedTuple):
+    """`low` and `high` bound a 95% interval of the interquartile mean, if the scores give one."""
+
+    median: float
+    interquartile_mean: float
+    low: float | None = None
+    high: float | None = None
+
+
+def _student_t_95(degrees: int) -> float:
+    """The two-sided 95% point, by integrating over the angle a in t = sqrt(degrees) tan(a)."""
+    edges = np.linspace(0, np.pi / 2, 10_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (degrees - 1))
+    return float(np.sqrt(degrees) * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:])))
+
+
+def summarize(scores: Sequence[float]) -> Summary:
+    """The interval is Tukey and McLaughlin's for a trimmed mean.
+
+    A bootstrap's is far too narrow with a handful of seeds. Scores that are too few, or tied,
+    say nothing of the spread, so they get none.
+    """
+    values = np.sort(np.asarray(scores, np.float64))
+    kept = values[len(values) // 4 : len(values) - len(values) // 4]
+    median, mean = float(np.median(values)), float(kept.mean())
+    if len(values) < LEAST_FOR_INTERVAL or kept[0] == kept[-1]:
+        return Summary(median, mean)
+    squares = len(values) * np.clip(values, kept[0], kept[-1]).var()
+    margin = _student_t_95(len(kept) - 1) * float(np.sqrt(squares / len(kept) / (len(kept) - 1)))
+    return Summary(median, mean, mean - margin, mean + margin)
+
+
+class Comparison:
+    """A folder under `out` for each label's plan, with a run in it for each seed."""
+
+    def __init__(
+        self,
+        plans: Mapping[str, Plan],
+        seeds: Sequence[int],
+        out: Path,
+        in_full: Mapping[str, str] | None = None,
+    ) -> None:
+        """`in_full` spells out each label from which some text has been left out."""
+        self._seeds = seeds
+        self._folders = {x: _folder(out, x, (in_full or {}).get(x, x)) for x in plans}
+        for label, folder in self._folders.items():
+            plans[label].write(folder / PLAN, {})
+        self._failed: set[Path] = set()
+        self.todo = {
+            folder / f"seed-{seed}.log": (
+                _arguments(plans[label], folder, seed),
+                wants_gpu(plans[label]),
+            )
+            for (label, folder), seed in itertools.product(self._folders.items(), seeds)
+            if not (folder / f"seed-{seed}" / runs.RESULT).exists()
+        }
+
+    def train(self, jobs: Jobs) -> bool:
+        """Do the runs that are not complete. Returns whether all of them succeeded."""
+        for count, (log, _) in enumerate(run_all(jobs, self.todo), 1):
+            # A run counts once it has its result, whatever became of its process after that.
+            succeeded = (log.with_suffix("") / runs.RESULT).exists()
+            if not succeeded:
+                self._failed.add(log.with_suffix(""))
+            status = "done" if succeeded else f"failed: {failure(log)}"
+            print(f"[{count}/{len(self.todo)}] {log.parent.name}/{log.stem} {status}", flush=True)
+        return not self._failed
+
+    def report(self, out: Path, title: str) -> dict[str, Summary]:
+        """Print a table, and write `results.csv` and `curves.png`. Returns each label's scores."""
+        done = {
+            label or title: complete
+            for label, folder in self._folders.items()
+            if (complete := self._complete(folder))
+        }
+        found = {label: summarize(list(map(_score, x))) for label, x in done.items()}
+        header = ["settings", "seeds", "median", "interquartile mean", "95% low", "95% high"]
+        order = sorted(found, key=lambda label: -found[label].interquartile_mean)
+        table = Table(
+            title=Text(printable(title)),
+            caption="Scores of each run's best policy, on fresh episodes.",
+        )
+        table.add_column(header[0])
+        for name in header[1:]:
+            table.add_column(name, justify="right")
+        for label in order:
+            shown = Text(printable(label).replace(" ", " " if label == title else "\n"))
+            figures = ("-" if x is None else score_text(x) for x in found[label])
+            table.add_row(shown, str(len(done[label])), *figures)
+        Console(width=10_000).print(table)  # A narrow one would break a value in two.
+        if any(summary.low is None for summary in found.values()):
+            print(f"An interval takes {LEAST_FOR_INTERVAL} or more seeds, with scores not tied.")
+        write_table(out / "results.csv", [header, *([x, len(done[x]), *found[x]] for x in order)])
+        if done:
+            plot(
+                {label: list(map(read_history, x)) for label, x in done.items()}, out / "curves.png"
+            )
+        return found
+
+    def _complete(self, folder: Path) -> list[Path]:
+        found = (folder / f"seed-{seed}" for seed in self._seeds)
+        return [run for run in found if run not in self._failed and (run / runs.RESULT).exists()]
+
+
+def _score(run: Path) -> float:
+    return float(json.loads((run / runs.RESULT).read_text("utf-8"))["mean_return"])
+
+
 def sweep(plan: Plan, seeds_text: str, grid_arguments: Sequence[str], out: Path | None) -> int:
     seeds, grid = parse_seeds(seeds_text), parse_grid(grid_arguments)
     products = itertools.islice(itertools.product(*grid.values()), _MOST_RUNS + 1)
@@ -93,14 +294,14 @@ def sweep(plan: Plan, seeds_text: str, grid_arguments: Sequence[str], out: Path 
     shown = out or runs.new_folder(plan, "sweep-")
     out, quoted = shown.resolve(), runs.quoted(shown)
     with lock_folder(out):
-        plan = claim(out / "sweep.json", plan, "sweep")
+        plan = record_command(out / "sweep.json", plan, "sweep")
         if plan.data and logged is not None:
-            if data.has_changed(out, plan.data, logged.fingerprint):
+            if data_has_changed(out, plan.data, logged.fingerprint):
                 raise DataError(
                     f"{plan.data} has changed since this sweep began, so its runs could not be "
                     "compared. Restore it, or choose another --out."
                 )
-            data.note_use(out, plan.data, logged.fingerprint)
+            note_data_use(out, plan.data, logged.fingerprint)
         plans, in_full = {}, {}
         for cell in cells:
             label = " ".join(f"{name}={labels[name][text]}" for name, text in cell.items())

@@ -9,22 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import tfagents_lite as tfl
-from tfagents_lite.cli import data
 from tfagents_lite.cli.assignments import TABLES
-from tfagents_lite.cli.changes_file import read_changes
 from tfagents_lite.cli.config import Config
-from tfagents_lite.cli.envs import resolve_env, resolve_wrappers
 from tfagents_lite.cli.hiding import filled_table, showable
+from tfagents_lite.cli.names import require_new_data, resolve_env, resolve_wrappers, write_data
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.process import has_display
-from tfagents_lite.cli.progress_file import read_history
+from tfagents_lite.cli.run_files import read_changes, read_history
 from tfagents_lite.cli.runs import APPLIED, SETTINGS, read_plan
 from tfagents_lite.envs.maker import is_same_task
 from tfagents_lite.envs.secrets import gaps, only_fills_gaps
 from tfagents_lite.errors import SettingsError
-from tfagents_lite.reporting.history import History
-from tfagents_lite.reporting.plotting import plot
 from tfagents_lite.running import recording
+from tfagents_lite.running.reports import History, plot
 from tfagents_lite.serving.card import env_kwargs_in, recipe_in
 from tfagents_lite.values import score_text, whole_number
 
@@ -118,7 +115,7 @@ def play(
 
 
 def record(source: str, place: Mapping[str, Any], out: str, **options: Any) -> None:
-    data.require_free(out)
+    require_new_data(out)
     if source.strip().lower() != "random":
         with _open(source) as policy:
             dataset = policy.record(**_with_run_text(source, policy, place), **options)
@@ -126,7 +123,7 @@ def record(source: str, place: Mapping[str, Any], out: str, **options: Any) -> N
         raise SettingsError("Random actions take no reset_options, --wrapper or --sample.")
     else:
         dataset = tfl.record(None, place["env"], env_kwargs=place["env_kwargs"], **options)
-    data.write(dataset, out)
+    write_data(dataset, out)
     mean, episodes = score_text(dataset.returns().mean()), len(dataset.episodes)
     print(f"Wrote {out}: {len(dataset):,} steps in {episodes:,} episodes, mean return {mean}.")
 

@@ -17,9 +17,9 @@ from tfagents_lite.estimation.fitted_q import FittedQ
 from tfagents_lite.estimation.solving import first_value
 from tfagents_lite.estimation.support import unsupported_share
 from tfagents_lite.heads import action_features
-from tfagents_lite.reporting.history import History
 from tfagents_lite.running.evaluation import Acting
 from tfagents_lite.running.playable import Playable
+from tfagents_lite.running.reports import History
 from tfagents_lite.schedules import Linear
 from tfagents_lite.values import whole_number
 

@@ -14,7 +14,7 @@ from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.wrappers import success_rate
 from tfagents_lite.errors import SpaceError
 from tfagents_lite.ops import derive_seed
-from tfagents_lite.reporting.progress import EpisodeProgress, to_stderr
+from tfagents_lite.running.reports import EpisodeProgress, to_stderr
 from tfagents_lite.spaces.task import Arrays, Memory, MemoryStates, Task
 from tfagents_lite.values import score_text, whole_number
 

@@ -10,10 +10,14 @@ from typing import Any, Protocol
 from tfagents_lite.compute import metrics
 from tfagents_lite.envs.batch import StoppedError, Totals
 from tfagents_lite.errors import DivergedError, SettingsError
-from tfagents_lite.reporting.history import History
-from tfagents_lite.reporting.progress import Display
-from tfagents_lite.running import keras_callbacks
-from tfagents_lite.running.hooks import EPISODE_TAGS, Callback, Hooks
+from tfagents_lite.running.hooks import (
+    EPISODE_TAGS,
+    Callback,
+    Hooks,
+    refuse_unlogged_monitors,
+    stops_on_nan,
+)
+from tfagents_lite.running.reports import Display, History
 from tfagents_lite.startup import require_own_threads
 from tfagents_lite.values import whole_number
 
@@ -133,7 +137,7 @@ class Fit:
             self._course.finish()
         except DivergedError as error:
             # It is not saved, since that would push out a checkpoint that can still be trained.
-            if not keras_callbacks.stops_on_nan(hooks.all):
+            if not stops_on_nan(hooks.all):
                 raise
             warnings.warn(str(error), stacklevel=4)
         except BaseException as error:
@@ -150,7 +154,7 @@ class Fit:
         if not learner.runner.eager and any(tag.endswith("gradient_norm") for tag in logs):
             episodes = EPISODE_TAGS if self._course.unit == "steps" else ()
             tags = {*logs, *episodes, *learner.metrics.tags, *hooks.tags}
-            keras_callbacks.refuse_unlogged_monitors(hooks.all, tags)
+            refuse_unlogged_monitors(hooks.all, tags)
 
     def _epoch(self, epoch: int) -> dict[str, float]:
         agent, hooks = self._agent, self._hooks

@@ -1,7 +1,7 @@
-"""What agents and exports have in common: acting, and being scored and watched in an env."""
+"""Acting through an episode with a policy that may have memory."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,56 @@ import numpy as np
 from tfagents_lite.datasets.dataset import Dataset
 from tfagents_lite.datasets.transitions import Transitions
 from tfagents_lite.envs.maker import EnvMaker
-from tfagents_lite.running.collecting import collect
+from tfagents_lite.errors import UsageError
 from tfagents_lite.running.evaluation import Acting, Evaluator, require_same_task
-from tfagents_lite.running.player import Player, refuse_with_memory
-from tfagents_lite.running.recording import Recorder, renderable
-from tfagents_lite.spaces.task import Arrays, Memory, Task
+from tfagents_lite.running.recording import Recorder, record_dataset, renderable
+from tfagents_lite.spaces.task import Arrays, Memory, Task, read_state
+
+# From an observation, its mask, `deterministic` and the state's field, to an action and any state.
+PlayerStep = Callable[[Any, Any, bool, Arrays], tuple[Any, np.ndarray | None]]
+
+
+def refuse_with_memory(memory: Memory | None, way: str = "player()") -> None:
+    if memory is not None:
+        raise UsageError(
+            f"This policy has memory, so an action depends on the steps before it. Use {way}, "
+            "whose act holds the state, and call its reset() at each episode's start."
+        )
+
+
+class Player:
+    """Acts in one env, and holds the state of a policy with memory. `player()` makes one."""
+
+    state: np.ndarray | None
+    """None without memory. To go on with an episode elsewhere, give it to another player."""
+
+    def __init__(self, memory: Memory | None, step: PlayerStep) -> None:
+        self._memory, self._step = memory, step
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget everything, as a new episode needs."""
+        self.state = self._memory.zeros(1)[0] if self._memory else None
+
+    def act(
+        self,
+        observation: Any,
+        action_mask: Any = None,
+        deterministic: bool = True,
+        *,
+        reward: float | None = None,
+    ) -> Any:
+        """One action for the episode's next raw observation.
+
+        If `memory_inputs` has `"reward"`, give the last step's at every step but the first.
+        """
+        if reward is None and self._memory and self._memory.takes_reward and not np.any(self.state):
+            reward = 0.0
+        state, paid = (None if x is None else [x] for x in (self.state, reward))
+        field = read_state(self._memory, state, paid, 1)
+        action, following = self._step(observation, action_mask, deterministic, field)
+        self.state = None if following is None else following[0]
+        return action
 
 
 class Playable:
@@ -89,7 +134,7 @@ class Playable:
         maker, task = self._env_for(env, env_kwargs or {}, **shaping)
         options = {"max_steps": max_steps, "deterministic": deterministic, "epsilon": epsilon}
         theirs = require_same_task(task, maker)
-        return collect(maker, theirs, self._acting(task), episodes, seed, options)
+        return record_dataset(maker, theirs, self._acting(task), episodes, seed, options)
 
     def recorder(
         self,

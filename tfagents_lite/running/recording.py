@@ -1,26 +1,161 @@
-"""Episodes as pictures."""
+"""Recording episodes, as a dataset or as pictures."""
 
 import contextlib
 import io
-from collections.abc import Callable, Iterable, Iterator
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from tfagents_lite.envs.batch import Envs
+from tfagents_lite.datasets import columns, nesting
+from tfagents_lite.datasets.dataset import Dataset
+from tfagents_lite.envs.batch import Envs, Observed, play_episodes
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.pools import SerialPool
 from tfagents_lite.errors import EnvError, SettingsError
 from tfagents_lite.files import atomic_write
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.running.evaluation import ENDLESS_AFTER, Acting, draws_for, require_same_task
-from tfagents_lite.spaces.task import MemoryStates, Task
+from tfagents_lite.running.reports import EpisodeProgress, to_stderr
+from tfagents_lite.spaces.actions import Actions
+from tfagents_lite.spaces.fields import MASK
+from tfagents_lite.spaces.task import Arrays, MemoryStates, Task
+from tfagents_lite.values import whole_number
 
+_SIDE_BY_SIDE = 20
 # Browsers slow down a GIF whose frames are shorter than 20 ms.
 _MOST_GIF_FPS = 50
 _WIDEST_GIF = 480
+
+
+def random_actions(task: Task, fields: Arrays, random: np.random.Generator) -> np.ndarray:
+    """A legal action for each row, as a policy would send it."""
+    count, actions, parts = len(next(iter(fields.values()))), task.actions, []
+    if choices := actions.choices:
+        luck = (1 + random.random((count, choices.mask_size))) * fields.get(MASK, 1)
+        each = np.split(luck, np.cumsum(choices.counts)[:-1], axis=1)
+        parts.append(np.stack([x.argmax(axis=1) for x in each], axis=1) + choices.starts)
+    if levels := actions.levels:
+        size = (count, levels.size)
+        spread = np.where(levels.bounded, random.uniform(-1, 1, size), random.normal(size=size))
+        parts.append(np.clip(levels.center + levels.radius * spread, levels.low, levels.high))
+    rows = np.concatenate(parts, axis=1).reshape(count, *actions.shape)
+    return (np.rint(rows) if actions.integer_box else rows).astype(actions.export_dtype)
+
+
+def _row(actions: Actions, action: Any) -> np.ndarray:
+    actions.encode(action)  # Refuses one that is outside the space.
+    values = actions.nesting.row(action) if actions.nesting else action
+    return np.asarray(values, actions.export_dtype).reshape(actions.shape)
+
+
+def acting_by(rule: Callable[..., Any], task: Task) -> Acting:
+    """A function of one raw observation, and of `action_mask` if that comes beside it."""
+
+    def act(fields: Arrays, draw: int | None) -> Arrays:
+        seen = columns.mapped(lambda x: x[0].copy(), nesting.observations_of(task, fields))
+        beside = task.masked and task.mask is not None and not task.mask.in_observation
+        mask = task.actions.given_mask(fields[MASK][0].astype(np.int8)) if beside else None
+        action = rule(seen, action_mask=mask) if beside else rule(seen)
+        return {"action": _row(task.actions, action)[None]}
+
+    return Acting(act, None)
+
+
+def record_dataset(
+    maker: EnvMaker,
+    task: Task,
+    acting: Acting | None,
+    episodes: Any,
+    seed: Any,
+    options: Mapping[str, Any],
+    widest: int = _SIDE_BY_SIDE,
+) -> Dataset:
+    """`options` has `max_steps`, `deterministic` and `epsilon`. Without `acting` it is random."""
+    episodes, epsilon = whole_number("episodes", episodes), options["epsilon"]
+    seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
+    if not (isinstance(epsilon, int | float) and 0 <= epsilon <= 1):
+        raise SettingsError(f"epsilon must be from 0 to 1, not {epsilon!r}.")
+    limit = options["max_steps"]
+    limit = whole_number("max_steps", maker.time_limit or ENDLESS_AFTER if limit is None else limit)
+    size = maker.fixed_size or min(episodes, widest)
+    random = np.random.default_rng(derive_seed(seed, "record"))
+    draws = draws_for(seed, options["deterministic"])
+    states = MemoryStates(acting and acting.memory, size)
+    log: list[dict[str, Any]] = []
+
+    def choose(turn: Observed) -> np.ndarray:
+        actions = random_actions(task, turn.observation, random)
+        if acting is not None:
+            fields = turn.observation | states.field(turn.reward, turn.first)
+            chosen = states.keep(acting.act(fields, next(draws)))["action"]
+            by_policy = random.random(size) >= epsilon
+            actions[by_policy] = chosen[by_policy]
+        rows = np.flatnonzero(turn.playing)
+        log.append({"rows": rows, "episode": turn.episode[rows], "sent": actions[rows]})
+        log[-1]["before"] = {name: x[rows] for name, x in turn.observation.items()}
+        return actions
+
+    def note(outcomes: Mapping[int, tuple[float, bool, bool]]) -> None:
+        rows = log[-1]["rows"]
+        log[-1]["outcome"] = np.array([outcomes[row] for row in rows])
+        log[-1]["after"] = {name: x[rows] for name, x in envs.observation.items()}
+
+    with contextlib.closing(maker), contextlib.closing(maker.pool(size)) as pool:
+        envs, progress = Envs(pool, task), EpisodeProgress("recording", episodes, to_stderr)
+        seeds = [derive_seed(seed, "record", episode) for episode in range(episodes)]
+        lengths = play_episodes(envs, choose, seeds, limit, lambda: False, progress, note)[1]
+    order = np.argsort(np.concatenate([x["episode"] for x in log]), kind="stable")
+    steps = columns.mapped(lambda *x: np.concatenate(x)[order], *log)
+    rewards, terminated, truncated = steps["outcome"].T
+    last = np.cumsum(lengths) - 1
+    truncated[last] = np.maximum(truncated[last], 1 - terminated[last])
+    return Dataset.from_arrays(
+        rewards=rewards.copy(),
+        terminated=terminated,
+        truncated=truncated,
+        **nesting.arguments_of(task, steps["before"], steps["sent"], steps["after"]),
+    )
+
+
+def record(
+    policy: Any,
+    env: Any,
+    episodes: int,
+    seed: int | None = None,
+    max_steps: int | None = None,
+    epsilon: float = 0.0,
+    env_kwargs: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Play any policy, and return its steps.
+
+    Args:
+        policy: An agent, an export, None for random actions, or a function from one raw
+            observation to an action. Where masks come beside it, that also gets `action_mask`.
+        env: As for an agent.
+        episodes: How many to play.
+        seed: Determines the episodes and the random actions.
+        max_steps: Cuts each episode, as in `Agent.evaluate`.
+        epsilon: The share of steps that take a random legal action instead.
+        env_kwargs: Arguments for the env.
+    """
+    options = {"max_steps": max_steps, "epsilon": epsilon, "deterministic": True}
+    if hasattr(policy, "evaluator"):
+        dataset: Dataset = policy.record(episodes, env, seed, env_kwargs=env_kwargs, **options)
+        return dataset
+    if not (policy is None or callable(policy)):
+        raise SettingsError(
+            f"Cannot record {policy!r:.60}: give an agent, an export or a function."
+        )
+    maker = EnvMaker(env, env_kwargs)
+    if policy is not None and (maker.fixed_size or 1) > 1:
+        raise SettingsError("A function acts in one env at a time, so it takes no vector env.")
+    task = maker.task(1)
+    acting = None if policy is None else acting_by(policy, task)
+    return record_dataset(maker, task, acting, episodes, seed, options, 1)
 
 
 def renderable(

@@ -1,39 +1,66 @@
-"""`tune`: running the trials, and then testing the winner against the defaults."""
+"""`tune`: running the trials, reporting on them, and testing the winner against the defaults."""
 
 import contextlib
 import dataclasses
+import math
 import shlex
 import signal
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, cast
 
+import numpy as np
+import optuna
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from optuna.trial import FrozenTrial
 
 from tfagents_lite.cli import runs
-from tfagents_lite.cli.claims import claim
-from tfagents_lite.cli.comparing import PLAN, Comparison
-from tfagents_lite.cli.envs import names_code
 from tfagents_lite.cli.hiding import unrecorded_flags
-from tfagents_lite.cli.jobs import Jobs, LocalJobs, failure, local_slots, wants_gpu
+from tfagents_lite.cli.jobs import Jobs, LocalJobs, RayJobs, failure, local_slots, wants_gpu
+from tfagents_lite.cli.names import names_code
 from tfagents_lite.cli.plan import Plan
-from tfagents_lite.cli.ray_jobs import RayJobs
-from tfagents_lite.cli.sweeps import parse_seeds
-from tfagents_lite.cli.tuning import report, space
-from tfagents_lite.cli.tuning.study import RECORD, Study, last_score, outcome
+from tfagents_lite.cli.run_files import write_table
+from tfagents_lite.cli.study import (
+    RECORD,
+    Dimension,
+    SearchSpace,
+    Study,
+    last_score,
+    outcome,
+    search_space,
+)
+from tfagents_lite.cli.sweeps import (
+    LEAST_FOR_INTERVAL,
+    PLAN,
+    Comparison,
+    Summary,
+    parse_seeds,
+    record_command,
+)
 from tfagents_lite.errors import SettingsError, WorkerError
 from tfagents_lite.files import lock_folder, storage_errors
-from tfagents_lite.reporting.statistics import LEAST_FOR_INTERVAL, Summary
+from tfagents_lite.running.reports import save_figure
 from tfagents_lite.values import printable, score_text
 
 # If this many fail before any gets a score, the fault is not in the settings drawn.
 _MOST_EARLY_FAILURES = 4
+# With fewer, the best quarter would be a single trial.
+LEAST_FOR_IMPORTANCE = 5
+_COLUMNS = 4
+_STYLES: dict[str, dict[str, Any]] = {
+    "pruned": {"s": 14, "facecolors": "none", "edgecolors": "0.6"},
+    "complete": {"s": 16, "color": "C0"},
+    "best": {"s": 110, "color": "C1", "marker": "*"},
+}
 
 
 @dataclasses.dataclass
 class _Search:
     plan: Plan
-    space: space.Space
+    space: SearchSpace
     out: Path
     total: int
 
@@ -66,7 +93,7 @@ class _Search:
         with storage_errors(self.out):
             (self.out / "logs").mkdir(exist_ok=True)
             jobs.start(
-                ["tfagents_lite.cli.tuning.worker", *arguments],
+                ["tfagents_lite", "trials", *arguments],
                 self.out / f"logs/{name}.log",
                 wants_gpu(self.plan),
             )
@@ -94,7 +121,7 @@ class _Search:
     def winner(self) -> FrozenTrial:
         """Writes what the trials show, and returns the best."""
         trials = self.study.trials()
-        report.write_trials(trials, self.space, self.out / "trials.csv")
+        write_trials(trials, self.space, self.out / "trials.csv")
         complete = [x for x in trials if outcome(x) == "complete"]
         if not complete:
             raise WorkerError(f"No trial was completed. The last: {trials[-1].user_attrs['cause']}")
@@ -104,11 +131,11 @@ class _Search:
         for name, text in self.space.texts(best.params).items():
             print(f"  {name} = {text}")
         judged = [x for x in trials if outcome(x) != "failed"]
-        if len(judged) >= report.LEAST_FOR_IMPORTANCE:
+        if len(judged) >= LEAST_FOR_IMPORTANCE:
             title = f"{self.plan.agent} on {self.plan.env}"
-            report.plot_importance(judged, best, self.space, title, self.out / "importance.png")
+            plot_importance(judged, best, self.space, title, self.out / "importance.png")
         else:
-            print(f"It takes {report.LEAST_FOR_IMPORTANCE} trials to tell which settings matter.")
+            print(f"It takes {LEAST_FOR_IMPORTANCE} trials to tell which settings matter.")
         return best
 
 
@@ -173,13 +200,13 @@ def tune(plan: Plan, options: Options, out: Path | None) -> int:
     """Returns the exit status."""
     seeds = parse_seeds(options.seeds)
     _require_tunable(plan)
-    searched = space.gather(plan, options.spaces, options.default_space)
+    searched = search_space(plan, options.spaces, options.default_space)
     shown = out or runs.new_folder(plan, "tune-")
     out, again = shown.resolve(), f"To continue later, repeat this with --out {runs.quoted(shown)}"
     with lock_folder(out):
-        plan = claim(out / RECORD, plan, "search", space=searched.specs)
+        plan = record_command(out / RECORD, plan, "search", space=searched.specs)
         plan.write(out / PLAN, {})
-        search = _Search(plan, space.Space(plan, searched.specs), out, options.trials)
+        search = _Search(plan, SearchSpace(plan, searched.specs), out, options.trials)
         left = max(options.trials - len(search.study.trials()), 0)
         print(f"{left} of {options.trials} trials to do, of {plan.steps:,} steps. {again}")
         for name, spec in searched.specs.items():
@@ -202,3 +229,84 @@ def tune(plan: Plan, options: Options, out: Path | None) -> int:
     print(f"The tables and the plots are in {shown}.")
     print(f"To use the winner: {command} {runs.quoted(shown / 'best.toml')}")
     return int(not succeeded)
+
+
+def write_trials(trials: Sequence[FrozenTrial], space: SearchSpace, path: Path) -> None:
+    rows = [[x.number, outcome(x), last_score(x), *space.texts(x.params).values()] for x in trials]
+    write_table(path, [["trial", "outcome", "score", *space.dimensions], *rows])
+
+
+def importances(trials: Sequence[FrozenTrial]) -> dict[str, float]:
+    """How far each setting's values in the best quarter are from an even spread (PED-ANOVA)."""
+
+    def merit(trial: FrozenTrial) -> tuple[int, float]:
+        score = last_score(trial)
+        return (0, 0.0) if score is None else (max(trial.intermediate_values), score)
+
+    # Optuna would leave out the pruned and the diverged, which show best what does harm.
+    ranked = optuna.create_study(direction="maximize")
+    for rank, x in enumerate(sorted(trials, key=merit)):
+        ranked.add_trial(
+            optuna.create_trial(params=x.params, distributions=x.distributions, value=rank)
+        )
+    # Against the whole space, or a setting on which the search has settled would seem idle.
+    evaluator = optuna.importance.PedAnovaImportanceEvaluator(
+        target_quantile=0.25, evaluate_on_local=False
+    )
+    return optuna.importance.get_param_importances(ranked, evaluator=evaluator)
+
+
+def _scatter(
+    axes: Axes, name: str, dimension: Dimension, groups: dict[str, list[FrozenTrial]]
+) -> None:
+    choices = getattr(dimension.distribution, "choices", None)
+    for kind, trials in groups.items():
+        places = [x.params[name] for x in trials]
+        if choices:  # Spread a little, so that equal trials do not hide each other.
+            places = [choices.index(x.params[name]) + 0.05 * (x.number % 7 - 3) for x in trials]
+        axes.scatter(places, np.array(list(map(last_score, trials))), label=kind, **_STYLES[kind])
+    if choices:
+        axes.set_xticks(range(len(choices)), list(map(printable, choices)), parse_math=False)
+        axes.set_xlim(-0.5, len(choices) - 0.5)
+    elif getattr(dimension.distribution, "log", False):
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.xaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
+    inside = f"\n{dimension.before}x{dimension.after}" if dimension.before else ""
+    axes.set_xlabel(name + inside, parse_math=False)
+
+
+def plot_importance(
+    trials: Sequence[FrozenTrial], best: FrozenTrial, space: SearchSpace, title: str, path: Path
+) -> None:
+    """Bars for how much each setting mattered, and below them each trial's score against it."""
+    shares = importances(trials)
+    columns = min(len(shares), _COLUMNS)
+    heights = [1 + 0.25 * len(shares), *[2.3] * math.ceil(len(shares) / columns)]
+    figure = Figure(figsize=(11, sum(heights)), layout="constrained")
+    above, below = np.ravel(
+        cast(Any, figure.subfigures(2, height_ratios=[heights[0], sum(heights[1:])]))
+    )
+    bars = above.subplots()
+    bars.bar_label(
+        bars.barh(list(shares)[::-1], list(shares.values())[::-1]), fmt="{:.0%}", padding=3
+    )
+    title = f"{printable(title)}: which settings mattered, in {len(trials)} trials"
+    bars.set_title(title, parse_math=False)
+    bars.set_xticks([])
+    bars.spines[["top", "right", "bottom"]].set_visible(False)
+    groups = {kind: [x for x in trials if outcome(x) == kind] for kind in _STYLES} | {
+        "best": [best]
+    }
+    panels = below.subplots(len(heights) - 1, columns, sharey=True, squeeze=False)
+    for axes, name in zip(panels.flat, shares, strict=False):
+        _scatter(axes, name, space.dimensions[name], groups)
+        axes.spines[["top", "right"]].set_visible(False)
+    for axes in panels.flat[len(shares) :]:
+        axes.remove()
+    for axes in panels[:, 0]:
+        axes.set_ylabel("last score")
+    bars.legend(
+        *panels[0, 0].get_legend_handles_labels(), loc="lower right", frameon=False, ncols=3
+    )
+    save_figure(figure, path)

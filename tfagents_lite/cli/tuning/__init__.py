@@ -1,1 +1,0 @@
-"""Searching an agent's settings with Optuna."""

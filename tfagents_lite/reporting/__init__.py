@@ -1,1 +1,0 @@
-"""What people see of a run: its progress, history and plots."""

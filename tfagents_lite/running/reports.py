@@ -1,0 +1,226 @@
+"""What people see of a run: its progress, its history and its learning curves."""
+
+import datetime
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from tfagents_lite.errors import SettingsError, UsageError
+from tfagents_lite.files import atomic_write
+from tfagents_lite.values import printable, score_text
+
+_SECONDS_PER_LINE = 30
+_QUIET_SECONDS = 3.0
+_BAR_WIDTH = 24
+
+
+def to_stderr(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+class EpisodeProgress:
+    """Reports on episodes once they have taken a few seconds, and then at growing intervals."""
+
+    def __init__(self, doing: str, episodes: int, report: Callable[[str], None]) -> None:
+        self._doing, self._episodes, self._report = doing, episodes, report
+        self._began, self._next = time.monotonic(), _QUIET_SECONDS
+
+    def __call__(self, finished: int, steps: int) -> None:
+        elapsed = time.monotonic() - self._began
+        if elapsed >= self._next and finished < self._episodes:
+            self._next = elapsed + min(elapsed, _SECONDS_PER_LINE)
+            self._report(
+                f"{self._doing}: {finished:,}/{self._episodes:,} episodes, "
+                f"{steps:,} steps in {elapsed:,.0f} s"
+            )
+
+
+class Display:
+    def __init__(self, title: str, first: int, last: int, plain: bool, unit: str = "steps") -> None:
+        self._first, self._last, self._unit = first, last, unit
+        self._notebook = not plain and "ipykernel" in sys.modules
+        self._started: tuple[float, int] | None = None
+        self._shown = (time.monotonic(), 0)
+        self._bar: Progress | None = None
+        print(printable(title, keep="\n"), flush=True)
+        if not plain and not self._notebook and sys.stdout.isatty():
+            self._bar = Progress(
+                BarColumn(bar_width=None),
+                TextColumn("{task.description}", markup=False),
+                console=Console(),
+                redirect_stdout=False,
+                redirect_stderr=False,
+                refresh_per_second=4,
+            )
+            self._task = self._bar.add_task("compiling", total=max(last - first, 1))
+            self._bar.start()
+
+    def _describe(self, steps: int, score: float | None, now: float) -> str:
+        parts = [
+            f"{steps:,}/{self._last:,} {self._unit}",
+            f"return {'-' if score is None else score_text(score)}",
+        ]
+        # Timed from the first report, which comes after compiling.
+        began, before = self._started = self._started or (now, steps)
+        if steps > before and now > began:
+            speed = (steps - before) / (now - began)
+            left = datetime.timedelta(seconds=round(max(self._last - steps, 0) / speed))
+            parts += [f"{speed:,.0f} {self._unit}/s", f"{left} left"]
+        return "  ".join(parts)
+
+    def show(self, steps: int, score: float | None) -> None:
+        now = time.monotonic()
+        text = self._describe(steps, score, now)
+        share = min((steps - self._first) / max(self._last - self._first, 1), 1.0)
+        if self._bar is not None:
+            self._bar.update(self._task, completed=steps - self._first, description=text)
+        elif self._notebook:
+            if share == 1 or now - self._shown[0] > 0.2:
+                bar = ("\N{FULL BLOCK}" * round(share * _BAR_WIDTH)).ljust(
+                    _BAR_WIDTH, "\N{LIGHT SHADE}"
+                )
+                print(f"\r{bar} {text:<70}", end="", flush=True)
+                self._shown = (now, 0)
+        elif int(share * 10) > self._shown[1] or now - self._shown[0] > _SECONDS_PER_LINE:
+            print(text, flush=True)
+            self._shown = (now, int(share * 10))
+
+    def note(self, text: str) -> None:
+        """Say what a callback is busy with, until the next `show`."""
+        if self._bar is not None:
+            self._bar.update(self._task, description=text)
+        elif self._notebook:
+            print(f"\r{text:<{_BAR_WIDTH + 71}}", end="", flush=True)
+        else:
+            print(text, flush=True)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+        elif self._notebook:
+            print()
+
+
+class History:
+    """Each tag's values in `history`, and the step count at each of them in `steps`."""
+
+    def __init__(self) -> None:
+        self.history: dict[str, list[float]] = {}
+        self.steps: dict[str, list[int]] = {}
+
+    def add(self, step: int, logs: Mapping[str, float]) -> None:
+        """Append one epoch's logs."""
+        for tag, value in logs.items():
+            self.history.setdefault(tag, []).append(value)
+            self.steps.setdefault(tag, []).append(step)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Draw the returns and the losses. Returns a Matplotlib figure, also saved to `path`."""
+
+        return plot({"": [self]}, path)
+
+
+def _running_mean(values: np.ndarray) -> np.ndarray:
+    window = max(2, len(values) // 10)
+    sums = np.convolve(values, np.ones(window))[: len(values)]
+    return np.asarray(sums / np.minimum(np.arange(1, len(values) + 1), window))
+
+
+def draw(axes: Axes, runs: Sequence[History], tag: str, smooth: bool = False, **style: Any) -> None:
+    """The median of the runs, with a band from the lowest to the highest."""
+    curves = [(run.steps[tag], np.array(run.history[tag])) for run in runs if tag in run.history]
+    if not curves:
+        return
+    grid = np.array(max((steps for steps, _ in curves), key=lambda steps: steps[-1]))
+    table = np.array(
+        [np.interp(grid, x, _running_mean(y) if smooth else y, right=np.nan) for x, y in curves]
+    )
+    if len(grid) == 1:
+        style.setdefault("marker", ".")
+    axes.plot(grid, np.nanmedian(table, axis=0), **style)
+    if len(curves) > 1 and "alpha" not in style:
+        low, high = np.nanmin(table, axis=0), np.nanmax(table, axis=0)
+        axes.fill_between(grid, low, high, color=style["color"], alpha=0.15, linewidth=0)
+
+
+def style_axes(axes: Axes) -> None:
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    kind = path.suffix.lower().lstrip(".")
+    if kind not in figure.canvas.get_supported_filetypes():
+        raise SettingsError(f"Cannot draw to {path.name}: end the name in .png, .svg or .pdf.")
+    with atomic_write(path) as file:
+        figure.savefig(file, format=kind, dpi=110)
+
+
+def plot(groups: Mapping[str, Sequence[History]], path: str | os.PathLike[str] | None) -> Figure:
+    """Returns above and losses below. The runs of a group differ only in their seeds."""
+    tags = {tag for runs in groups.values() for run in runs for tag in run.history}
+    if not tags:
+        raise UsageError("Nothing has been logged yet, so there is nothing to plot.")
+    lower = sorted(tag for tag in tags if tag.startswith("loss/")) or sorted(tags & {"train/sigma"})
+    figure = Figure(figsize=(8, 4 + 1.4 * len(lower)), layout="constrained")
+    panels = figure.subplots(
+        1 + len(lower), sharex=True, squeeze=False, height_ratios=[3, *[1] * len(lower)]
+    )[:, 0]
+    alone = len(groups) == 1
+    for index, (name, runs) in enumerate(groups.items()):
+        # A dollar sign would start Matplotlib's maths mode.
+        name = printable(name).replace("$", r"\$") + f" ({len(runs)} seeds)" * (len(runs) > 1)
+        color, lead = f"C{index}", "" if alone else f"{name}: "
+        draw(
+            panels[0],
+            runs,
+            "train/return",
+            color=color,
+            alpha=0.3,
+            label="training" if alone else None,
+        )
+        draw(
+            panels[0],
+            runs,
+            "train/return",
+            True,
+            color=color,
+            label=f"{lead}training, running mean",
+        )
+        dots: dict[str, Any] = {
+            "marker": "o",
+            "markersize": 3,
+            "linestyle": "--",
+            "color": "C1" if alone else color,
+        }
+        draw(panels[0], runs, "eval/return", label=f"{lead}evaluation", **dots)
+        for panel, tag in zip(panels[1:], lower, strict=True):
+            draw(panel, runs, tag, color=color)
+        if alone:
+            panels[0].set_title(name)
+    for panel, label in zip(panels, ["return", *lower], strict=True):
+        panel.set_ylabel(printable(label), parse_math=False)
+        style_axes(panel)
+    if panels[0].lines:
+        several = any(len(runs) > 1 for runs in groups.values())
+        title = "lines: median of the seeds; bands: lowest to highest" if several else None
+        panels[0].legend(frameon=False, fontsize="small", title=title, title_fontsize="small")
+    if lower and not panels[0].lines:  # Trained from a log, and never evaluated.
+        panels[1].set_title(panels[0].get_title())
+        panels[0].remove()
+        panels[1].get_gridspec().set_height_ratios([1e-3, *[1] * len(lower)])
+    panels[-1].set_xlabel("steps")
+    if path is not None:
+        save_figure(figure, Path(path))
+    return figure
