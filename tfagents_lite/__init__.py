@@ -28,14 +28,14 @@ if _TYPE_CHECKING:
     from tfagents_lite.algorithms.a2c import A2C
     from tfagents_lite.algorithms.ddpg import DDPG
     from tfagents_lite.algorithms.dqn import DQN
+    from tfagents_lite.algorithms.estimation import Estimate, estimate_return
     from tfagents_lite.algorithms.pgpe import PGPE
     from tfagents_lite.algorithms.ppo import PPO
     from tfagents_lite.algorithms.sac import SAC
     from tfagents_lite.algorithms.td3 import TD3
     from tfagents_lite.algorithms.xqc import XQC
-    from tfagents_lite.datasets.dataset import Dataset
     from tfagents_lite.envs.checking import check_env
-    from tfagents_lite.estimation.returns import Estimate, estimate_return
+    from tfagents_lite.experience.dataset import Dataset
     from tfagents_lite.loading import load
     from tfagents_lite.policies.policy import Policy
     from tfagents_lite.running.playable import Player
@@ -81,11 +81,11 @@ _find = _lazy_attributes(
     {
         **{name: f"algorithms.{name.lower()}" for name in __all__ if name.isupper()},
         **{name: name for name in __all__ if name.islower()},
-        "Dataset": "datasets.dataset",
-        "Estimate": "estimation.returns",
-        "estimate_return": "estimation.returns",
-        "record": "running.collecting",
-        "Player": "running.player",
+        "Dataset": "experience.dataset",
+        "Estimate": "algorithms.estimation",
+        "estimate_return": "algorithms.estimation",
+        "record": "running.recording",
+        "Player": "running.playable",
         "Policy": "policies.policy",
         "Agent": "agent.agent",
         "check_env": "envs.checking",

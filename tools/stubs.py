@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import tfagents_lite as tfl
-from tfagents_lite.presets import AGENTS
+from tfagents_lite.agent.presets import AGENTS
 
 PATH = Path(tfl.__file__).with_name("typed.pyi")
 _SCHEDULED = "float | str | Schedule"

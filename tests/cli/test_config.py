@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 import tfagents_lite as tfl
+from tfagents_lite.agent.presets import AGENTS, presets_of
 from tfagents_lite.cli.assignments import parse_assignments
 from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.runs import check_settings
 from tfagents_lite.cli.sweeps import parse_grid, parse_seeds
-from tfagents_lite.presets import AGENTS, presets_of
 
 HEAD = 'agent = "DQN"\nenv = "CartPole-v1"\n'
 

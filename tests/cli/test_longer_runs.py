@@ -7,11 +7,11 @@ import pytest
 import tfagents_lite as tfl
 from tests.helpers.agents import same_weights
 from tests.helpers.commands import SMALL, run
+from tfagents_lite.agent.presets import AGENTS, presets_of
 from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.plan import Plan, stretched
 from tfagents_lite.cli.run_files import read_changes
 from tfagents_lite.cli.runs import check_settings
-from tfagents_lite.presets import AGENTS, presets_of
 from tfagents_lite.schedules import Linear
 
 

@@ -8,7 +8,7 @@ import tfagents_lite as tfl
 from tests.helpers.agents import small
 from tests.helpers.goals import March
 from tests.helpers.logs import ORDERS, SHOP, pick, shops
-from tfagents_lite.datasets.transitions import Transitions
+from tfagents_lite.experience.transitions import Transitions
 
 
 @pytest.mark.parametrize("levels", [None, 2, 40])

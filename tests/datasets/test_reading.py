@@ -10,7 +10,7 @@ from gymnasium import spaces
 import tfagents_lite as tfl
 from tests.helpers.agents import small, whole_state
 from tests.helpers.logs import SPACES, walk
-from tfagents_lite.datasets.transitions import Transitions
+from tfagents_lite.experience.transitions import Transitions
 
 
 def fingerprint(columns):

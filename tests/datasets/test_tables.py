@@ -11,7 +11,7 @@ import tfagents_lite as tfl
 from tests.helpers.agents import small
 from tests.helpers.envs import Random
 from tests.helpers.logs import SPACES, walk
-from tfagents_lite.datasets.transitions import Transitions
+from tfagents_lite.experience.transitions import Transitions
 from tfagents_lite.spaces.fields import column_positions
 
 ROWS = np.arange(12)

@@ -7,7 +7,7 @@ from gymnasium import spaces
 import tfagents_lite as tfl
 from tests.helpers.agents import replayed, small, train
 from tests.helpers.envs import Counter
-from tfagents_lite.experience.priorities import SumTree
+from tfagents_lite.experience.buffer import SumTree
 
 
 def own_loop(observation_space=Counter.observation_space, **settings):

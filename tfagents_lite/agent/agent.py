@@ -9,8 +9,7 @@ import keras
 import tensorflow as tf
 from gymnasium import Space
 
-from tfagents_lite import presets
-from tfagents_lite.agent import logs
+from tfagents_lite.agent import logs, presets
 from tfagents_lite.agent.base import BaseAgent
 from tfagents_lite.agent.courses import FromData, Online
 from tfagents_lite.agent.envs import AgentEnvs
@@ -18,10 +17,10 @@ from tfagents_lite.agent.live_envs import LiveEnvs
 from tfagents_lite.agent.offline import Lesson
 from tfagents_lite.agent.output_checks import output_problem
 from tfagents_lite.agent.parts import Parts
-from tfagents_lite.datasets.dataset import Dataset
-from tfagents_lite.datasets.transitions import Transitions
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.experience import Experience, Generations, Replay
+from tfagents_lite.experience.dataset import Dataset
+from tfagents_lite.experience.transitions import Transitions
 from tfagents_lite.exploration import Exploration
 from tfagents_lite.heads import Head
 from tfagents_lite.learning import gradients

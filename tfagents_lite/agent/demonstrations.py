@@ -7,9 +7,16 @@ import tensorflow as tf
 
 from tfagents_lite.agent import logs
 from tfagents_lite.agent.logs import Units
-from tfagents_lite.datasets.transitions import Transitions
-from tfagents_lite.experience import Experience, carrying, logged
+from tfagents_lite.experience import Experience
 from tfagents_lite.experience.buffer import Buffer
+from tfagents_lite.experience.transfer import (
+    add_logged,
+    buffer_state,
+    log_capacity,
+    log_layout,
+    restore_buffer,
+)
+from tfagents_lite.experience.transitions import Transitions
 from tfagents_lite.heads import QValues
 from tfagents_lite.learning.learner import Learner, Penalty
 from tfagents_lite.ops import stream_key
@@ -33,14 +40,14 @@ class Demonstrations:
         self._began, self._units = 0, Units(1.0, 1.0)
 
     def _allocate(self, capacity: int) -> Buffer:
-        layout = logged.layout_for(self._actor, capacity)
+        layout = log_layout(self._actor, capacity)
         self._buffer = self._learner.placement.unreplicated(lambda: Buffer(layout))
         return self._buffer
 
     def keep(self, steps: Transitions, rows: np.ndarray, units: Units) -> None:
-        fitting = int(_MOST_BYTES / logged.layout_for(self._actor, 1000).bytes * 1000)
+        fitting = int(_MOST_BYTES / log_layout(self._actor, 1000).bytes * 1000)
         rows = rows[: max(fitting, 1)]
-        logged.fill(self._allocate(logged.room_for(steps, rows)), steps, self._actor.policy, rows)
+        add_logged(self._allocate(log_capacity(steps, rows)), steps, self._actor.policy, rows)
         self._units = units
 
     def begin(self) -> None:
@@ -71,7 +78,7 @@ class Demonstrations:
             return {}
         facts = np.array([self._buffer.layout.rows, self._began, *self._units], np.float64)
         return {"running/cloning": facts} | prefixed(
-            "replay/demonstrations", carrying.state_of(self._buffer)
+            "replay/demonstrations", buffer_state(self._buffer)
         )
 
     def restore(self, stored: Stored) -> None:
@@ -79,4 +86,4 @@ class Demonstrations:
             capacity, began, *units = stored["running/cloning"].tolist()
             self._began, self._units = int(began), Units(*units)
             buffer = self._allocate(int(capacity))
-            carrying.restore(buffer, steps, buffer.layout)
+            restore_buffer(buffer, steps, buffer.layout)

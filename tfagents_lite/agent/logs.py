@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.datasets.transitions import Transitions
 from tfagents_lite.errors import SettingsError
-from tfagents_lite.experience import Experience, Replay, logged
-from tfagents_lite.experience.batches import Sampler
-from tfagents_lite.experience.windows import Sizes
+from tfagents_lite.experience import Experience, Replay
+from tfagents_lite.experience.replay import BatchShape, Sampler
+from tfagents_lite.experience.transfer import logged_rollouts
+from tfagents_lite.experience.transitions import Transitions
 from tfagents_lite.heads import QValues
 
 
@@ -61,7 +61,7 @@ def adapt(experience: Experience, steps: Transitions, returns: np.ndarray) -> No
     """Add a dataset to the statistics that normalise observations and rewards."""
     experience.scale_reward.add_returns(returns)
     if experience.policy.preprocessor.width:
-        for rollout in logged.rollouts(steps, experience.policy, np.arange(len(returns))):
+        for rollout in logged_rollouts(steps, experience.policy, np.arange(len(returns))):
             experience.adapt_observations(rollout)
 
 
@@ -80,7 +80,7 @@ def split(steps: Transitions, share: Any) -> tuple[np.ndarray, np.ndarray]:
 def cloning_sampler(experience: Experience) -> Sampler:
     settings, policy = experience.settings, experience.policy
     rows = settings.rows_per_update()
-    sizes = Sizes(rows, 1, settings.gamma)
+    sizes = BatchShape(rows, 1, settings.gamma)
     if policy.memory:
         length = settings.steps_per_sequence()
         sizes = sizes._replace(length=length, burn_in=getattr(settings, "burn_in", length))

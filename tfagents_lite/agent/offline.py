@@ -10,12 +10,13 @@ from tfagents_lite.agent import logs
 from tfagents_lite.agent.demonstrations import Demonstrations
 from tfagents_lite.agent.imitating import Imitation
 from tfagents_lite.compute.placement import Jit
-from tfagents_lite.datasets.transitions import Transitions
 from tfagents_lite.envs.batch import Totals
 from tfagents_lite.errors import SettingsError
-from tfagents_lite.experience import Experience, Replay, logged
+from tfagents_lite.experience import Experience, Replay
 from tfagents_lite.experience.buffer import Buffer
 from tfagents_lite.experience.replay import placed_buffer
+from tfagents_lite.experience.transfer import add_logged, log_capacity, log_layout
+from tfagents_lite.experience.transitions import Transitions
 from tfagents_lite.learning.learner import Learner, Penalty
 from tfagents_lite.ops import stream_key
 from tfagents_lite.policies.actor import Actor
@@ -79,11 +80,11 @@ class Offline:
         self.require_suitable(lesson)
         if lesson.key != self._mode:
             parts = [x for x in logs.split(steps, lesson.validation_split or 0) if len(x)]
-            layouts = [logged.layout_for(self._actor, logged.room_for(steps, x)) for x in parts]
+            layouts = [log_layout(self._actor, log_capacity(steps, x)) for x in parts]
             self._switch(None, None)
             buffers = [placed_buffer(layout, self._learner)() for layout in layouts]
             for buffer, rows in zip(buffers, parts, strict=True):
-                logged.fill(buffer, steps, policy, rows)
+                add_logged(buffer, steps, policy, rows)
             self._units = self.take_in(steps)
             if cloning:
                 self._demonstrations.keep(steps, parts[0], self._units)

@@ -9,7 +9,7 @@ from tfagents_lite.compute.calls import Calls
 from tfagents_lite.envs.batch import read_outcome
 from tfagents_lite.errors import SpaceError, UsageError
 from tfagents_lite.experience import Rollout
-from tfagents_lite.experience.rollout import extras_of
+from tfagents_lite.experience.base import extras_of
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.ops import stream_key
 from tfagents_lite.policies.actor import Actor

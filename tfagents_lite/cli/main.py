@@ -305,8 +305,8 @@ def presets(agent: AgentName = None, env: OptionalEnv = None) -> None:
     """List the tuned settings, or print one set as a settings file."""
     import tomli_w
 
+    from tfagents_lite.agent.presets import AGENTS, find, presets_of
     from tfagents_lite.cli.plan import agent_name
-    from tfagents_lite.presets import AGENTS, find, presets_of
 
     names = AGENTS if agent is None else [agent_name(agent)]
     if env is None:

@@ -10,8 +10,8 @@ from types import ModuleType
 from typing import Any
 
 import tfagents_lite as tfl
-from tfagents_lite.datasets import minari
 from tfagents_lite.errors import EnvError, SettingsError, StorageError
+from tfagents_lite.experience import minari
 from tfagents_lite.files import atomic_write, storage_errors
 
 # The name and the fingerprint of the data that a run last trained on.

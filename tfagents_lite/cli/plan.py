@@ -11,7 +11,7 @@ from typing import Any
 
 import tomli_w
 
-from tfagents_lite import presets
+from tfagents_lite.agent import presets
 from tfagents_lite.cli.assignments import TABLES, spelled
 from tfagents_lite.cli.config import FORMAT_VERSION, Config
 from tfagents_lite.cli.hiding import filled_table, filled_wrappers, storable

@@ -24,9 +24,9 @@ from tfagents_lite.cli.jobs import Jobs, RayJobs, failure, run_all, wants_gpu
 from tfagents_lite.cli.names import data_has_changed, note_data_use
 from tfagents_lite.cli.plan import RUN_KEYS, Plan, as_released
 from tfagents_lite.cli.run_files import read_history, write_table
-from tfagents_lite.datasets.transitions import Transitions
 from tfagents_lite.envs.wrappers import checked_wrappers
 from tfagents_lite.errors import DataError, FormatError, SettingsError, StorageError
+from tfagents_lite.experience.transitions import Transitions
 from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
 from tfagents_lite.running.reports import plot
 from tfagents_lite.values import printable, score_text

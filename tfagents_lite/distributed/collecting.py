@@ -13,7 +13,7 @@ from tfagents_lite.distributed.pool import WorkerPool, shares
 from tfagents_lite.distributed.shipping import PolicyBundle, field_specs
 from tfagents_lite.envs.batch import Totals
 from tfagents_lite.envs.maker import EnvMaker
-from tfagents_lite.experience.rollout import Rollout
+from tfagents_lite.experience.base import Rollout
 from tfagents_lite.running.loop import Job
 from tfagents_lite.running.sources import warn_of_new_episodes
 from tfagents_lite.spaces.task import Arrays

@@ -67,7 +67,7 @@ class Worker:
         self, weights: Sequence[np.ndarray], step: int, length: int, info_keys: Sequence[str]
     ) -> tuple[tuple[Any, ...], Totals]:
         """The fields of one rollout, with these envs' share of the draws for `step`."""
-        from tfagents_lite.experience.rollout import extras_of
+        from tfagents_lite.experience.base import extras_of
 
         envs = self._envs
         envs.pool.info_keys = info_keys

@@ -1,10 +1,8 @@
 """How steps become batches for `train_step`, and when an update is due."""
 
-from tfagents_lite.experience.batches import ReplayBatch
-from tfagents_lite.experience.experience import Experience
+from tfagents_lite.experience.base import Experience, Rollout
 from tfagents_lite.experience.generations import Generation, Generations
-from tfagents_lite.experience.replay import Replay
-from tfagents_lite.experience.rollout import Rollout
+from tfagents_lite.experience.replay import Replay, ReplayBatch
 from tfagents_lite.experience.rollouts import Advantages, RolloutBatch, Rollouts, Steps
 from tfagents_lite.recurrent import Sequences
 

@@ -1,17 +1,28 @@
 """A replay buffer in `tf.Variable`s."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+import psutil
 import tensorflow as tf
 
 from tfagents_lite import ops
-from tfagents_lite.experience.layout import Layout
-from tfagents_lite.experience.priorities import SumTree
-from tfagents_lite.experience.rollout import Rollout
-from tfagents_lite.experience.storage import Frames, Table, blank
+from tfagents_lite.errors import CapacityError
+from tfagents_lite.experience.base import Rollout
+from tfagents_lite.ops import select
+from tfagents_lite.spaces.fields import Field
+from tfagents_lite.spaces.task import Task
 
 _LEAST_PRIORITY = 1e-6
+_SHARE_FROM_BYTES = 1024
+# Room for the frames that start episodes. Shorter episodes make old steps leave early.
+_SPARE_FRAMES = 0.1
+_MOST_INTERLEAVED = 16
+_BRANCHES = 16
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class Sample(NamedTuple):
@@ -39,6 +50,186 @@ class Returns(NamedTuple):
         return ops.n_step_return(self.scale_reward(reward), terminated, cut, self.gamma)
 
 
+def free_bytes() -> int:
+    free = psutil.virtual_memory().available
+    for name in _CONTAINER_LIMITS:
+        try:
+            free = min(free, int(Path(name).read_text()) - psutil.Process().memory_info().rss)
+        except (OSError, ValueError):
+            continue
+    return int(free)
+
+
+class Layout:
+    def __init__(
+        self, task: Task, action: tf.TensorSpec, settings: Mapping[str, Any], state_size: int = 0
+    ) -> None:
+        capacity, num_envs = settings["replay_capacity"], settings["num_envs"]
+        rollout_length = settings["rollout_length"]
+        self.priority_exponent = settings["priority_exponent"] if settings["prioritized"] else None
+        self.task, self.action, self.num_envs = task, action, num_envs
+        self._capacity = capacity
+        self.rows = max(-(-capacity // num_envs), rollout_length)
+        self.stack = task.frame_stack
+        self.shared = [f for f in task.inputs if self.is_shared(f)]
+        self.frames = math.ceil(self.rows * (1 + _SPARE_FRAMES)) + (self.stack + 1) * rollout_length
+        self.tables: dict[str, dict[str, tuple[int, ...]]] = {
+            "float32": {"action": tuple(action.shape), "reward": (), "terminated": (), "first": ()}
+        }
+        for field in task.fields:
+            if field not in self.shared:
+                columns = self.tables.setdefault(field.dtype.name, {})
+                columns[f"before/{field.name}"] = columns[f"after/{field.name}"] = field.shape
+        self.state_size = state_size
+        if state_size:
+            self.tables["float32"]["state"] = (state_size,)
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for two layouts of one task if their replays can take each other's variables."""
+        return self.num_envs, self.rows, self.frames * bool(self.shared), self.priority_exponent
+
+    def column(self, name: str) -> int:
+        """Where a value starts in a row of the float32 table."""
+        shapes = self.tables["float32"]
+        return sum(map(math.prod, list(shapes.values())[: list(shapes).index(name)]))
+
+    @staticmethod
+    def is_shared(field: Field) -> bool:
+        return field.stack > 1 or field.size * field.dtype.itemsize >= _SHARE_FROM_BYTES
+
+    @property
+    def bytes(self) -> int:
+        row = sum(
+            np.dtype(dtype).itemsize * sum(math.prod(shape) for shape in columns.values())
+            for dtype, columns in self.tables.items()
+        )
+        frame = sum(f.dtype.itemsize * math.prod(f.frame_shape) for f in self.shared)
+        return self.num_envs * (self.rows * (row + 8 * bool(frame)) + self.frames * frame)
+
+    def require_room(self) -> None:
+        if self.bytes > free_bytes() or self.rows * self.num_envs >= 2**30:
+            raise CapacityError(
+                f"A replay_capacity of {self._capacity:,} needs {self.bytes / 1e9:,.1f} GB, and "
+                f"{free_bytes() / 1e9:,.1f} GB are free. Lower it, or shrink the observations: "
+                "bytes take a quarter of floats, and frame_stack shares frames."
+            )
+
+
+def blank(shape: tuple[int, ...], dtype: Any) -> tf.Variable:
+    return tf.Variable(tf.zeros(shape, dtype), trainable=False)
+
+
+class PackedRows:
+    """Named values of one dtype, packed into rows so that a lookup is a single gather."""
+
+    def __init__(self, rows: int, shapes: Mapping[str, tuple[int, ...]], dtype: Any) -> None:
+        self._shapes, self._order = dict(shapes), None
+        if len(shapes) > _MOST_INTERLEAVED:
+            # The format alternates each field before and after. Rows are reordered in one op, so
+            # that XLA sees whole observations, not hundreds of slices to compile.
+            owners = np.repeat(list(shapes), [math.prod(shape) for shape in shapes.values()])
+            self._order = np.argsort(np.char.startswith(owners, "after/"), kind="stable")
+            self._shapes = {str(name): shapes[name] for name in owners[self._order]}
+        self._sizes = [math.prod(shape) for shape in self._shapes.values()]
+        self.variable = blank((rows, sum(self._sizes)), dtype)
+
+    def write(self, index: tf.Tensor, values: Mapping[str, tf.Tensor]) -> None:
+        columns = [
+            tf.reshape(tf.cast(values[name], self.variable.dtype), [-1, size])
+            for name, size in zip(self._shapes, self._sizes, strict=True)
+        ]
+        rows = tf.concat(columns, axis=1)
+        if self._order is not None:
+            rows = tf.gather(rows, np.argsort(self._order), axis=1)
+        self.variable.scatter_nd_update(tf.reshape(index, [-1, 1]), rows)
+
+    def column(self, index: tf.Tensor, place: int) -> tf.Tensor:
+        """One number of each row, without reading the others."""
+        return tf.gather_nd(self.variable, tf.stack([index, tf.fill(index.shape, place)], axis=-1))
+
+    def read(self, index: tf.Tensor) -> dict[str, tf.Tensor]:
+        rows = tf.gather(self.variable, index)
+        if self._order is not None:
+            rows = tf.gather(rows, self._order, axis=-1)
+        columns = tf.split(rows, self._sizes, axis=-1)
+        return {
+            name: tf.reshape(column, [*index.shape, *shape])
+            for (name, shape), column in zip(self._shapes.items(), columns, strict=True)
+        }
+
+
+class Frames:
+    """A ring of single frames for each env, from which stacked observations are put together.
+
+    A step adds only its newest frame; an episode's first step also adds the stack it
+    started from. The last observation of an episode therefore survives the reset.
+    """
+
+    def __init__(self, field: Field, length: int, num_envs: int) -> None:
+        self._field, self._length, self._num_envs = field, length, num_envs
+        self.variable = blank((length * num_envs, math.prod(field.frame_shape)), field.dtype)
+
+    def _slots(self, position: tf.Tensor, env: tf.Tensor) -> tf.Tensor:
+        return tf.cast(position % self._length, tf.int32) * self._num_envs + env
+
+    def write(self, position: tf.Tensor, observation: tf.Tensor, outcome: tf.Tensor) -> None:
+        """Store `[time, envs]` steps. `position` is where each outcome's newest frame goes."""
+        stack, width = self._field.stack, self.variable.shape[1]
+        before, after = (
+            tf.reshape(x, [*position.shape, stack, width]) for x in (observation, outcome)
+        )
+        # Mid-episode the older frames are there already, and are rewritten unchanged.
+        places = position[..., None] + tf.range(-stack, 1, dtype=tf.int64)
+        slots = self._slots(places, tf.range(self._num_envs)[:, None])
+        frames = tf.concat([before, after[:, :, -1:]], axis=2)
+        self.variable.scatter_nd_update(tf.reshape(slots, [-1, 1]), tf.reshape(frames, [-1, width]))
+
+    def read(self, newest: tf.Tensor, env: tf.Tensor) -> tf.Tensor:
+        places = newest[:, None] + tf.range(1 - self._field.stack, 1, dtype=tf.int64)
+        frames = tf.gather(self.variable, self._slots(places, env[:, None]))
+        return tf.reshape(frames, [newest.shape[0], *self._field.shape])
+
+
+class SumTree:
+    """Each level holds the sums of `_BRANCHES` entries of the level below."""
+
+    def __init__(self, size: int) -> None:
+        self.levels: list[tf.Variable] = []
+        while not self.levels or size > 1:
+            size = -(-size // _BRANCHES)
+            self.levels.append(tf.Variable(tf.zeros((size, _BRANCHES)), trainable=False))
+
+    def set(self, index: tf.Tensor, priority: tf.Tensor) -> None:
+        # Sums are recomputed, not adjusted, so that rounding errors cannot pile up.
+        for level in self.levels:
+            parent = index // _BRANCHES
+            level.scatter_nd_update(tf.stack([parent, index % _BRANCHES], axis=1), priority)
+            index, priority = parent, tf.reduce_sum(tf.gather(level, parent), axis=1)
+
+    def clear(self, index: tf.Tensor, chosen: tf.Tensor) -> None:
+        """Zero the priority of those of `index` where `chosen` is true."""
+        siblings = tf.gather(self.levels[0], index // _BRANCHES)
+        self.set(index, tf.where(chosen, 0.0, select(siblings, index % _BRANCHES)))
+
+    def sample(self, count: int, key: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Draw `count` indices, and return them with their priorities."""
+        draws = tf.random.stateless_uniform([len(self.levels), count, 1], key)
+        index = tf.zeros(count, tf.int32)
+        slots = tf.range(_BRANCHES)
+        for level, draw in zip(self.levels[::-1], tf.unstack(draws), strict=True):
+            children = tf.gather(level, index)
+            ends = tf.cumsum(children, axis=1)
+            # The last child that starts at or below the draw, and never an empty one.
+            starts = tf.concat([tf.zeros((count, 1)), ends[:, :-1]], axis=1)
+            reached = (starts <= draw * ends[:, -1:]) & (children > 0)
+            child = tf.reduce_max(tf.where(reached, slots, 0), axis=1)
+            index = index * _BRANCHES + child
+        return index, tf.reduce_sum(
+            tf.where(tf.equal(child[:, None], slots), children, 0.0), axis=1
+        )
+
+
 class Buffer:
     """A ring of rows, each with one step of every env. Step `t` of env `e` is in one slot.
 
@@ -50,7 +241,9 @@ class Buffer:
         self.layout, self._exponent = layout, layout.priority_exponent
         self._rows, self._envs = layout.rows, layout.num_envs
         slots = self._rows * self._envs
-        self._tables = {name: Table(slots, shapes, name) for name, shapes in layout.tables.items()}
+        self._tables = {
+            name: PackedRows(slots, shapes, name) for name, shapes in layout.tables.items()
+        }
         self._frames = {f.name: Frames(f, layout.frames, self._envs) for f in layout.shared}
         # The first row still held, and the one to be written next, counted from the start.
         self._span = blank((2,), tf.int64)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfagents_lite.compute import metrics
 from tfagents_lite.compute.placement import Jit
 from tfagents_lite.errors import SettingsError, UsageError
-from tfagents_lite.experience.experience import Experience
+from tfagents_lite.experience.base import Experience
 from tfagents_lite.networks import flatten, unflatten
 from tfagents_lite.ops import stream_key
 from tfagents_lite.preprocessing import Tensors

@@ -1,32 +1,162 @@
-"""Learning from a replay of past transitions."""
+"""Learning from a replay of past transitions, and drawing its batches."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.compute.compiling import repeat
 from tfagents_lite.compute.placement import HOST, Jit
-from tfagents_lite.datasets.dataset import Dataset
-from tfagents_lite.datasets.transitions import Transitions
 from tfagents_lite.errors import CapacityError, UsageError
-from tfagents_lite.experience import carrying, logged
-from tfagents_lite.experience.batches import Sampler
-from tfagents_lite.experience.buffer import Buffer
-from tfagents_lite.experience.experience import Experience
+from tfagents_lite.experience.base import Experience, Rollout
+from tfagents_lite.experience.buffer import Buffer, Layout, Returns, Sample
+from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.experience.hindsight import Hindsight
-from tfagents_lite.experience.layout import Layout
-from tfagents_lite.experience.rollout import Rollout
-from tfagents_lite.experience.windows import Sizes
+from tfagents_lite.experience.transfer import (
+    add_logged,
+    buffer_as_dataset,
+    buffer_state,
+    log_capacity,
+    restore_buffer,
+)
+from tfagents_lite.experience.transitions import Transitions
 from tfagents_lite.learning.learner import Learner
 from tfagents_lite.ops import stream_key
+from tfagents_lite.policies.policy import Policy
+from tfagents_lite.recurrent import Outcomes, Sequences
 from tfagents_lite.schedules import value_at
 from tfagents_lite.settings import ReplaySettings
 from tfagents_lite.state import State, Stored, as_array, prefixed
 
+# How much of a sequence's priority its largest error decides, as in R2D2. The mean has the rest.
+_OF_LARGEST = 0.9
 # Beyond this a replay stays in host memory, and leaves the accelerator's to the networks.
 _LARGEST_ON_DEVICE = 2**30
+
+
+class BatchShape(NamedTuple):
+    """A batch has about `rows` steps. With memory they come in sequences of `length`."""
+
+    rows: int
+    n_step: int
+    gamma: float
+    length: int = 1
+    burn_in: int = 0
+
+
+class Windows(NamedTuple):
+    """`sample` has a row per step. `real` is `[sequences, length]`, and 0 before the oldest."""
+
+    sample: Sample
+    observation: Sequences
+    next_observation: Sequences
+    real: tf.Tensor
+
+    def errors(self, td_error: tf.Tensor) -> tf.Tensor:
+        """One error per sequence, from one per step."""
+        sizes = tf.abs(tf.reshape(td_error, self.real.shape)) * self.real
+        mean = tf.reduce_sum(sizes, axis=1) / tf.reduce_sum(self.real, axis=1)
+        return _OF_LARGEST * tf.reduce_max(sizes, axis=1) + (1 - _OF_LARGEST) * mean
+
+
+def sample_windows(
+    buffer: Buffer, policy: Policy, sizes: BatchShape, key: tf.Tensor, returns: Returns
+) -> Windows:
+    """Each sequence ends at a drawn step, whose `slot` and `priority` stand for all of it."""
+    count, length = sizes.rows // sizes.length, sizes.length
+    drawn, env, priority = buffer.draw(count, key)
+    oldest, end = buffer.span()
+
+    def rows_at(start: int, stop: int) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        wanted = drawn[:, None] + np.arange(start, stop)
+        held = tf.reshape(tf.clip_by_value(wanted, oldest, end - 1), [-1])
+        return wanted, held, tf.reshape(tf.tile(env[:, None], [1, stop - start]), [-1])
+
+    def sequences(start: int, stop: int, **more: Any) -> Sequences:
+        wanted, *where = rows_at(start, stop)
+        steps = buffer.steps(*where)
+        first = tf.where(wanted <= oldest, 1.0, tf.reshape(steps.first, wanted.shape))
+        observation = policy.preprocessor.apply(steps.observation)
+        state = policy.preprocessor.apply_to_state(steps.extras["state"])
+        return Sequences(observation, state, first, **more)
+
+    start = 1 - length
+    wanted, rows, envs = rows_at(start, 1)
+    sample, ahead = buffer.transitions(rows, envs, returns)
+    last = buffer.steps(rows + tf.cast(ahead, tf.int64), envs)
+    outcomes = Outcomes(
+        policy.preprocessor.apply(last.next_observation),
+        policy.preprocessor.apply_to_state(policy.state_after(last.action, last.reward)),
+        tf.reshape(ahead + tf.cast(rows - tf.reshape(wanted, [-1]), tf.int32), wanted.shape),
+    )
+    burn_in = sequences(start - sizes.burn_in, start) if sizes.burn_in else ()
+    return Windows(
+        sample._replace(slot=buffer.slots(drawn, env), priority=priority),
+        sequences(start, 1, burn_in=burn_in),
+        sequences(start, sizes.n_step, burn_in=burn_in, outcomes=outcomes),
+        tf.cast(wanted >= oldest, tf.float32),
+    )
+
+
+class ReplayBatch(NamedTuple):
+    """Transitions from replay. Observations are preprocessed, ready for the encoder.
+
+    `reward` sums up to `n_step` steps, and `discount` is the factor for the value of
+    `next_observation`: zero after a termination. `weight` corrects for priorities.
+    With memory the two observations are `Sequences`, and the rest has a row for each step.
+    """
+
+    observation: Any
+    action: tf.Tensor
+    reward: tf.Tensor
+    discount: tf.Tensor
+    next_observation: Any
+    weight: tf.Tensor
+    action_mask: tf.Tensor | None
+    next_action_mask: tf.Tensor | None
+
+
+class Drawn(NamedTuple):
+    """`errors` turns an error per row of the batch into one per `sample.slot`."""
+
+    batch: ReplayBatch
+    sample: Sample
+    errors: Callable[[tf.Tensor], tf.Tensor]
+
+
+class Sampler(NamedTuple):
+    policy: Policy
+    sizes: BatchShape
+    scale_reward: Callable[[tf.Tensor], tf.Tensor]
+    hindsight: Hindsight | None = None
+    one_step: Callable[[], Any] | None = None
+
+    def draw(self, buffer: Buffer, key: tf.Tensor, importance_exponent: Any = 0.0) -> Drawn:
+        policy, sizes = self.policy, self.sizes
+        one_step = self.one_step() if self.one_step else False
+        returns = Returns(sizes.n_step, sizes.gamma, self.scale_reward, one_step)
+        if policy.memory:
+            windows = sample_windows(buffer, policy, sizes, key, returns)
+            sample, before, after, real = windows
+            weight = tf.reshape(real * _importance(sample, importance_exponent)[:, None], [-1])
+        else:
+            how = (sizes.rows, key, returns)
+            sample = self.hindsight.sample(buffer, *how) if self.hindsight else buffer.sample(*how)
+            before, after = map(
+                policy.preprocessor.apply, (sample.observation, sample.next_observation)
+            )
+            weight = _importance(sample, importance_exponent)
+        masks = map(policy.mask_of, (sample.observation, sample.next_observation))
+        outcome = (sample.action, sample.reward, sample.discount, after)
+        batch = ReplayBatch(before, *outcome, weight, *masks)
+        return Drawn(batch, sample, windows.errors if policy.memory else tf.identity)
+
+
+def _importance(drawn: Sample, exponent: Any) -> tf.Tensor:
+    if drawn.priority is None:
+        return tf.ones(drawn.slot.shape)
+    return tf.pow(tf.reduce_min(drawn.priority) / drawn.priority, exponent)
 
 
 def placed_buffer(layout: Layout, learner: Learner) -> Callable[[], Buffer]:
@@ -56,7 +186,7 @@ class Replay(Experience):
         placement.require_even_split("batch_size", settings.batch_size)
         memory, sizes = (
             self.policy.memory,
-            Sizes(settings.batch_size, settings.n_step, settings.gamma),
+            BatchShape(settings.batch_size, settings.n_step, settings.gamma),
         )
         if memory:
             sizes = sizes._replace(length=settings.steps_per_sequence(), burn_in=settings.burn_in)
@@ -118,19 +248,19 @@ class Replay(Experience):
     def remember(self, steps: Transitions) -> None:
         """Store logged steps, for `Agent.remember`. They count towards the first update."""
         rows = np.arange(len(steps.dataset))
-        if (needed := logged.room_for(steps, rows)) > self.settings.replay_capacity:
+        if (needed := log_capacity(steps, rows)) > self.settings.replay_capacity:
             raise CapacityError(
                 f"This dataset needs a replay_capacity of {needed:,}, not "
                 f"{self.settings.replay_capacity:,}. Raise it with agent.configure."
             )
-        logged.fill(self.buffer, steps, self.policy, rows)
+        add_logged(self.buffer, steps, self.policy, rows)
         self._clock.assign_sub([0, len(rows)])
 
     def dataset(self) -> Dataset:
         """A copy of the steps that it holds."""
         if not len(self.buffer):
             raise UsageError("The replay is empty, so it gives no dataset.")
-        return logged.dataset_of(self.buffer, self.policy)
+        return buffer_as_dataset(self.buffer, self.policy)
 
     def add(self, step: Rollout) -> None:
         def store(step: Rollout) -> None:
@@ -153,7 +283,7 @@ class Replay(Experience):
         self._learner.runner.program("update_once", update, Jit.LEARNING)()
 
     def state(self, replay: bool) -> State:
-        steps = prefixed("replay", carrying.state_of(self.buffer)) if replay else {}
+        steps = prefixed("replay", buffer_state(self.buffer)) if replay else {}
         if self._hindsight:
             steps |= self._hindsight.state(replay)
         return {"state/clock": self._clock} | super().state(replay) | steps
@@ -165,7 +295,7 @@ class Replay(Experience):
         clock, emptied = as_array(stored.state.get("state/clock", (steps, 0)))
         new = self.buffer.layout
         old = Layout(new.task, new.action, stored.settings, new.state_size)
-        sources = carrying.restore(self.buffer, stored.under("replay"), old)
+        sources = restore_buffer(self.buffer, stored.under("replay"), old)
         if self._hindsight:
             self._hindsight.restore(stored, sources)
         # Saved without replay, it gathers `warmup_steps` again before the next update.

@@ -9,8 +9,7 @@ import tensorflow as tf
 
 from tfagents_lite import ops
 from tfagents_lite.compute.placement import Jit
-from tfagents_lite.experience.experience import Experience
-from tfagents_lite.experience.rollout import Rollout, extras_of
+from tfagents_lite.experience.base import Experience, Rollout, extras_of
 from tfagents_lite.ops import stream_key
 from tfagents_lite.preprocessing import Tensors
 from tfagents_lite.recurrent import Outcomes, Sequences

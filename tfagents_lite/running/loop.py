@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfagents_lite.compute.placement import Jit
 from tfagents_lite.compute.runner import Runner
 from tfagents_lite.envs.batch import Totals
-from tfagents_lite.experience.rollout import Rollout, extras_of
+from tfagents_lite.experience.base import Rollout, extras_of
 from tfagents_lite.ops import stream_key
 from tfagents_lite.policies.actor import Actor
 from tfagents_lite.running.carry import Carry, KeptCarry

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tfagents_lite.datasets.dataset import Dataset
-from tfagents_lite.datasets.transitions import Transitions
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.errors import UsageError
+from tfagents_lite.experience.dataset import Dataset
+from tfagents_lite.experience.transitions import Transitions
 from tfagents_lite.running.evaluation import Acting, Evaluator, require_same_task
 from tfagents_lite.running.recording import Recorder, record_dataset, renderable
 from tfagents_lite.spaces.task import Arrays, Memory, Task, read_state

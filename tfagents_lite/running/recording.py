@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from tfagents_lite.datasets import columns, nesting
-from tfagents_lite.datasets.dataset import Dataset
 from tfagents_lite.envs.batch import Envs, Observed, play_episodes
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.pools import SerialPool
 from tfagents_lite.errors import EnvError, SettingsError
+from tfagents_lite.experience import tables
+from tfagents_lite.experience.dataset import Dataset
+from tfagents_lite.experience.transitions import arguments_of, observations_of
 from tfagents_lite.files import atomic_write
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.running.evaluation import ENDLESS_AFTER, Acting, draws_for, require_same_task
@@ -56,7 +57,7 @@ def acting_by(rule: Callable[..., Any], task: Task) -> Acting:
     """A function of one raw observation, and of `action_mask` if that comes beside it."""
 
     def act(fields: Arrays, draw: int | None) -> Arrays:
-        seen = columns.mapped(lambda x: x[0].copy(), nesting.observations_of(task, fields))
+        seen = tables.mapped(lambda x: x[0].copy(), observations_of(task, fields))
         beside = task.masked and task.mask is not None and not task.mask.in_observation
         mask = task.actions.given_mask(fields[MASK][0].astype(np.int8)) if beside else None
         action = rule(seen, action_mask=mask) if beside else rule(seen)
@@ -109,7 +110,7 @@ def record_dataset(
         seeds = [derive_seed(seed, "record", episode) for episode in range(episodes)]
         lengths = play_episodes(envs, choose, seeds, limit, lambda: False, progress, note)[1]
     order = np.argsort(np.concatenate([x["episode"] for x in log]), kind="stable")
-    steps = columns.mapped(lambda *x: np.concatenate(x)[order], *log)
+    steps = tables.mapped(lambda *x: np.concatenate(x)[order], *log)
     rewards, terminated, truncated = steps["outcome"].T
     last = np.cumsum(lengths) - 1
     truncated[last] = np.maximum(truncated[last], 1 - terminated[last])
@@ -117,7 +118,7 @@ def record_dataset(
         rewards=rewards.copy(),
         terminated=terminated,
         truncated=truncated,
-        **nesting.arguments_of(task, steps["before"], steps["sent"], steps["after"]),
+        **arguments_of(task, steps["before"], steps["sent"], steps["after"]),
     )
 
 

@@ -11,7 +11,7 @@ from tfagents_lite.compute.relay import Relay
 from tfagents_lite.envs.batch import EpisodeStream, Totals
 from tfagents_lite.envs.environment import FlatEnvironment, FlatStep, Tensors, unpack
 from tfagents_lite.errors import EnvError
-from tfagents_lite.experience.rollout import Rollout
+from tfagents_lite.experience.base import Rollout
 from tfagents_lite.ops import fold_key, stream_key
 from tfagents_lite.spaces.task import Arrays, Task
 from tfagents_lite.state import prefixed

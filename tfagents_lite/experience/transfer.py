@@ -1,16 +1,20 @@
-"""Saving a replay, and restoring it into one of the same or another shape."""
+"""Moving steps into a buffer and out of it: for checkpoints, other layouts and datasets."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.experience.buffer import Buffer
-from tfagents_lite.experience.layout import Layout
+from tfagents_lite.experience.base import Rollout
+from tfagents_lite.experience.buffer import Buffer, Layout
+from tfagents_lite.experience.dataset import Dataset
+from tfagents_lite.experience.transitions import Transitions, arguments_of
+from tfagents_lite.policies.actor import Actor
+from tfagents_lite.policies.policy import Policy
 from tfagents_lite.state import MisfitError, Rows, State, Stored
 
 # Where envs' steps are dealt anew, this many stay in a row. Each cut shortens n-step windows.
-_RUN = 256
+_STEPS_IN_A_ROW = 256
 
 
 def _leading(variable: tf.Variable, count: int) -> Rows:
@@ -26,7 +30,7 @@ def _leading(variable: tf.Variable, count: int) -> Rows:
     return Rows((count, *variable.shape[1:]), np.dtype(variable.dtype.as_numpy_dtype), read)
 
 
-def state_of(replay: Buffer) -> State:
+def buffer_state(replay: Buffer) -> State:
     """The replay's variables, without the rows that have never been written."""
     state: State = dict(replay.variables)
     for name, variable in replay.variables.items():
@@ -52,7 +56,7 @@ def _copy(rows: Rows, variable: tf.Variable, source: np.ndarray | None = None) -
             variable.scatter_nd_update(places[:, None], block[source[places] - start])
 
 
-def _deal(count: int, old: int, layout: Layout) -> np.ndarray:
+def _redistribute(count: int, old: int, layout: Layout) -> np.ndarray:
     """For each new `[row, env]`, which of `count` steps in rows of `old` envs it holds.
 
     Old steps stay in early rows, so that they leave first. The oldest are dropped if there
@@ -61,7 +65,7 @@ def _deal(count: int, old: int, layout: Layout) -> np.ndarray:
     new = layout.num_envs
     kept = np.arange(max(0, count - layout.rows * new), count)
     kept = np.concatenate([np.resize(kept, -len(kept) % new), kept])
-    size = -(-_RUN * max(old, new) // new) * new
+    size = -(-_STEPS_IN_A_ROW * max(old, new) // new) * new
     blocks = np.split(kept, np.arange(len(kept) - size, 0, -size)[::-1])
     return np.concatenate(
         [x[np.argsort(x % old, kind="stable")].reshape(new, -1).T for x in blocks]
@@ -72,7 +76,7 @@ def _convert(replay: Buffer, stored: Stored, old: Layout) -> np.ndarray:
     """Move the steps into another layout. Returns the slot that each one had."""
     layout, variables = replay.layout, replay.variables
     oldest, end = stored["span"]
-    steps = _deal(int(end - oldest) * old.num_envs, old.num_envs, layout)
+    steps = _redistribute(int(end - oldest) * old.num_envs, old.num_envs, layout)
     slots = (steps + oldest * old.num_envs) % (old.rows * old.num_envs)
     column = layout.column("first")
     table = stored.entry("table/float32")
@@ -110,7 +114,7 @@ def _convert_frames(
     variables["newest"].assign(now[-1])
 
 
-def restore(replay: Buffer, stored: Stored, old: Layout) -> np.ndarray | None:
+def restore_buffer(replay: Buffer, stored: Stored, old: Layout) -> np.ndarray | None:
     """Fill a new replay from the state of one whose layout was `old`, unless it is that one.
 
     If the steps had to be moved, returns the slot that each one had.
@@ -119,10 +123,10 @@ def restore(replay: Buffer, stored: Stored, old: Layout) -> np.ndarray | None:
         return None
     # Outside a device's scope, each op would copy its inputs to the first GPU.
     with tf.device(replay.variables["span"].device):
-        return _fill(replay, stored, old)
+        return _restore_on_device(replay, stored, old)
 
 
-def _fill(replay: Buffer, stored: Stored, old: Layout) -> np.ndarray | None:
+def _restore_on_device(replay: Buffer, stored: Stored, old: Layout) -> np.ndarray | None:
     if old.key == replay.layout.key:
         for name, variable in replay.variables.items():
             if name.startswith(("table/", "frames/")):
@@ -141,3 +145,85 @@ def _fill(replay: Buffer, stored: Stored, old: Layout) -> np.ndarray | None:
         replay.tree.set(tf.range(len(slots)), priority)
         replay.variables["top_priority"].assign(top)
     return slots
+
+
+def log_layout(actor: Actor, capacity: int) -> Layout:
+    """One env wide, and without priorities."""
+    sizes = {"replay_capacity": capacity, "num_envs": 1, "rollout_length": 1, "prioritized": False}
+    memory = actor.policy.memory
+    return Layout(actor.policy.task, actor.action_spec, sizes, memory.size if memory else 0)
+
+
+def log_capacity(steps: Transitions, rows: np.ndarray) -> int:
+    """A capacity that also holds the stack of frames which each run of steps starts from."""
+    shares_frames = any(map(Layout.is_shared, steps.task.inputs))
+    runs = int(np.count_nonzero(_first(steps, rows[:, None])))
+    return len(rows) + shares_frames * (runs + 2) * steps.task.frame_stack
+
+
+def _first(steps: Transitions, rows: np.ndarray) -> np.ndarray:
+    return np.asarray(steps.first[rows] | (np.diff(rows, axis=0, prepend=-2) != 1))
+
+
+def _rollout(steps: Transitions, policy: Policy, rows: np.ndarray, first: np.ndarray) -> Rollout:
+    flat, dataset = rows.ravel(), steps.dataset
+
+    def held(rows: np.ndarray) -> np.ndarray:
+        return policy.head.from_encoded(steps.actions(rows))
+
+    extras = {}
+    if policy.memory:
+        # A log has no states of the core, so each sequence's burn-in starts from zero.
+        last = np.maximum(flat - 1, 0)
+        state = policy.state_after(
+            tf.constant(held(last)), tf.cast(dataset.rewards[last], "float32")
+        )
+        extras["state"] = state.numpy() * ~steps.first[flat, None]
+    reward, terminated, first = (
+        x.astype(np.float32)
+        for x in (dataset.rewards[flat], dataset.terminated[flat], first.ravel())
+    )
+    before, after = steps.fields(flat), steps.fields(flat, outcome=True)
+    rollout: Rollout = tf.nest.map_structure(
+        lambda x: tf.constant(x.reshape(*rows.shape, *x.shape[1:])),
+        Rollout(before, held(flat), reward, terminated, after, first, extras),
+    )
+    return rollout
+
+
+def logged_rollouts(
+    steps: Transitions, policy: Policy, rows: np.ndarray, envs: int = 1, longest: int = 2**30
+) -> Iterator[Rollout]:
+    """`rows` dealt to `envs` columns. The first few are repeated, if the last column needs it."""
+    dealt = np.resize(rows, (envs, -(-len(rows) // envs))).T
+    first = _first(steps, dealt)
+    length = max(1, min(longest, len(next(steps.blocks(rows))) // envs))
+    for at in range(0, len(dealt), length):
+        yield _rollout(steps, policy, dealt[at : at + length], first[at : at + length])
+
+
+def add_logged(buffer: Buffer, steps: Transitions, policy: Policy, rows: np.ndarray) -> None:
+    layout = buffer.layout
+    # One write must not go round the ring of frames, even if each step starts an episode.
+    longest = layout.frames // (2 * layout.stack + 2) if layout.shared else layout.rows
+    with tf.device(buffer.variables["span"].device):
+        for rollout in logged_rollouts(steps, policy, rows, layout.num_envs, longest):
+            buffer.add(rollout)
+
+
+def buffer_as_dataset(buffer: Buffer, policy: Policy) -> Dataset:
+    """One env's steps after another's. A break that was no termination counts as a truncation."""
+    oldest, end = (int(x) for x in buffer.span())
+    envs = buffer.layout.num_envs
+    with tf.device(buffer.variables["span"].device):
+        rows = tf.tile(tf.range(oldest, end, dtype=tf.int64), [envs])
+        found = buffer.steps(rows, tf.repeat(tf.range(envs), end - oldest))
+    sent = policy.head.to_env(found.action).numpy()
+    found = tf.nest.map_structure(lambda x: x.numpy(), found)
+    cut = np.roll((found.first > 0) | (rows.numpy() == oldest), -1)
+    return Dataset.from_arrays(
+        rewards=found.reward,
+        terminated=found.terminated,
+        truncated=cut & (found.terminated == 0),
+        **arguments_of(policy.task, found.observation, sent, found.next_observation),
+    )

@@ -1,23 +1,35 @@
-"""`Dataset`: logged steps, one episode after another."""
+"""`Dataset`: logged steps, one episode after another.
+
+Its file is an `.npz` of its arrays, with a JSON header that says how they nest.
+"""
 
 import dataclasses
 import functools
+import json
 import os
-from collections.abc import Sequence
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from tfagents_lite.datasets import columns, minari, stored
-from tfagents_lite.datasets.order import RowOrder
-from tfagents_lite.datasets.transitions import MaskError, OutsideSpaceError, Transitions
-from tfagents_lite.errors import DataError
+from tfagents_lite.errors import DataError, FormatError, NotFoundError, SettingsError, StorageError
+from tfagents_lite.experience import minari, tables
+from tfagents_lite.experience.tables import RowOrder, Table
+from tfagents_lite.experience.transitions import MaskError, OutsideSpaceError, Transitions
+from tfagents_lite.files import atomic_write, storage_errors
 from tfagents_lite.spaces.actions import Actions
+from tfagents_lite.spaces.description import describe, rebuild
 from tfagents_lite.spaces.task import Task
 
 _NESTED = ("observations", "actions", "next_observations", "action_masks", "next_action_masks")
+FORMAT_VERSION = 1
+_SPACES = ("observation_space", "action_space")
+_DAMAGE = (ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile, zlib.error)
+_KINDS: dict[str, Any] = {"table": Table, "dict": dict, "tuple": lambda x: tuple(dict(x).values())}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -60,7 +72,7 @@ class Dataset:
         With the two spaces, the rows are checked against them now. Otherwise that happens
         when an agent takes the dataset. Without `next_action_masks`, each is the next row's.
         """
-        paid = columns.single(rewards, "rewards")
+        paid = tables.single(rewards, "rewards")
         if not len(paid):
             raise DataError("A dataset needs at least one step, but rewards is empty.")
         if (observation_space is None) != (action_space is None):
@@ -69,15 +81,15 @@ class Dataset:
             raise DataError("next_action_masks needs action_masks beside it.")
         given = (observations, actions, next_observations, action_masks, next_action_masks)
         nested = {
-            name: None if x is None and "mask" in name else columns.read(x, name, len(paid))
+            name: None if x is None and "mask" in name else tables.read(x, name, len(paid))
             for name, x in zip(_NESTED, given, strict=True)
         }
         for name in ("observations", "action_masks"):
-            nested[f"next_{name}"] = columns.in_order_of(nested[name], nested[f"next_{name}"])
+            nested[f"next_{name}"] = tables.in_order_of(nested[name], nested[f"next_{name}"])
         dataset = cls(
             rewards=paid,
-            terminated=columns.flags(terminated, "terminated", len(paid)),
-            truncated=columns.flags(truncated, "truncated", len(paid)),
+            terminated=tables.flags(terminated, "terminated", len(paid)),
+            truncated=tables.flags(truncated, "truncated", len(paid)),
             observation_space=observation_space,
             action_space=action_space,
             **nested,
@@ -122,7 +134,7 @@ class Dataset:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Dataset":
         """Read what `save` wrote."""
-        return cls.from_arrays(**stored.read(Path(path)))
+        return cls.from_arrays(**_read_file(Path(path)))
 
     def to_minari(self, id: str, **metadata: Any) -> Any:
         """Store it under a new Minari id, such as `"shop/rule-v0"`, with lossless images.
@@ -135,7 +147,7 @@ class Dataset:
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write it to one `.npz` file, atomically. It replaces only another dataset's file."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return stored.write(values, Path(path))
+        return _write_file(values, Path(path))
 
     def task(self) -> Task:
         """Its spaces as the library holds them."""
@@ -186,10 +198,10 @@ class Dataset:
             joined[name] = theirs if mine is None else mine
         for name in (*_NESTED, "rewards", "terminated", "truncated"):
             pair = [getattr(self, name), getattr(other, name)]
-            forms = [x is not None and {k: v.shape[1:] for k, v in columns.leaves(x)} for x in pair]
+            forms = [x is not None and {k: v.shape[1:] for k, v in tables.leaves(x)} for x in pair]
             if forms[0] != forms[1]:
                 raise DataError(f"Cannot join datasets whose {name} differ in form.")
-            joined[name] = columns.mapped(lambda *x: np.concatenate(x), *pair) if forms[0] else None
+            joined[name] = tables.mapped(lambda *x: np.concatenate(x), *pair) if forms[0] else None
         joined["truncated"][len(self) - 1] |= not self.terminated[-1]
         return self.from_arrays(**joined)
 
@@ -197,3 +209,83 @@ class Dataset:
         if self.order.problem:
             return f"<Dataset of {len(self):,} steps, which are not in the order of episodes>"
         return f"<Dataset of {len(self):,} steps, with {len(self.episodes):,} whole episodes>"
+
+
+def _require_npz(path: Path) -> None:
+    if path.suffix.lower() != ".npz":
+        raise SettingsError(f"Cannot write a dataset to {path.name}: end the name in .npz.")
+
+
+def _refuse_foreign(path: Path) -> None:
+    """An `.npz` of the user's own is often where the dataset's arrays came from."""
+    with storage_errors(path):
+        if not (path.is_file() and path.stat().st_size):
+            return
+        try:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+                json.loads(str(arrays["header"]))["columns"]
+        except _DAMAGE:
+            raise StorageError(
+                f"{path} exists and is not from Dataset.save, so it is left alone. "
+                "Choose another name, or remove it."
+            ) from None
+
+
+def _key_to_json(key: Any) -> Any:
+    if isinstance(key, tuple):
+        return list(map(_key_to_json, key))
+    key = key.item() if isinstance(key, np.number | np.bool_) else key
+    return key if isinstance(key, str | int | float | None) else str(key)
+
+
+def _key_from_json(key: Any) -> Any:
+    return tuple(map(_key_from_json, key)) if isinstance(key, list) else key
+
+
+def _write_file(values: Mapping[str, Any], path: Path) -> Path:
+    _require_npz(path)
+    _refuse_foreign(path)
+    arrays: dict[str, Any] = {}
+
+    def outline(column: Any) -> Any:
+        if isinstance(column, np.ndarray):
+            arrays[name := str(len(arrays))] = column
+            return name
+        pairs = column.items() if isinstance(column, dict) else enumerate(column)
+        parts = [[_key_to_json(key), outline(part)] for key, part in pairs]
+        return [type(column).__name__.lower(), parts]
+
+    given = {name: x for name, x in values.items() if x is not None}
+    header = {
+        "format_version": FORMAT_VERSION,
+        "columns": {name: outline(x) for name, x in given.items() if name not in _SPACES},
+        "spaces": {
+            name: describe(x, ordered=name == "action_space")
+            for name, x in given.items()
+            if name in _SPACES
+        },
+    }
+    with atomic_write(path) as file:
+        np.savez(file, header=json.dumps(header), **arrays)
+    return path
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    """The arguments of `Dataset.from_arrays`."""
+
+    def column(outline: Any) -> Any:
+        if isinstance(outline, str):
+            return arrays[outline]
+        return _KINDS[outline[0]]([(_key_from_json(key), column(part)) for key, part in outline[1]])
+
+    if not path.is_file():
+        raise NotFoundError(f"There is no dataset at {path}.")
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+            header = json.loads(str(arrays["header"]))
+            if header["format_version"] > FORMAT_VERSION:
+                raise ValueError("a newer version of tfagents_lite made it")
+            found = {name: column(outline) for name, outline in header["columns"].items()}
+            return found | {name: rebuild(space) for name, space in header["spaces"].items()}
+    except _DAMAGE as error:
+        raise FormatError(f"{path} is not a whole file from Dataset.save: {error}.") from None

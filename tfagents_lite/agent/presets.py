@@ -1,9 +1,9 @@
-"""Settings tuned for known tasks. They live in one TOML file per agent, beside this one."""
+"""Settings tuned for known tasks, from `presets.toml` beside this file."""
 
 import dataclasses
-import importlib.resources
 import tomllib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from tfagents_lite.errors import SettingsError
@@ -40,8 +40,7 @@ class Preset:
 
 
 def presets_of(agent: str) -> list[Preset]:
-    text = importlib.resources.files(__name__).joinpath(f"{agent.lower()}.toml").read_text("utf-8")
-    tables = tomllib.loads(text)
+    tables = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))[agent]
     rivals = tables.pop("only_without", {})
     shared = tables.pop("tuned_with")
     return [

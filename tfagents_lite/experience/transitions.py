@@ -1,4 +1,4 @@
-"""A dataset's rows in the form that a task holds them."""
+"""A dataset's rows in the form that a task holds them, and back."""
 
 import functools
 import hashlib
@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tfagents_lite.datasets import columns
 from tfagents_lite.errors import DataError, SpaceError
+from tfagents_lite.experience import tables
 from tfagents_lite.spaces.actions import Actions
-from tfagents_lite.spaces.description import KeyPath, label
+from tfagents_lite.spaces.description import KeyPath, label, nest_like, space_leaves
 from tfagents_lite.spaces.fields import MASK, Field, names_as_text
 from tfagents_lite.spaces.task import Arrays, Task
 
@@ -64,7 +64,7 @@ class Transitions:
 
     def blocks(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         size = 8 * sum(field.size for field in self.task.fields)
-        return (rows[block] for block in columns.blocks(len(rows), size))
+        return (rows[block] for block in tables.blocks(len(rows), size))
 
     def _action_parts(self) -> list[tuple[KeyPath, int]]:
         """The path and the size of each leaf of the action space."""
@@ -76,34 +76,34 @@ class Transitions:
         """The names in each table that fills a leaf of a space, as `Task.column_names` has them."""
         dataset = self.dataset
         found = {
-            field.label: columns.find(dataset.observations, field.path, "observations")
+            field.label: tables.find(dataset.observations, field.path, "observations")
             for field in self.task.fields
             if field is not self.task.mask or dataset.action_masks is None
         }
         for path, _ in self._action_parts():
-            found[label("action", path)] = columns.find(dataset.actions, path, "actions")
+            found[label("action", path)] = tables.find(dataset.actions, path, "actions")
         found.setdefault(MASK, dataset.action_masks)
-        return {key: names_as_text(x) for key, x in found.items() if isinstance(x, columns.Table)}
+        return {key: names_as_text(x) for key, x in found.items() if isinstance(x, tables.Table)}
 
     def _raw(self, field: Field, name: str, rows: np.ndarray) -> np.ndarray:
         """Some rows of a field in the dataset's column `name`, in the dtype they were logged in."""
         path = () if name.endswith("masks") else field.path
-        column = columns.find(getattr(self.dataset, name), path, name)
+        column = tables.find(getattr(self.dataset, name), path, name)
         if field is self.task.mask and (nesting := self.task.actions.nesting):
             try:
                 if type(column) in (dict, tuple):
-                    nested = columns.mapped(lambda x: x[rows], column)
+                    nested = tables.mapped(lambda x: x[rows], column)
                     return field.convert(nested, (-1, field.size))
                 # The log's own space says how its flat masks are laid out.
                 logged = self.dataset.action_space
                 ((logged is not None and Actions(logged).nesting) or nesting).require_flat_masks()
             except SpaceError as error:
                 raise DataError(f"Cannot use {name}: {error}.") from None
-        values = columns.part_of(column, (), rows, label(name, path))
+        values = tables.part_of(column, (), rows, label(name, path))
         # The next observations are laid out as the observations are, whatever their own names.
-        leading = columns.find(getattr(self.dataset, name.removeprefix("next_")), path, name)
-        table = leading if isinstance(leading, columns.Table) else column
-        return columns.in_order(values, table, self.task.column_names.get(field.label))
+        leading = tables.find(getattr(self.dataset, name.removeprefix("next_")), path, name)
+        table = leading if isinstance(leading, tables.Table) else column
+        return tables.in_order(values, table, self.task.column_names.get(field.label))
 
     def _converted(self, field: Field, name: str, rows: np.ndarray) -> np.ndarray:
         values, convert = self._raw(field, name, rows), field.convert
@@ -171,10 +171,10 @@ class Transitions:
         """The env's own values, a flat row each."""
         actions, parts = self.task.actions, []
         for path, size in self._action_parts():
-            column = columns.find(self.dataset.actions, path, "actions")
-            values = columns.part_of(column, (), rows, label("actions", path))
+            column = tables.find(self.dataset.actions, path, "actions")
+            values = tables.part_of(column, (), rows, label("actions", path))
             names = self.task.column_names.get(label("action", path))
-            values = columns.in_order(values, column, names)
+            values = tables.in_order(values, column, names)
             if values.size != len(rows) * size:
                 raise DataError(
                     f"Row {rows[0]:,}: {label('actions', path)} has shape "
@@ -201,3 +201,45 @@ class Transitions:
             for at in np.flatnonzero(~np.take_along_axis(seen[MASK], chosen, 1).all(axis=1))[:1]:
                 value = self.raw_actions(rows[at : at + 1]).squeeze().tolist()
                 raise MaskError(f"Row {rows[at]:,}: actions is {value}, which its {MASK} forbids.")
+
+
+def observations_of(task: Task, frames: Arrays) -> Any:
+    by_path = {field.path: frames[field.name] for field in task.fields}
+    spaces = dict(space_leaves(task.env_space, "observation"))
+
+    def column(path: KeyPath) -> np.ndarray:
+        space = spaces[path]
+        if path[:1] == (MASK,):
+            # The mask's own leaves lie side by side in one field.
+            sizes = {p: int(np.prod(x.shape or ())) for p, x in spaces.items() if p[:1] == (MASK,)}
+            start = sum(list(sizes.values())[: list(sizes).index(path)])
+            by_path[path] = frames[MASK][:, start : start + sizes[path]]
+        return by_path[path].reshape(-1, *(space.shape or ())).astype(space.dtype, copy=False)
+
+    return nest_like(task.env_space, column)
+
+
+def actions_of(actions: Actions, rows: np.ndarray) -> Any:
+    if actions.nesting is None:
+        return actions.cast(rows.reshape(-1, *actions.shape))
+    named = {}
+    for part in actions.nesting.parts:
+        values = rows[:, part.columns].reshape(-1, *part.space.shape)
+        whole = part.space.dtype.kind != "f"
+        named[part.name] = (np.rint(values) if whole else values).astype(part.space.dtype)
+    return actions.nesting.nest(named)
+
+
+def arguments_of(task: Task, before: Arrays, sent: np.ndarray, after: Arrays) -> dict[str, Any]:
+    """The arguments of `Dataset.from_arrays` that these give. Only a stack's last frame is kept."""
+    found: dict[str, Any] = {
+        "observation_space": task.env_space,
+        "action_space": task.actions.space,
+    }
+    stacked = [field.name for field in task.inputs if task.frame_stack > 1]
+    for side, fields in (("", before), ("next_", after)):
+        frames = fields | {name: fields[name][:, -1].copy() for name in stacked}
+        found[f"{side}observations"] = observations_of(task, frames)
+        if task.masked and task.mask and not task.mask.in_observation:
+            found[f"{side}action_masks"] = task.actions.given_mask(fields[MASK])
+    return found | {"actions": actions_of(task.actions, sent)}

@@ -14,8 +14,6 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from tfagents_lite.datasets import columns, nesting
-from tfagents_lite.datasets.transitions import Transitions
 from tfagents_lite.envs.secrets import without_secrets
 from tfagents_lite.errors import (
     DataError,
@@ -24,6 +22,8 @@ from tfagents_lite.errors import (
     StorageError,
     import_extra,
 )
+from tfagents_lite.experience import tables
+from tfagents_lite.experience.transitions import Transitions, actions_of, observations_of
 from tfagents_lite.spaces.description import KeyPath, categories, nest_like, value_at_path
 from tfagents_lite.spaces.fields import MASK
 
@@ -98,7 +98,7 @@ def _clipped(space: spaces.Space, actions: Any) -> Any:
 
 
 def _joined(parts: list[Any], rows: slice = slice(None)) -> Any:
-    return columns.mapped(lambda *x: np.concatenate([np.asarray(y)[rows] for y in x]), *parts)
+    return tables.mapped(lambda *x: np.concatenate([np.asarray(y)[rows] for y in x]), *parts)
 
 
 def _masks(episodes: list[Any]) -> list[Any] | None:
@@ -107,7 +107,7 @@ def _masks(episodes: list[Any]) -> list[Any] | None:
     if all(x is None for x in masks):
         return None
     for index, (episode, mask) in enumerate(zip(episodes, masks, strict=True)):
-        lengths = set() if mask is None else {len(x) for _, x in columns.leaves(mask)}
+        lengths = set() if mask is None else {len(x) for _, x in tables.leaves(mask)}
         if lengths != {len(episode.rewards) + 1}:
             raise DataError(
                 f"Episode {index:,} lacks an {MASK} for each of its observations. To read the log "
@@ -166,8 +166,8 @@ def _episode(steps: Transitions, rows: np.ndarray) -> dict[str, Any]:
     truncated = dataset.truncated[rows]
     truncated[-1] |= not dataset.terminated[rows[-1]]
     return {
-        "observations": nesting.observations_of(task, frames),
-        "actions": nesting.actions_of(task.actions, steps.raw_actions(rows)),
+        "observations": observations_of(task, frames),
+        "actions": actions_of(task.actions, steps.raw_actions(rows)),
         "rewards": dataset.rewards[rows],
         "terminations": dataset.terminated[rows],
         "truncations": truncated,

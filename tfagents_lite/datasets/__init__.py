@@ -1,1 +1,0 @@
-"""Logged steps: reading them, checking them against a task, and storing them."""

@@ -1,1 +1,0 @@
-"""Judging a policy from a log, without running it."""

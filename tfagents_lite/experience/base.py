@@ -1,0 +1,209 @@
+"""What every way of learning from steps has in common: rollouts, and scaling their rewards."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfagents_lite.compute.calls import Calls
+from tfagents_lite.errors import UsageError
+from tfagents_lite.learning.learner import Learner
+from tfagents_lite.ops import linear_scan
+from tfagents_lite.policies.actor import Actor
+from tfagents_lite.preprocessing import CLIP, RewardUnit, floored_mean_and_scale, moments
+from tfagents_lite.settings import AgentSettings, GradientSettings
+from tfagents_lite.spaces.task import STATE
+from tfagents_lite.state import State, Stored, prefixed
+
+_LONGEST_HORIZON = 100
+
+
+class Rollout(NamedTuple):
+    """Consecutive raw steps. Every tensor starts with `[time, envs]`, and flags are float32.
+
+    `next_observation` is the true outcome of the step, never a reset. `first` is 1 where a
+    step does not follow from the one before it: at a new episode, or after any other break.
+    `extras` holds whatever else was known as the steps were taken, by name: with memory,
+    the `state` that the policy acted from.
+    """
+
+    observation: dict[str, tf.Tensor]
+    action: tf.Tensor
+    reward: tf.Tensor
+    terminated: tf.Tensor
+    next_observation: dict[str, tf.Tensor]
+    first: tf.Tensor
+    extras: dict[str, tf.Tensor] = {}  # noqa: RUF012 - a tuple's field is never changed
+
+
+def extras_of(fields: dict[str, Any]) -> dict[str, Any]:
+    """What a rollout keeps of a policy's `fields`, beside the observation."""
+    return {"state": fields[STATE]} if STATE in fields else {}
+
+
+class RewardScaler:
+    """Clips to [-1, 1], divides by the size of the discounted return, both, or neither.
+
+    With `unit_free` the divisor is the policy's `unit`, so that it goes wherever the weights do.
+    """
+
+    def __init__(self, settings: AgentSettings, unit: RewardUnit | None) -> None:
+        self._normalize = self._clip = False
+        self._unit = unit
+        self.variables: dict[str, tf.Variable] = {}
+        if isinstance(settings, GradientSettings):
+            self._normalize, self._clip = settings.normalize_rewards, settings.clip_rewards
+            self._gamma, self._spread = settings.gamma, settings.return_spread
+        if self._normalize:
+            size = settings.num_envs
+            self.variables["returns"] = tf.Variable(
+                lambda: tf.zeros(size), trainable=False, shape=[size]
+            )
+            if unit is None:
+                self.variables["totals"] = tf.Variable(
+                    tf.zeros((3, 1), tf.float64), trainable=False
+                )
+
+    def restore(self, stored: Stored) -> None:
+        """Statistics outlive a change of envs; the returns of episodes in progress do not."""
+        if "normalize_rewards" not in stored.changed:
+            dropped = {"returns"} if "num_envs" in stored.changed else set()
+            stored.assign({k: v for k, v in self.variables.items() if k not in dropped})
+        elif self._unit is not None:
+            self._unit.reset()
+
+    def _clipped(self, reward: tf.Tensor) -> tf.Tensor:
+        return tf.clip_by_value(reward, -1.0, 1.0) if self._clip else reward
+
+    def adapt(self, reward: tf.Tensor, first: tf.Tensor) -> None:
+        """Take in `[time, envs]` rewards. `first` marks each episode's first step."""
+        if self._normalize:
+            carried = self.variables["returns"]
+            returns = linear_scan(
+                tf.concat([carried[None], self._clipped(reward)], axis=0),
+                self._gamma * (1.0 - tf.concat([first[:1], first], axis=0)),
+            )[1:]
+            carried.assign(returns[-1])
+            self.add_returns(returns)
+
+    def add_returns(self, returns: np.ndarray | tf.Tensor) -> None:
+        """Take in the running discounted returns of some steps."""
+        if self._normalize and self._unit is not None:
+            self._unit.add(returns, self._spread)
+        elif self._normalize:
+            self.variables["totals"].assign_add(moments(tf.reshape(returns, [-1, 1])))
+
+    def __call__(self, reward: tf.Tensor) -> tf.Tensor:
+        reward = self._clipped(reward)
+        if not self._normalize:
+            return reward
+        if self._unit is not None:
+            return reward / self._unit.unit.value
+        return tf.clip_by_value(reward * self._floored_scale(), -CLIP, CLIP)
+
+    def relabelled(self, reward: tf.Tensor) -> tf.Tensor:
+        """Scale rewards that the env may never have paid, as hindsight makes them."""
+        if self._normalize and self._unit is not None:
+            # A goal's values look past its short episodes, so their returns understate them.
+            # At XQC's spread of 1, allowing for that would shrink a prize to less than one atom.
+            lost = max(1 - self._gamma, 1 / _LONGEST_HORIZON) if self._spread > 1 else 1.0
+            self._unit.add(self._clipped(reward) / lost, self._spread, counted=False)
+        return self(reward)
+
+    def _floored_scale(self) -> tf.Tensor:
+        totals = tf.convert_to_tensor(self.variables["totals"])
+        mean, scale = tf.unstack(floored_mean_and_scale(totals)[:, 0])
+        # Returns that barely differ would otherwise all be scaled past the clip, and look alike.
+        return tf.minimum(scale, 0.8 * CLIP / tf.abs(mean))
+
+    def unscaled(self, value: tf.Tensor) -> tf.Tensor:
+        """A value that was learnt from scaled rewards, in the units of the env's own."""
+        if not self._normalize:
+            return value
+        return (
+            value / self._floored_scale() if self._unit is None else value * self._unit.unit.value
+        )
+
+
+class Experience:
+    """Turns rollouts into batches, and decides when `train_step` gets one.
+
+    A subclass writes `learn`. It has the agent's `settings` and `policy`, and `scale_reward`,
+    which clips and normalises rewards as the settings say. The `tf.Variable`s that `build`
+    puts in `variables` are saved with the agent.
+    """
+
+    Settings: ClassVar[type[AgentSettings]] = GradientSettings
+    """The class that the agent's settings must derive from."""
+    staleness: int | None = None
+    """By how many rollouts a worker's policy may be out of date. None keeps workers in step."""
+    warmup_steps = 0
+    """How many steps pass before the first update."""
+
+    def attach(self, learner: Learner, actor: Actor, call: Calls, once: Callable[..., Any]) -> None:
+        """Called by the agent, once its own `build` is done."""
+        if not isinstance(learner.settings, self.Settings):
+            raise UsageError(
+                f"{type(self).__name__} needs the agent's Settings to derive from "
+                f"tfl.settings.{self.Settings.__name__}."
+            )
+        self._learner, self._actor, self._call, self._once = learner, actor, call, once
+        self.settings: Any = learner.settings
+        self.policy = actor.policy
+        self.scale_reward = RewardScaler(self.settings, self.policy.preprocessor.reward_unit)
+        learner.unscaled = self.scale_reward.unscaled
+        self.variables: dict[str, tf.Variable] = {}
+        self.build()
+
+    def build(self) -> None:
+        """Create what it stores."""
+
+    def learn(self, rollout: Rollout) -> None:
+        """Take in a rollout, and call `update` as often as is due. This is traced."""
+        raise NotImplementedError
+
+    def update(self, batch: Any) -> dict[str, tf.Tensor]:
+        """Run the agent's `train_step` on a nest of tensors, and return its results."""
+        return self._learner.update(batch)
+
+    def adapt(self, rollout: Rollout) -> None:
+        """Add a rollout to the statistics that normalise observations and rewards."""
+        self.adapt_observations(rollout)
+        self.scale_reward.adapt(rollout.reward, rollout.first)
+
+    def adapt_observations(self, rollout: Rollout) -> None:
+        """`adapt`, without the rewards."""
+        state = {STATE: rollout.extras["state"]} if self.policy.memory else {}
+        self.policy.preprocessor.adapt(rollout.observation | state)
+
+    def receive(self, rollout: Rollout) -> None:
+        """Count a rollout from the loop, and learn from it."""
+        steps, count = self._learner.steps, rollout.reward.shape.num_elements()
+        steps.assign_add(count)
+        self._pass_steps(count)
+        self.learn(rollout)
+
+    def _pass_steps(self, count: Any) -> None:
+        self._learner.targets.after_steps(self._learner.steps - count, self._learner.steps)
+
+    def add(self, step: Rollout) -> None:
+        """Take in and count one step of arrays, for `Agent.observe`."""
+        raise UsageError(f"{type(self).__name__} takes no steps from your own loop.")
+
+    def train(self) -> None:
+        """Learn from what `add` took in, for `Agent.update`."""
+        raise UsageError(f"{type(self).__name__} takes no steps from your own loop.")
+
+    def before_policy_changes(self) -> None:
+        """Called before `fit` or `set_weights` moves the policy."""
+
+    def state(self, replay: bool) -> State:
+        """Its variables and arrays by name. Without `replay`, stored steps may be left out."""
+        rewards = prefixed("rewards", self.scale_reward.variables)
+        return rewards | prefixed("experience", self.variables)
+
+    def restore(self, stored: Stored) -> None:
+        """Take what `state` gave, which may have been under other settings."""
+        self.scale_reward.restore(stored.under("rewards"))
+        stored.under("experience").assign(self.variables)
