@@ -66,7 +66,7 @@ def seeds_of(name: str) -> range:
 
 def measure(name: str, seed: int) -> None:
     import tfagents_lite as tfl
-    from tfagents_lite.releases import former_defaults
+    from tfagents_lite.checkpoints.upgrade import former_defaults
 
     kind, task = ROWS[name.removesuffix("-released")]
     settings = former_defaults(RELEASED, kind, {}, False) if name not in ROWS else {}

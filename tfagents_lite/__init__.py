@@ -2,13 +2,11 @@
 
 import sys as _sys
 from typing import TYPE_CHECKING as _TYPE_CHECKING
-from typing import Any as _Any
 
+import lazy_loader as _lazy_loader
+
+from tfagents_lite import startup as _startup
 from tfagents_lite.errors import Error
-from tfagents_lite.lazy import lazy_attributes as _lazy_attributes
-from tfagents_lite.startup import require_tensorflow_backend as _require_tensorflow_backend
-from tfagents_lite.startup import watch_for_forks as _watch_for_forks
-from tfagents_lite.version import VERSION as _VERSION
 
 if _TYPE_CHECKING:
     from tfagents_lite import (
@@ -25,24 +23,20 @@ if _TYPE_CHECKING:
         settings,
     )
     from tfagents_lite.agent.agent import Agent
-    from tfagents_lite.algorithms.a2c import A2C
-    from tfagents_lite.algorithms.ddpg import DDPG
-    from tfagents_lite.algorithms.dqn import DQN
     from tfagents_lite.algorithms.estimation import Estimate, estimate_return
-    from tfagents_lite.algorithms.pgpe import PGPE
-    from tfagents_lite.algorithms.ppo import PPO
-    from tfagents_lite.algorithms.sac import SAC
-    from tfagents_lite.algorithms.td3 import TD3
-    from tfagents_lite.algorithms.xqc import XQC
-    from tfagents_lite.envs.checking import check_env
+    from tfagents_lite.envs.checking import Report, check_env
     from tfagents_lite.experience.dataset import Dataset
     from tfagents_lite.loading import load
-    from tfagents_lite.policies.policy import Policy
+    from tfagents_lite.policy import Policy
+    from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator
     from tfagents_lite.running.playable import Player
-    from tfagents_lite.running.recording import record
-    from tfagents_lite.serving.client import load_policy
+    from tfagents_lite.running.recording import Recorder, record
+    from tfagents_lite.running.reports import History
+    from tfagents_lite.running.training_envs import LiveEnvs
+    from tfagents_lite.serving.client import ExportedPolicy, load_policy
+    from tfagents_lite.typed import A2C, DDPG, DQN, PGPE, PPO, SAC, TD3, XQC
 
-__version__ = _VERSION
+__version__ = "0.1.0"
 __all__ = [
     "A2C",
     "DDPG",
@@ -53,11 +47,19 @@ __all__ = [
     "TD3",
     "XQC",
     "Agent",
+    "Best",
     "Dataset",
     "Error",
     "Estimate",
+    "Evaluation",
+    "Evaluator",
+    "ExportedPolicy",
+    "History",
+    "LiveEnvs",
     "Player",
     "Policy",
+    "Recorder",
+    "Report",
     "callbacks",
     "check_env",
     "envs",
@@ -76,39 +78,49 @@ __all__ = [
     "settings",
 ]
 
-_find = _lazy_attributes(
+# Imported on first use, since `--help` and env subprocesses must not wait for TensorFlow.
+_import_name, __dir__, _ = _lazy_loader.attach(
     __name__,
-    {
-        **{name: f"algorithms.{name.lower()}" for name in __all__ if name.isupper()},
-        **{name: name for name in __all__ if name.islower()},
-        "Dataset": "experience.dataset",
-        "Estimate": "algorithms.estimation",
-        "estimate_return": "algorithms.estimation",
-        "record": "running.recording",
-        "Player": "running.playable",
-        "Policy": "policies.policy",
-        "Agent": "agent.agent",
-        "check_env": "envs.checking",
-        "load": "loading",
-        "load_policy": "serving.client",
+    submodules=[
+        "callbacks",
+        "envs",
+        "errors",
+        "experience",
+        "exploration",
+        "heads",
+        "losses",
+        "networks",
+        "ops",
+        "schedules",
+        "settings",
+    ],
+    submod_attrs={
+        **{f"algorithms.{name.lower()}": [name] for name in __all__ if name.isupper()},
+        "agent.agent": ["Agent"],
+        "algorithms.estimation": ["Estimate", "estimate_return"],
+        "envs.checking": ["Report", "check_env"],
+        "experience.dataset": ["Dataset"],
+        "loading": ["load"],
+        "policy": ["Policy"],
+        "running.evaluation": ["Best", "Evaluation", "Evaluator"],
+        "running.playable": ["Player"],
+        "running.recording": ["Recorder", "record"],
+        "running.reports": ["History"],
+        "running.training_envs": ["LiveEnvs"],
+        "serving.client": ["ExportedPolicy", "load_policy"],
     },
 )
 
-
 if not _TYPE_CHECKING:  # Or a misspelt name would pass a checker.
 
-    def __getattr__(name: str) -> _Any:
+    def __getattr__(name: str) -> object:
         if name in __all__:
-            _require_tensorflow_backend()
-        return _find(name)
+            _startup.require_tensorflow_backend()
+        return _import_name(name)
 
 
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
-
-
-_watch_for_forks()
+_startup.watch_for_forks()
 if "keras" in _sys.modules:
-    # Keras is already paid for: register the classes that a policy's `.keras` file names.
-    _require_tensorflow_backend()
-    __import__("tfagents_lite.policies.named")
+    # Keras is imported already, so register the classes that a policy's `.keras` file names.
+    _startup.require_tensorflow_backend()
+    __import__("tfagents_lite.policy")

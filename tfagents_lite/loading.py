@@ -11,29 +11,25 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfagents_lite.agent import changes, restoring
+from tfagents_lite.agent import changing
 from tfagents_lite.agent.agent import Agent
-from tfagents_lite.agent.changes import Request
-from tfagents_lite.agent.envs import StoredEnv
-from tfagents_lite.agent.parts import Parts
+from tfagents_lite.agent.changing import Request
 from tfagents_lite.algorithms import a2c, ddpg, dqn, pgpe, ppo, sac, td3, xqc
+from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.checkpoints.archive import (
     Archive,
     DamagedError,
     Lineage,
     Manifest,
     checkpoints_in,
-    lineage_in,
 )
-from tfagents_lite.checkpoints.plain import for_people, from_json
-from tfagents_lite.checkpoints.settings import decode_settings, encode_settings
-from tfagents_lite.envs.changes import EnvChanges
+from tfagents_lite.checkpoints.plain import from_json
+from tfagents_lite.checkpoints.settings import decode_settings
 from tfagents_lite.envs.maker import canonical_id
-from tfagents_lite.envs.secrets import redacted
 from tfagents_lite.envs.wrappers import ENV_SETTINGS
 from tfagents_lite.errors import Error, FormatError, NotFoundError, SettingsError
 from tfagents_lite.networks import seeded
-from tfagents_lite.releases import ADDED_SETTINGS
+from tfagents_lite.running.training_envs import EnvChanges, StoredEnv
 from tfagents_lite.spaces.task import Task
 from tfagents_lite.state import MisfitError
 
@@ -71,7 +67,7 @@ def load(
         **overrides: Settings to change, as in `Agent.configure`, or models to give again.
             `env_kwargs` that hold only what could not be stored, such as secrets, join the rest.
     """
-    path, request = Path(path), changes.Request(overrides, seed, replay)
+    path, request = Path(path), changing.Request(overrides, seed, replay)
     if not path.is_dir():
         return _load(path, env, custom_objects or {}, request)
     found = checkpoints_in(path) or checkpoints_in(path / "checkpoints")
@@ -127,21 +123,6 @@ def _within_size_of(archive: Archive) -> Iterator[None]:
         yield
 
 
-def _upgrade(manifest: Manifest, kind: type[Agent]) -> None:
-    """Say in today's terms what an older checkpoint means."""
-    added = {k: x for k, x in ADDED_SETTINGS.items() if k in kind.Settings.model_fields}
-    manifest.settings = encode_settings(added, {}) | manifest.settings
-    if manifest.lineage:
-        return
-    # Before checkpoints had a lineage, this was the default, and so vouches for nothing.
-    if manifest.settings.get("exact_resume") is True:
-        manifest.settings["exact_resume"] = None
-    for change in manifest.setting_changes:
-        for side in change.keys() & {"before", "after"}:
-            shown = redacted(str(change.get("setting")), change[side], manifest.env_id)
-            change[side] = for_people(shown)
-
-
 def _env_state(manifest: Manifest, path: Path) -> tuple[dict[str, Any], EnvChanges]:
     """The stored settings that shape the env, and what `agent.envs` had done to it."""
     try:
@@ -159,34 +140,36 @@ def _load(path: Path, env: Any, custom_objects: Mapping[str, Any], request: Requ
         archive.verify()
         manifest, state = archive.checked_manifest(), archive.state()
         kind = _agent_class(manifest.agent, custom_objects)
-        _upgrade(manifest, kind)
+        manifest.settings = upgrade.settings(manifest.settings, kind.Settings.model_fields)
         old, env_changes = _env_state(manifest, path)
-        request = request.filling(old)
+        request = request.with_stored(old)
+        lineage = Lineage(manifest.lineage)
         changed: set[str] = set()
         try:
             with _within_size_of(archive):
                 settings, changed = _settings(kind, manifest, env, custom_objects, request, path)
-                overridden = changes.overridden(old["env_kwargs"], settings["env_kwargs"])
+                overridden = changing.overridden_kwargs(old["env_kwargs"], settings["env_kwargs"])
                 stored_env = StoredEnv(
-                    Task.rebuild(manifest.task),
+                    env,
+                    Task.rebuild(upgrade.task(manifest.task)),
                     _registered(manifest.env_id),
                     manifest.env_name,
                     manifest.env_title,
                     manifest.env_identity,
                     env_changes.for_new_envs(overridden),
                     changed,
-                    vouched="exact_resume" in request.settings,
-                    may_normalize=not Lineage(lineage_in(manifest)).run_id,
+                    exact_resume_given="exact_resume" in request.settings,
+                    may_normalize=not lineage.run_id,
                 )
-                parts = Parts(stored_env)
                 seed = manifest.seed if request.seed is None else request.seed
-                agent = kind(env, seed=seed, _parts=parts, **settings)
+                agent = kind(stored_env, seed=seed, **settings)
             undo.callback(agent.close)
-            altered = changes.alters_task(old, dict(parts.settings), changed)
-            restoring.restore(parts, manifest, state, request, changed, env is not None, altered)
-            agent._lineage = Lineage(lineage_in(manifest))  # noqa: SLF001
+            altered = changing.alters_task(old, dict(agent.settings), changed)
+            state = upgrade.state(state, agent._attributes().state(), manifest)
+            changing.restore(agent, manifest, state, request, changed, env is not None, altered)
+            agent._record.lineage = lineage
         except MisfitError as error:
-            raise restoring.refusal(kind.Settings, changed, error) or FormatError(
+            raise changing.blame_own_settings(kind, changed, error) or FormatError(
                 f"{path} does not fit the rebuilt agent: {error}. {_GIVE_MODELS}"
             ) from None
         undo.pop_all()
@@ -208,14 +191,16 @@ def _settings(
             {k: v for k, v in stored.items() if k not in request.settings}, custom_objects
         )
     if isinstance(kept.get("env_kwargs"), dict):
-        kept["env_kwargs"] = changes.needed_kwargs(kept["env_kwargs"], env)
+        kept["env_kwargs"] = changing.needed_kwargs(kept["env_kwargs"], env)
     try:
-        values = changes.merged(kind.Settings, kind.__name__, stored, kept, request.settings)
+        values = changing.merged_settings(
+            kind.Settings, kind.__name__, stored, kept, request.settings
+        )
         settings = kind.Settings.read(kind.__name__, values)
     except SettingsError as error:
         if error.problems.keys() & kept.keys():
             raise FormatError(f"{path} has settings that do not fit: {error}") from None
         raise
-    changed = changes.changed(settings, stored, kept)
-    changes.refuse_fixed(settings, stored, changed)
+    changed = changing.changed_settings(settings, stored, kept)
+    changing.refuse_fixed(settings, stored, changed)
     return values, changed

@@ -336,10 +336,10 @@ def _shapes(values: Any) -> Any:
 
 
 def build_model(
-    name: str, recipe: ModelSource, inputs: Any, sizes: Sequence[int] = ()
+    name: str, source: ModelSource, inputs: Any, sizes: Sequence[int] = ()
 ) -> keras.Layer:
     """Build a model on the batch `inputs`, and check that it gives one of `sizes` per row."""
-    model = recipe if isinstance(recipe, keras.Layer) else recipe()
+    model = source if isinstance(source, keras.Layer) else source()
     if not isinstance(model, keras.Layer):
         raise SettingsError(f"The function given as {name} returned {model!r}, not a Keras model.")
     try:
@@ -379,9 +379,9 @@ class Shadow(keras.Model):
             return model(inputs, training=training)
 
 
-def target_of(name: str, model: keras.Layer, recipe: ModelSource, inputs: Any) -> keras.Layer:
+def target_of(name: str, model: keras.Layer, source: ModelSource, inputs: Any) -> keras.Layer:
     """An independent model that starts with `model`'s weights."""
-    target = Shadow(model) if isinstance(recipe, keras.Layer) else build_model(name, recipe, inputs)
+    target = Shadow(model) if isinstance(source, keras.Layer) else build_model(name, source, inputs)
     if shares_weights(model, target):
         # A builder that closes over a pretrained model returns the same layers each time.
         target = Shadow(model)

@@ -20,6 +20,8 @@ __all__ = [
     "q_target",
     "select",
 ]
+
+Tensors = dict[str, tf.Tensor]
 _UNROLL_UP_TO = 16
 
 

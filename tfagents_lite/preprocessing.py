@@ -10,7 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.networks import Encoder, cnn, serializable
+from tfagents_lite.ops import Tensors
 from tfagents_lite.spaces.fields import Field
 from tfagents_lite.spaces.task import STATE, Task
 
@@ -20,7 +22,6 @@ CLIP = 10.0
 _ROUNDING_STEPS = 2.0
 # The largest return so far is scaled to at most this many deviations (Lee et al., 2025).
 _LARGEST_RETURN = 5.0
-Tensors = dict[str, tf.Tensor]
 # An export takes float64 where float32 has fewer steps than this in an element's deviation.
 _FEWEST_STEPS = 1000
 
@@ -169,8 +170,8 @@ class Preprocessor(keras.Layer):
         self,
         task: Task,
         normalize: bool,
-        unit_free: bool = False,
-        takes_reward: bool = False,
+        unit_free: bool,
+        takes_reward: bool,
         **kwargs: Any,
     ) -> None:
         super().__init__(dtype="float32", **kwargs)
@@ -333,5 +334,5 @@ class Preprocessor(keras.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Preprocessor":
-        options = dict(config)
+        options = upgrade.preprocessor_config(config)
         return cls(Task.rebuild(options.pop("task")), **options)

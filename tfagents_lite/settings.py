@@ -6,7 +6,6 @@ A setting is declared as in `caution: Free[Positive] = 0.1`. `Scheduled` also ta
 
 import difflib
 import enum
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
@@ -16,9 +15,9 @@ from pydantic import BeforeValidator, PlainValidator
 
 from tfagents_lite import schedules
 from tfagents_lite.envs.secrets import redacted
-from tfagents_lite.envs.wrappers import read_wrappers
+from tfagents_lite.envs.wrappers import EnvRecipe, read_wrappers
 from tfagents_lite.errors import SettingsError
-from tfagents_lite.optimizers import OPTIMIZERS
+from tfagents_lite.optimizers import OPTIMIZERS, KerasSchedule
 from tfagents_lite.schedules import Schedule
 from tfagents_lite.values import (
     Count,
@@ -96,7 +95,6 @@ Converted = Annotated[_T, Kind.CONVERTED]
 Fixed = Annotated[_T, Kind.FIXED]
 
 CELLS = ("gru", "lstm")
-KerasSchedule = keras.optimizers.schedules.LearningRateSchedule
 
 
 def _scheduled(high: float) -> Callable[[Any], float | Schedule]:
@@ -227,28 +225,28 @@ class AgentSettings(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="after")
     def _memory_agrees(self) -> Self:
-        if not self.has_memory:
-            for name in _NEED_MEMORY:
-                if getattr(self, name, None) not in (None, ()) and not self._is_own(name):
-                    raise ValueError(f"{name} needs memory, such as memory='gru'")
-            return self
-        defaults = dict(self.with_memory)
-        if callable(self.memory):
-            defaults["memory_units"] = None
-            if self.memory_units is not None:
-                raise ValueError("memory_units sizes the default cell, so it cannot go with yours")
-        for name, value in defaults.items():
-            if name not in self.model_fields_set or getattr(self, name) is None:
-                vars(self)[name] = value
+        for name in () if self.has_memory else _NEED_MEMORY:
+            if getattr(self, name, None) not in (None, ()):
+                raise ValueError(f"{name} needs memory, such as memory='gru'")
+        if callable(self.memory) and self.memory_units is not None:
+            raise ValueError("memory_units sizes the default cell, so it cannot go with yours")
         return self
 
-    @classmethod
-    def _is_own(cls, name: str) -> bool:
-        """Whether a user's subclass has taken the name for a setting of its own."""
-        return any(
-            name in inspect.get_annotations(x) and not x.__module__.startswith("tfagents_lite.")
-            for x in cls.__mro__
-        )
+    def dependent_defaults(self) -> dict[str, Any]:
+        """The defaults that differ because of the other settings' values."""
+        if not self.has_memory:
+            return {}
+        return dict(self.with_memory) | ({"memory_units": None} if callable(self.memory) else {})
+
+    def encoder_options(self) -> dict[str, Any]:
+        """The settings that shape the default encoder."""
+        return {}
+
+    def rates(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("learning_rate", *self.rate_settings)}
+
+    def env_recipe(self) -> EnvRecipe:
+        return EnvRecipe(self.wrappers, self.reset_options, self.observation_keys)
 
     def defaults_for(self, num_envs: int) -> dict[str, Any]:
         """The defaults that differ where the user has made exactly `num_envs` envs."""
@@ -267,19 +265,11 @@ class AgentSettings(pydantic.BaseModel):
         super().__setattr__(name, value)
 
     @classmethod
-    def _declarations(cls, name: str) -> list[tuple[type, Any]]:
-        fields = [(base, getattr(base, "model_fields", {})) for base in cls.__mro__]
-        return [(base, declared[name]) for base, declared in fields if name in declared]
-
-    @classmethod
     def declared_kind(cls, name: str) -> Kind | None:
         """The kind that this class or its nearest base gives a setting. Without one it is free."""
-        marks = (mark for _, field in cls._declarations(name) for mark in field.metadata)
+        tables = [getattr(base, "model_fields", {}) for base in cls.__mro__]
+        marks = (mark for fields in tables if name in fields for mark in fields[name].metadata)
         return next((mark for mark in marks if isinstance(mark, Kind)), None)
-
-    @classmethod
-    def is_built_in(cls, name: str) -> bool:
-        return any(x.__module__.startswith("tfagents_lite.") for x, _ in cls._declarations(name))
 
     @classmethod
     def read(cls, agent: str, given: Mapping[str, Any]) -> Self:
@@ -292,7 +282,16 @@ class AgentSettings(pydantic.BaseModel):
                 keras.optimizers.schedules.deserialize(rate) if isinstance(rate, dict) else rate
             )
         try:
-            return cls.model_validate(values)
+            settings = cls.model_validate(values)
+            given_names = settings.model_fields_set
+            defaults = {
+                name: value
+                for name, value in settings.dependent_defaults().items()
+                if name not in given_names or getattr(settings, name) is None
+            }
+            # Checked with those defaults too, which still count as not given.
+            filled = cls.model_validate(values | defaults) if defaults else settings
+            return cls.model_construct(given_names, **dict(filled))
         except pydantic.ValidationError as error:
             found = {str(e["loc"][0]) if e["loc"] else "": e for e in reversed(error.errors())}
             lines = {name: cls._explain(agent, name, values, e) for name, e in found.items()}
@@ -403,13 +402,9 @@ class ReplaySettings(GradientSettings):
     hindsight: Free[Whole] = 0
     conservatism: Free[NonNegative] = 0.4
 
-    @property
-    def goals_per_real(self) -> int:
-        return 0 if self._is_own("hindsight") else self.hindsight
-
     @pydantic.model_validator(mode="after")
     def _goals_agree(self) -> Self:
-        if self.goals_per_real and self.has_memory:
+        if self.hindsight and self.has_memory:
             raise ValueError(
                 "hindsight cannot go with memory, whose stored states depend on the real goal. "
                 "Use frame_stack instead"
@@ -444,7 +439,7 @@ class ActorCriticSettings(ReplaySettings):
 
     @pydantic.model_validator(mode="after")
     def _scale_has_an_encoder(self) -> Self:
-        scale = vars(self)["input_scale"] if self.is_built_in("input_scale") else None
+        scale = self.encoder_options().get("input_scale")
         if scale not in (None, 1) and self.encoder is not None:
             raise ValueError("input_scale shapes the default encoder, so it cannot go with yours")
         undone = self.normalization == "batch" and self.actor is None and self.critic is None
@@ -471,3 +466,12 @@ class PopulationSettings(AgentSettings):
                 f"mirrored pairs need an even population_size, not {self.population_size}"
             )
         return self
+
+
+SETTINGS_BASES: tuple[type[AgentSettings], ...] = (
+    AgentSettings,
+    GradientSettings,
+    ReplaySettings,
+    ActorCriticSettings,
+    PopulationSettings,
+)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -84,3 +84,13 @@ class Stored:
             if value.shape != shape:
                 raise MisfitError(f"it holds {name} with shape {value.shape}, not {shape}")
             variable.assign(value)
+
+
+class Stateful(Protocol):
+    """A part of an agent that a checkpoint holds."""
+
+    def state(self, replay: bool) -> State:
+        """Its variables and arrays by name. Without `replay`, stored steps are left out."""
+
+    def restore(self, stored: Stored) -> None:
+        """Take what `state` gave, perhaps under other settings."""

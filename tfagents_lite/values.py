@@ -1,7 +1,8 @@
-"""Reading numbers as people type them (`1e5`, `50k`, `64,64`), and showing values safely."""
+"""Plain values: reading numbers as people type them (`1e5`, `50k`), showing and averaging them."""
 
 import numbers
 import re
+import secrets
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -104,3 +105,22 @@ def printable(text: str, keep: str = "") -> str:
 def score_text(score: float) -> str:
     """At least three significant digits, and every digit before the point."""
     return f"{score:.0f}" if abs(score) >= 99.95 else f"{round(score, 12):#.3g}"
+
+
+def read_seed(seed: Any) -> int:
+    """A user's seed, or a random one for None."""
+    return secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
+
+
+# For each logged tag, a sum and a count.
+Totals = dict[str, tuple[float, float]]
+
+
+def add_totals(totals: Totals, more: Totals) -> None:
+    for tag, (total, count) in more.items():
+        before = totals.get(tag, (0.0, 0.0))
+        totals[tag] = (before[0] + total, before[1] + count)
+
+
+def means(totals: Totals) -> dict[str, float]:
+    return {tag: float(total / count) for tag, (total, count) in totals.items() if count}

@@ -91,7 +91,7 @@ def test_nothing_is_traced_again():
         train(agent, size * 4)
         assert agent.predict(np.zeros((size, 4)))["action"].shape == (size,)
     assert len(traces) == first
-    assert len(agent._parts.call.traced) == 1
+    assert len(agent._acting.call.traced) == 1
 
 
 @pytest.mark.parametrize("how", ["assigned", "ours", "keras"])

@@ -116,7 +116,7 @@ def test_a_harmless_last_activation_is_accepted(name, settings):
 
 def test_a_stored_agent_with_a_bounded_output_acts_but_does_not_train_on(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("tfagents_lite.agent.agent.objection", lambda *_: None)
+        patch.setattr("tfagents_lite.agent.builder.output_problem", lambda *_: None)
         saved = small("DQN", q_network=ending(2, activation="softmax"))
     agent = tfl.load(saved.save("agent.tfl"))
     agent.configure(gamma=0.5)

@@ -42,7 +42,7 @@ def test_a_built_in_algorithm_is_shallow_and_uses_only_public_names(name):
     own |= {x.attr for x in attributes if isinstance(x.ctx, ast.Store)}
     private = {x for x in own | {x.attr for x in attributes} if x.startswith("_") and x[1] != "_"}
     assert private <= own
-    assert [x for x in private if hasattr(kind.__base__, x) or x == "_parts"] == []
+    assert [x for x in private if hasattr(kind.__base__, x)] == []
 
 
 @functools.cache
@@ -131,6 +131,9 @@ def test_own_parts_act_learn_and_are_saved():
         (lambda agent: agent.make_target(agent.policy.network), "Call schedule_targets"),
         (lambda agent: setattr(agent, "experience", tfl.experience.Replay()), "ReplaySettings"),
         (lambda agent: tfl.heads.Squashed(agent.action_space), "Mistaken needs a Box"),
+        (lambda agent: setattr(agent, "experience", []), "build must set"),
+        (lambda agent: setattr(agent, "_learner", 1), "own parts as _learner"),
+        (lambda agent: setattr(agent, "target_policy", keras.layers.Dense(1)), "make_target"),
     ],
 )
 def test_a_mistake_in_build_is_named(mistake, message):
@@ -146,20 +149,3 @@ def test_a_mistake_in_build_is_named(mistake, message):
 def test_a_part_cannot_be_swapped_after_build():
     with pytest.raises(tfl.Error, match="only be set in build"):
         small("DQN").exploration = Alternating()
-
-
-def test_a_subclass_may_keep_attributes_under_the_names_of_the_parts():
-    class Earlier(tfl.SAC):
-        def build(self):
-            super().build()
-            self.exploration, self.experience, self.update_count = 0.1, [], 0
-            self.extra, self.target_extra = (keras.layers.Dense(1) for _ in range(2))
-            self.extra.build((1, 1)), self.target_extra.build((1, 1))
-
-        def train_step(self, batch, key):
-            output = self.actor(batch.observation)
-            return {"log_prob": self.policy.draw_with_log_prob(output, key)[1]}
-
-    agent = small("SAC", kind=Earlier, tau=1, run_eagerly=True)
-    assert np.isfinite(train(agent, 20)["log_prob"])
-    np.testing.assert_equal(agent.target_extra.get_weights(), agent.extra.get_weights())

@@ -13,7 +13,7 @@ import tfagents_lite as tfl
 from tests.helpers.agents import same_weights, small, train
 from tests.helpers.envs import Counter
 from tfagents_lite.callbacks import Checkpoint, Evaluate, Export, StopAtReturn, TensorBoard, Video
-from tfagents_lite.running.reports import Display
+from tfagents_lite.running.reports import Progress
 
 
 def events(folder):
@@ -124,7 +124,7 @@ def test_progress_is_plain_lines_off_a_terminal_and_one_line_in_a_notebook(
 ):
     if notebook:
         monkeypatch.setitem(sys.modules, "ipykernel", sys)
-    display = Display("title", 0, 2000, plain=False)
+    display = Progress("title", 0, 2000, plain=False, unit="steps")
     display.show(1000, None), display.show(2000, 12.5), display.close()
     text = capsys.readouterr().out
     assert all(x in text for x in ("2,000/2,000 steps", "return 12.5", "steps/s", "0:00:00 left"))

@@ -73,7 +73,7 @@ def test_a_generation_is_given_up_and_played_again_after_loading():
     whole, cut = small("PGPE", Counter), small("PGPE", lambda: Counter(trouble=trouble))
     train(whole, 48)
     train(cut, 48, Checkpoint("saved"))
-    assert max(cut._parts.envs.batch.steps) == 11
+    assert max(cut._envs.stepped.steps) == 11
     cut = tfl.load("saved", Counter)
     train(cut, 48 - cut.steps)
     np.testing.assert_equal(whole_state(cut), whole_state(whole))

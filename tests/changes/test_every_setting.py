@@ -168,11 +168,11 @@ def shortcuts(monkeypatch):
 
     def apply(setting):
         if setting == "env_thread":
-            monkeypatch.setattr("tfagents_lite.compute.relay.Relay.__init__", relay)
+            monkeypatch.setattr("tfagents_lite.running.relay.Relay.__init__", relay)
         if setting == "subprocess":
             monkeypatch.setattr("subprocess.Popen", process)
-        monkeypatch.setattr("tfagents_lite.distributed.collecting.RemoteLoop", workers)
-        monkeypatch.setattr("tfagents_lite.distributed.searching.RemotePopulation", workers)
+        monkeypatch.setattr("tfagents_lite.running.workers.RemoteLoop", workers)
+        monkeypatch.setattr("tfagents_lite.running.workers.RemotePopulation", workers)
         if setting in ("jit_compile", "run_eagerly"):
             monkeypatch.setattr(tf, "function", traced if setting == "run_eagerly" else compiled)
 

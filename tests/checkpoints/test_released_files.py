@@ -14,10 +14,10 @@ from tests.helpers import stored
 from tests.helpers.agents import ALL, ROOT, replayed, train
 from tests.helpers.commands import JobsHere, run
 from tfagents_lite.checkpoints.plain import for_people
+from tfagents_lite.checkpoints.upgrade import ADDED_SETTINGS
 from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.runs import check_settings
-from tfagents_lite.releases import ADDED_SETTINGS
 
 FIXTURES = ROOT / "tests" / "fixtures"
 STATES = {path.stem: path for path in sorted(FIXTURES.glob("*/state/*.tfl"))}

@@ -173,7 +173,7 @@ def test_changes_are_recorded_once_wherever_a_kill_falls(finished, no_export, mo
             "tfagents_lite.cli.runs.write_plan",
             lambda plan, path: die() if path.name == victim else write(plan, path),
         ),
-        "training": ("tfagents_lite.agent.courses.Online.advance", die),
+        "training": ("tfagents_lite.running.fit.Online.advance", die),
     }
     with monkeypatch.context() as patch:
         patch.setattr(*target[victim])

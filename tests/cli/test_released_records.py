@@ -7,7 +7,6 @@ import pytest
 
 import tfagents_lite as tfl
 from tests.helpers.agents import ROOT
-from tfagents_lite.cli import plan as plans
 from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.sweeps import record_command
@@ -17,7 +16,9 @@ V2 = ROOT / "tests" / "fixtures" / "v2"
 
 @pytest.fixture(autouse=True)
 def a_default_has_changed(monkeypatch):
-    monkeypatch.setattr(plans, "former_defaults", lambda *_: {"gae_lambda": 0.5})
+    monkeypatch.setattr(
+        "tfagents_lite.checkpoints.upgrade.former_defaults", lambda *_: {"gae_lambda": 0.5}
+    )
 
 
 def read(path, **given):

@@ -14,7 +14,8 @@ import tfagents_lite as tfl
 from tests.helpers.cluster import LocalCluster, kill_tree
 from tfagents_lite.cli.jobs import RayJobs, _run_on_node, failure, wants_gpu
 from tfagents_lite.cli.plan import Plan
-from tfagents_lite.distributed import cluster, pool
+from tfagents_lite.running import cluster
+from tfagents_lite.running.workers import _own_import_paths
 
 JOB = """
 import os, pathlib, sys, time
@@ -75,7 +76,7 @@ def test_a_plans_device_decides_whether_its_job_asks_for_a_gpu(device, wanted):
 
 def test_workers_are_sent_the_users_import_paths_and_not_the_drivers_installation(monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
-    paths = set(map(Path, pool._own_import_paths()))
+    paths = set(map(Path, _own_import_paths()))
     assert Path.cwd().resolve() in paths
     installed = (Path(np.__file__).parents[1], Path(sysconfig.get_path("stdlib")))
     assert not paths & {path.resolve() for path in installed}

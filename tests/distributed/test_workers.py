@@ -20,7 +20,7 @@ from tests.helpers.cluster import LocalCluster, kill_tree
 from tests.helpers.commands import run
 from tests.helpers.envs import Counter, die, hang, once
 from tests.helpers.goals import AGE, Errand, Scaled
-from tfagents_lite.distributed import cluster
+from tfagents_lite.running import cluster
 
 
 def ray_processes():

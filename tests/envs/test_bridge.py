@@ -16,7 +16,8 @@ from gymnasium import spaces
 import tfagents_lite as tfl
 from tests.helpers.agents import XLA, replayed, same_weights, small, train, whole_state
 from tests.helpers.envs import Counter
-from tfagents_lite.compute import bridge, relay
+from tfagents_lite import bridge
+from tfagents_lite.running import relay
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -112,7 +113,7 @@ def test_a_bad_value_is_named_before_anything_learns_from_it(rig, change):
 
 
 def test_an_env_may_use_the_agent_and_a_resume_is_exact(rig, monkeypatch):
-    monkeypatch.setattr(relay, "_WARY_SECONDS", 0.3)
+    monkeypatch.setattr(relay, "_NO_WAITING_SECONDS", 0.3)
     agent, seen = rig.agent, []
     rig.train(8, None)
     vouched = {} if isinstance(agent, tfl.PGPE) else {"exact_resume": True}
@@ -162,7 +163,7 @@ def test_on_any_thread_errors_still_arrive_and_the_agent_is_off_limits(way):
 def test_only_gymnasiums_own_envs_leave_the_callers_thread(env, settings, free, monkeypatch):
     if hasattr(env, "entry_point"):
         monkeypatch.setitem(gymnasium.registry, env.id, env)
-    assert small("DQN", getattr(env, "id", env), **settings)._parts.envs.any_thread == free
+    assert small("DQN", getattr(env, "id", env), **settings)._envs.any_thread == free
 
 
 class Mixed(gymnasium.Env):

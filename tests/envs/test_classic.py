@@ -67,7 +67,5 @@ def test_a_time_limit_reports_the_true_last_observation_and_restarts():
 def test_on_a_twin_the_loop_is_one_xla_program(name):
     agent = small(name, "tf/Pendulum-v1" if name == "DDPG" else "tf/CartPole-v1", **XLA)
     train(agent, 32)
-    assert (
-        agent._parts.learner.runner.programs["loop"].concrete.function_def.attr["_XlaMustCompile"].b
-    )
+    assert agent._learner.programs.traced["loop"].concrete.function_def.attr["_XlaMustCompile"].b
     assert agent.updates > 0

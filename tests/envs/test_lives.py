@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from tfagents_lite.envs.batch import Envs, EpisodeStream, play_episodes
+from tfagents_lite.envs.batch import Envs, play_episodes
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.wrappers import LIFE_LOST
 
@@ -31,15 +31,15 @@ def batch_of(env, subprocess=False, **kwargs):
     with contextlib.closing(EnvMaker(env, kwargs)) as maker:
         task = maker.task(2)
         with contextlib.closing(maker.pool(1, subprocess)) as pool:
-            yield Envs(pool, task)
+            yield Envs(pool, task, record=True)
 
 
 def first_game(envs):
     """The logs of the first game, and the steps at which the learner saw a termination."""
-    stream, ends = EpisodeStream(envs, 0, record=True), []
-    stream.start()
-    while not (logs := stream.drain()):
-        seen, _, signals = stream.step(FIRE)
+    ends = []
+    envs.start_training()
+    while not (logs := envs.drain()):
+        seen, _, signals = envs.training_arrays(FIRE)
         assert signals[0, 1] == signals[0, 2]
         if signals[0, 1]:
             ends.append(envs.steps[0])
@@ -83,10 +83,9 @@ def test_evaluation_scores_whole_games_and_leaves_the_users_wrapper_as_it_was():
 
 def test_a_game_resumes_exactly_just_after_a_lost_life():
     with batch_of(own_function) as first, batch_of(own_function) as second:
-        stream = EpisodeStream(first, 0, record=True)
-        stream.start()
-        while not stream.step(FIRE)[2][0, 1]:
+        first.start_training()
+        while not first.training_arrays(FIRE)[2][0, 1]:
             pass
-        saved = stream.snapshot()
+        saved = first.snapshot()
         assert saved["lengths"] == saved["steps"]
-        assert EpisodeStream(second, 0, True).restore(saved, first.observation, FIRE.dtype) is None
+        assert second.restore(saved, first.observation, FIRE.dtype) is None

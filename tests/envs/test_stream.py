@@ -5,22 +5,22 @@ import numpy as np
 from gymnasium import spaces
 
 from tests.helpers.envs import Counter
-from tfagents_lite.envs.batch import Envs, EpisodeStream
+from tfagents_lite.envs.batch import Envs
 from tfagents_lite.envs.maker import EnvMaker
 
 
 def stream_of(size, length):
     maker = EnvMaker(functools.partial(Counter, length, action_space=spaces.Discrete(1000)))
-    return EpisodeStream(Envs(maker.pool(size), maker.task(1)), 0, record=True)
+    return Envs(maker.pool(size), maker.task(1), record=True)
 
 
 def test_saving_and_restoring_episodes_takes_memory_in_proportion_to_the_envs():
     size, steps = 400, 40
     first, second = stream_of(size, 999), stream_of(size, 999)
-    first.start()
+    first.start_training()
     for _ in range(steps):
-        seen, _, _ = first.step(np.arange(size))
-    tracemalloc.start()
+        seen, _, _ = first.training_arrays(np.arange(size))
+    tracemalloc.start_training()
     try:
         assert second.restore(first.snapshot(), seen, np.dtype(np.int64)) is None
         again = second.snapshot()
@@ -33,10 +33,10 @@ def test_saving_and_restoring_episodes_takes_memory_in_proportion_to_the_envs():
 
 def test_actions_are_stored_as_one_row_of_bytes_per_step_of_the_present_episode():
     stream = stream_of(2, 3)
-    stream.start()
+    stream.start_training()
     for action in range(3):
-        stream.step(np.array([action, 10 + action]))
+        stream.training_arrays(np.array([action, 10 + action]))
     assert stream.snapshot()["actions/1"].shape == (0,)
-    stream.step(np.array([3, 13]))
+    stream.training_arrays(np.array([3, 13]))
     table = stream.snapshot()["actions/1"]
     assert (table.dtype, table.tolist()) == (np.uint8, [[13, 0, 0, 0, 0, 0, 0, 0]])

@@ -57,7 +57,7 @@ def train(agent, steps, *callbacks, **options):
 
 def whole_state(agent):
     """Every array that a checkpoint would hold."""
-    return {name: as_array(x) for name, x in snapshot(agent._parts, replay=True)[1].items()}
+    return {name: as_array(x) for name, x in snapshot(agent, replay=True)[1].items()}
 
 
 def same_weights(first, second):

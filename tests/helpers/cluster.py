@@ -10,7 +10,7 @@ import psutil
 
 from tests.helpers.agents import child_environment
 from tests.helpers.server import free_port
-from tfagents_lite.distributed import cluster
+from tfagents_lite.running import cluster
 
 # The `ray` command, which with several nodes would otherwise listen on the outward address.
 RAY_ON_LOOPBACK = """

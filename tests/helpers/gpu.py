@@ -85,6 +85,6 @@ def assert_lives_on(device, agent):
     replay = (
         agent.experience.buffer.variables.values() if hasattr(agent.experience, "buffer") else ()
     )
-    state = [x for x in snapshot(agent._parts, False)[1].values() if hasattr(x, "assign")]
+    state = [x for x in snapshot(agent, False)[1].values() if hasattr(x, "assign")]
     assert devices_of([*state, *replay]) == {device} == {agent.device}
     assert agent.updates > 0

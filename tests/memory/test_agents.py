@@ -11,7 +11,7 @@ from gymnasium import spaces
 import tfagents_lite as tfl
 from tests.helpers.agents import ALL, ROOT, XLA, same_weights, small, train
 from tests.helpers.envs import UNIT, Cue, Random
-from tfagents_lite.compute import bridge
+from tfagents_lite import bridge
 
 MEMORY = {"memory": "gru", "memory_units": 4}
 BOTH = {"memory_inputs": ["action", "reward"]}

@@ -9,8 +9,9 @@ import tensorflow as tf
 import tfagents_lite as tfl
 from tests.helpers.agents import ROOT, small
 from tfagents_lite import files
-from tfagents_lite.distributed.shipping import LoadedBundle, PolicyBundle
 from tfagents_lite.errors import StorageError
+from tfagents_lite.running.worker import LoadedBundle
+from tfagents_lite.running.workers import PolicyBundle
 
 ODD = "lr[0.1] *?\\{a,b}%s#é\udcff"
 

@@ -7,7 +7,7 @@ import pytest
 
 import tfagents_lite as tfl
 from tests.helpers.agents import ROOT, python, small, train
-from tfagents_lite.compute import bridge
+from tfagents_lite import bridge
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
 

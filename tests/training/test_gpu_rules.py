@@ -37,7 +37,7 @@ def test_an_agent_trains_in_one_traced_loop_of_ops_that_a_gpu_has(name, twin):
             **replay,
         )
         assert_lives_on("CPU:1", agent)
-    programs = agent._parts.learner.runner.programs
+    programs = agent._learner.programs.traced
     left = set().union(*map(gpu.ops_left_to_the_host, programs.values()))
     if twin or name == "PGPE":
         assert left == set()
@@ -68,7 +68,7 @@ def test_memory_needs_no_op_that_a_gpu_lacks(name):
     with gpu.stand_in():
         agent = small(name, task_for(name), device=gpu.DEVICE, **XLA, **memory)
         assert_lives_on("CPU:1", agent)
-    programs = agent._parts.learner.runner.programs.values()
+    programs = agent._learner.programs.traced.values()
     assert set().union(*map(gpu.ops_left_to_the_host, programs)) == {("PyFunc",)}
 
 

@@ -1,52 +1,75 @@
-"""`Agent`: `fit`, and the methods that an algorithm is written with."""
+"""`Agent`: the public methods, and putting its parts together from what `build` made."""
 
-import secrets
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, cast
+import contextlib
+import os
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar, cast
 
 import keras
+import numpy as np
 import tensorflow as tf
 from gymnasium import Space
 
-from tfagents_lite.agent import logs, presets
-from tfagents_lite.agent.base import BaseAgent
-from tfagents_lite.agent.courses import FromData, Online
-from tfagents_lite.agent.envs import AgentEnvs
-from tfagents_lite.agent.live_envs import LiveEnvs
-from tfagents_lite.agent.offline import Lesson
-from tfagents_lite.agent.output_checks import output_problem
-from tfagents_lite.agent.parts import Parts
-from tfagents_lite.errors import SettingsError, UsageError
+from tfagents_lite.agent import changing, presets, saving
+from tfagents_lite.agent.builder import Builder
+from tfagents_lite.agent.changing import Request
+from tfagents_lite.checkpoints.settings import encode_settings, redact_settings
+from tfagents_lite.compiling import ArrayCalls, inside_xla
+from tfagents_lite.envs.maker import EnvMaker
+from tfagents_lite.errors import SettingsError, SpaceError, UsageError
 from tfagents_lite.experience import Experience, Generations, Replay
+from tfagents_lite.experience.base import Context
 from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.experience.transitions import Transitions
 from tfagents_lite.exploration import Exploration
 from tfagents_lite.heads import Head
-from tfagents_lite.learning import gradients
-from tfagents_lite.learning.gradients import Trainable
-from tfagents_lite.networks import ModelSource
-from tfagents_lite.policies.policy import Policy
-from tfagents_lite.running.fitting import Fit
+from tfagents_lite.learner import Algorithm, Learner
+from tfagents_lite.networks import ModelSource, seeded
+from tfagents_lite.ops import Tensors, derive_seed
+from tfagents_lite.optimizers import Trainable, as_list, safe_step
+from tfagents_lite.policy import Actor, Policy
+from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator
+from tfagents_lite.running.fit import EnvTrainer, Fit, Trainer
+from tfagents_lite.running.generations import GenerationTrainer
+from tfagents_lite.running.offline import DatasetTrainer, Offline, accept_log
+from tfagents_lite.running.own_loop import OwnLoop
+from tfagents_lite.running.playable import Playable
 from tfagents_lite.running.reports import History
-from tfagents_lite.settings import AgentSettings, Kind
+from tfagents_lite.running.steps import StepTrainer
+from tfagents_lite.running.training_envs import LiveEnvs, StoredEnv, TrainingEnvs
+from tfagents_lite.settings import AgentSettings, Kind, ReplaySettings
+from tfagents_lite.spaces.actions import UnfitActionsError
+from tfagents_lite.spaces.task import NEXT_STATE, Arrays, Memory, Task, read_state
 from tfagents_lite.startup import require_own_threads
-from tfagents_lite.values import whole_number
+from tfagents_lite.state import Stateful
+from tfagents_lite.values import means, read_seed, whole_number
 
-_T = TypeVar("_T")
+# The attributes in which an agent keeps its parts.
+_PARTS = (
+    "_envs",
+    "_learner",
+    "_builder",
+    "_acting",
+    "_trainer",
+    "_own_loop",
+    "_offline",
+    "_record",
+)
+
+_Settings = TypeVar("_Settings", covariant=True)
 
 
-class _Replaceable(Generic[_T]):
-    """A read-only property whose name a subclass may take for an attribute of its own."""
+class _HasSettings(Protocol[_Settings]):
+    """Lets a type checker see that `settings` is of the agent's own `Settings` class."""
 
-    def __init__(self, read: Callable[[Any], _T]) -> None:
-        self._read, self.__doc__ = read, read.__doc__
+    _envs: TrainingEnvs
 
-    def __get__(self, agent: Any, kind: Any = None) -> _T:
-        return cast(_T, self) if agent is None else self._read(agent)
+    @property
+    def Settings(self) -> type[_Settings]: ...
 
 
-class Agent(BaseAgent):
+class Agent(Playable):
     """The base of all agents. An algorithm gives it `Settings`, `build` and `train_step`.
 
     Args:
@@ -63,7 +86,17 @@ class Agent(BaseAgent):
     reward_powers: ClassVar[dict[str, int]] = {"train/q_value": 1, "train/value": 1}
     """The logs of `train_step` that are put back into the env's units: 1 for a value, 2 for a
     squared error."""
+    policy: Policy
+    """The Keras model that acts, from raw observations to the env's actions."""
+    exploration: Exploration
+    experience: Experience
     optimizer: keras.Optimizer
+    best: Best | None
+    """The best evaluation so far, which `tfl.callbacks.Evaluate` keeps."""
+    setting_changes: list[dict[str, Any]]
+    """What `configure` and `load` have changed: `step`, `setting`, `before` and `after`."""
+    unscored_step: int | None
+    """The step whose evaluation was cut short, if any. The next `fit` makes up for it."""
 
     def __init__(
         self,
@@ -76,34 +109,20 @@ class Agent(BaseAgent):
         **settings: Any,
     ) -> None:
         require_own_threads()
-        self._parts = parts = settings.pop("_parts", None) or Parts()
-        seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
-        given = self.Settings.read(type(self).__name__, settings)
-        envs = AgentEnvs(env, (observation_space, action_space), masked, given, parts.stored_env)
+        seed, given = read_seed(seed), self.Settings.read(type(self).__name__, settings)
+        envs = TrainingEnvs(env, (observation_space, action_space), masked, given, seed)
         self.stop_training = False
         self.best, self.setting_changes, self.unscored_step = None, [], None
-        parts.assemble(self, envs, seed, {})
+        self._record = saving.RunRecord(loaded=isinstance(env, StoredEnv))
+        self._assemble(envs, seed, {})
 
     @classmethod
     def from_preset(cls, env_id: str, **overrides: Any) -> Self:
         """An agent with settings tuned for a known task. `fit()` then needs no step count."""
         preset = presets.find([base.__name__ for base in cls.__mro__], env_id)
         agent: Self = cls(env_id, **preset.with_overrides(overrides))
-        agent._parts.preset_steps = preset.steps
+        agent._record.preset_steps = preset.steps
         return agent
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        for kind in (Exploration, Experience):
-            if isinstance(value, kind) and name == kind.__name__.lower():
-                if not ("_parts" in vars(self) and self._parts.building):
-                    raise UsageError(f"An agent's {name} can only be set in build.")
-                self._parts.chosen[kind] = value
-        if _caller() is not self and "_parts" in vars(self) and not self._parts.building:
-            _refuse_assignment(self, name)
-        replaced = vars(self).get(name)
-        super().__setattr__(name, value)
-        if isinstance(replaced, keras.Optimizer) and self._parts.building:
-            self._parts.learner.forget_unless_held(replaced)
 
     def fit(
         self,
@@ -122,11 +141,13 @@ class Agent(BaseAgent):
             steps_per_epoch: Callbacks get logs whenever `steps` passes a multiple of this.
                 The default is about a hundredth of the run, and at least 1,000.
         """
-        parts = self._parts.require_whole()
-        if steps is None and parts.preset_steps is None:
+        steps = self._record.preset_steps if steps is None else steps
+        if steps is None:
             raise SettingsError("fit needs the number of steps, such as fit(50_000).")
-        steps = whole_number("steps", parts.preset_steps if steps is None else steps, least=0)
-        return Fit(parts, Online(parts, steps), callbacks, verbose, steps_per_epoch).run()
+        steps = whole_number("steps", steps, least=0)
+        return self._new_fit(
+            lambda: self._trainer, steps, callbacks, verbose, steps_per_epoch
+        ).run()
 
     def imitate(
         self,
@@ -143,12 +164,15 @@ class Agent(BaseAgent):
         episodes. The other arguments are as in `fit`. A later `fit` goes on cloning, ever
         less, for `cloning_steps`.
         """
-        if isinstance(self._parts.require_whole().experience, Generations):
+        if self._offline is None:
             raise UsageError(f"{type(self).__name__} follows no gradient, so it cannot imitate.")
-        lesson = Lesson(Transitions(dataset, self._parts.envs.task), validation_split)
-        logs.split(lesson.steps, validation_split)
-        course = FromData(self._parts, lesson, whole_number("updates", updates, least=0))
-        return Fit(self._parts, course, callbacks, verbose, steps_per_epoch).run()
+        if not (isinstance(validation_split, int | float) and 0 <= validation_split < 1):
+            raise SettingsError(
+                f"validation_split must be at least 0 and below 1, not {validation_split!r}."
+            )
+        trainer = self._dataset_trainer(dataset, validation_split)
+        updates = whole_number("updates", updates, least=0)
+        return self._new_fit(trainer, updates, callbacks, verbose, steps_per_epoch).run()
 
     def fit_offline(
         self,
@@ -163,20 +187,299 @@ class Agent(BaseAgent):
         The setting `conservatism` says how near to the logged actions the policy stays.
         The other arguments are as in `fit`. The agent's own replay is not touched.
         """
-        _replay_of(self._parts, "fit_offline")
-        lesson = Lesson(Transitions(dataset, self._parts.envs.task))
-        course = FromData(self._parts, lesson, whole_number("updates", updates, least=0))
-        return Fit(self._parts, course, callbacks, verbose, steps_per_epoch).run()
+        self._replay_for("fit_offline")
+        trainer = self._dataset_trainer(dataset, None)
+        updates = whole_number("updates", updates, least=0)
+        return self._new_fit(trainer, updates, callbacks, verbose, steps_per_epoch).run()
 
     def remember(self, dataset: Dataset) -> None:
         """Add the dataset to the replay. It counts no steps, so schedules do not move."""
-        replay, parts = _replay_of(self._parts, "remember"), self._parts
-        steps = Transitions(dataset, parts.envs.task)
-        logs.accept(steps, parts.settings, cloning=False)
+        replay, steps = self._replay_for("remember"), Transitions(dataset, self._envs.task)
+        assert self._offline is not None
+        accept_log(steps, replay.settings, cloning=False)
         replay.remember(steps)
-        parts.offline.take_in(steps)
-        parts.trainer.mark_break()
-        parts.own_loop.previous = {}
+        self._offline.adapt(steps)
+        self._trainer.mark_break()
+        self._own_loop.previous = {}
+
+    @property
+    def settings(self: _HasSettings[_Settings]) -> _Settings:
+        """The frozen settings, with the defaults filled in."""
+        return cast(_Settings, self._envs.settings)
+
+    @property
+    def seed(self) -> int:
+        return self._learner.seed
+
+    @property
+    def steps(self) -> int:
+        """Transitions seen so far, summed over the envs."""
+        inside_xla.refuse()
+        return int(self._learner.steps.numpy())
+
+    @property
+    def requested_steps(self) -> int:
+        """The steps asked for so far. `steps` is more by the rounding to a whole rollout."""
+        return self._learner.requested
+
+    @property
+    def updates(self) -> int:
+        """Calls of `train_step` so far."""
+        inside_xla.refuse()
+        return int(self._learner.updates.numpy())
+
+    @property
+    def offline_updates(self) -> int:
+        """Updates that `imitate` and `fit_offline` have made. They leave `steps` as it is."""
+        return int(self._learner.offline_updates.numpy())
+
+    @property
+    def timeline_step(self) -> int:
+        """`steps` plus `offline_updates`: what logs, checkpoints and callbacks count by."""
+        return self.steps + self.offline_updates
+
+    @property
+    def device(self) -> str:
+        """Where the networks are, such as `"GPU:0"`."""
+        return str(self._learner.placement)
+
+    @property
+    def observation_space(self) -> Space:
+        """What `act` takes: the env's space, stacked on a new first axis under `frame_stack`."""
+        return self._envs.task.observation_space
+
+    @property
+    def action_space(self) -> Space:
+        return self._envs.task.actions.space
+
+    def describe(self) -> dict[str, Any]:
+        """The names of the `agent` and its `env`, and the `seed`."""
+        return {"agent": type(self).__name__, "env": self._envs.title, "seed": self.seed}
+
+    def configure(
+        self,
+        env: Any = None,
+        *,
+        seed: int | None = None,
+        replay: bool | None = None,
+        **changes: Any,
+    ) -> None:
+        """Change settings in place, by the same rules as `tfl.load`.
+
+        If a change is refused, the agent stays as it was.
+
+        Args:
+            env: Another env with the same spaces, to go on training in.
+            seed: Determines the rest of the run.
+            replay: Whether to keep the steps that the agent has stored. By default they stay,
+                unless the env or its `env_kwargs`, `wrappers` or `reset_options` change.
+            **changes: New values of settings that are not fixed.
+        """
+        changing.configure(self, env, Request(changes, seed, replay))
+
+    def _policy_memory(self) -> Memory | None:
+        return self.policy.memory
+
+    def _act_from(
+        self, observation: Any, mask: Any, deterministic: bool, state: Arrays
+    ) -> tuple[Any, np.ndarray | None]:
+        fields = self._envs.task.read(observation, mask, batched=False) | state
+        if not deterministic and isinstance(self.experience, Generations):
+            raise UsageError(
+                f"{type(self).__name__} explores with whole policies, not single actions. "
+                "Call ask(), then act(observation, member=i), then tell(returns)."
+            )
+        results = self._acting.act(fields) if deterministic else self._own_loop.explore(fields)
+        return self._envs.task.actions.member(results["action"][0]), results.get(NEXT_STATE)
+
+    def observe(
+        self,
+        observation: Any,
+        action: Any,
+        reward: float,
+        next_observation: Any,
+        terminated: bool,
+        truncated: bool,
+        action_mask: Any = None,
+        next_action_mask: Any = None,
+    ) -> None:
+        """Take in one raw transition from your own loop. `update` learns from it."""
+        seen, masks = (observation, next_observation), (action_mask, next_action_mask)
+        step = self._own_loop.read(seen, masks, action, reward, terminated, truncated)
+        if step.first.any():
+            self._trainer.mark_break()
+        self.experience.add(step)
+        self._learner.requested += 1
+
+    def update(self) -> dict[str, float]:
+        """Learn from what `observe` took in. Returns the logs, or `{}` if it is too early.
+
+        An agent with replay makes one update, once past `warmup_steps`. A2C and PPO learn
+        from each whole rollout that is waiting.
+        """
+        self._learner.refuse_if_diverged("train on")
+        if self._offline is not None:
+            self._offline.go_online()
+        return means(self._learner.run(self.experience.train)[1])
+
+    def _batch(self, observations: Any, mask: Any, state: Any, reward: Any) -> Arrays:
+        fields = self._envs.task.read(observations, mask, batched=True)
+        rows = len(next(iter(fields.values())))
+        return fields | read_state(self.policy.memory, state, reward, rows)
+
+    def predict(
+        self, observations: Any, action_mask: Any = None, *, state: Any = None, reward: Any = None
+    ) -> dict[str, np.ndarray]:
+        """The outputs of an export's `details` signature, for a batch of raw observations.
+
+        With memory it needs each row's `state`, and with `memory_inputs` perhaps its last `reward`.
+        """
+        fields = self._batch(observations, action_mask, state, reward)
+        return self._acting.call("details", self.policy.details, fields)
+
+    def value(
+        self, observations: Any, action_mask: Any = None, *, state: Any = None, reward: Any = None
+    ) -> np.ndarray:
+        """The critic's estimate for each of a batch: max Q, V, or Q(s, policy(s)).
+
+        It is in the units of the env's rewards. With memory it needs what `predict` does.
+        """
+        fields, unscaled = (
+            self._batch(observations, action_mask, state, reward),
+            self.experience.scale_reward.unscaled,
+        )
+        return self._acting.call("value", lambda x: {"": unscaled(self._scaled_value(x))}, fields)[
+            ""
+        ]
+
+    def evaluate(
+        self,
+        env: Any = None,
+        episodes: int = 10,
+        seed: int | None = None,
+        max_steps: int | None = None,
+        deterministic: bool = True,
+        options: Mapping[str, Any] | None = None,
+    ) -> Evaluation:
+        """Score the policy on raw rewards, without touching its training.
+
+        Args:
+            env: Where to play. By default, new copies of the agent's env, with the values that
+                `envs.set_attr` has set.
+            episodes: How many to play.
+            seed: Determines the episodes. By default they are new each time.
+            max_steps: Cuts each episode. The default is the env's time limit, or 30,000.
+            deterministic: False samples the actions, if the policy is stochastic.
+            options: Passed to `reset`, in place of the setting `reset_options`.
+        """
+        with self.evaluator(env, options=options) as evaluator:
+            return evaluator.run(episodes, seed, max_steps, deterministic)
+
+    def _env_for(self, env: Any, extra: Mapping[str, Any], **shaping: Any) -> tuple[EnvMaker, Task]:
+        return self._envs.for_evaluation(env, extra, **shaping), self._envs.task
+
+    def _own_task(self) -> Task:
+        return self._envs.task
+
+    def _actions(self, task: Task, fields: Arrays, draw: int | None) -> Arrays:
+        if draw is not None and not self.policy.head.stochastic:
+            raise UsageError(
+                f"{type(self).__name__}'s policy is deterministic, so it cannot sample."
+            )
+        return self._acting.act(fields, draw)
+
+    def _evaluator(self, maker: EnvMaker, task: Task) -> Evaluator:
+        def note(result: Evaluation) -> None:
+            self._record.score = {
+                "env": maker.title,
+                "mean_return": result.mean_return,
+                "std_return": result.std_return,
+                "episodes": len(result.returns),
+                "updates": (self.updates, self.offline_updates),
+            }
+
+        return Evaluator(maker, task, self._acting_in(task), self.settings.subprocess, note)
+
+    def named_weights(self) -> dict[str, keras.Variable]:
+        """The variables behind `get_weights`, by names such as `"q_network/0"`."""
+        return self._attributes().weights()
+
+    def get_weights(self) -> list[np.ndarray]:
+        """Every network's weights, with the targets' and the observation statistics."""
+        return [np.array(weight) for weight in self._attributes().weights().values()]
+
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        """Take what `get_weights` gave. Optimizers, replay and counters stay as they are."""
+        mine = self._attributes().weights().values()
+        shapes = [tuple(weight.shape) for weight in mine]
+        if shapes != [np.shape(weight) for weight in weights]:
+            raise SettingsError(f"set_weights needs {len(mine)} arrays, of the shapes {shapes}.")
+        self.experience.before_policy_changes()
+        for weight, value in zip(mine, weights, strict=True):
+            weight.assign(value)
+        self._learner.diverged, self._record.score = False, None
+
+    @contextlib.contextmanager
+    def using_best(self) -> Iterator[None]:
+        """Temporarily use the weights of `best`, if there is one."""
+        weights, diverged, score = self.get_weights(), self._learner.diverged, self._record.score
+        try:
+            if self.best is not None:
+                self.set_weights(self.best.weights)
+            yield
+        finally:
+            self.set_weights(weights)
+            self._learner.diverged, self._record.score = diverged, score
+
+    def get_config(self, redacted: bool = False) -> dict[str, Any]:
+        """The settings as JSON values, which is how a checkpoint holds them: without secrets.
+
+        With `redacted`, the text that your own env or wrapper is given is left out too.
+        """
+        config = encode_settings(dict(self.settings), self._builder.given)
+        return redact_settings(config, self._envs.id) if redacted else config
+
+    def save(self, path: str | os.PathLike[str], replay: bool = True) -> Path:
+        """Write the whole training state to one file, atomically. `tfl.load` reads it."""
+        return saving.save(self, Path(path), replay)
+
+    def export(
+        self,
+        base_path: str | os.PathLike[str],
+        format: Literal["savedmodel", "onnx", "litert"] = "savedmodel",
+        keep: int | None = None,
+    ) -> Path:
+        """Publish the policy as the next version under `base_path`, and return its path.
+
+        Args:
+            base_path: The folder that TF Serving watches.
+            format: `"onnx"` gives `model.onnx`, `"litert"` `model.tflite`. Neither checks inputs.
+            keep: Remove all but this many of the newest exports for the same env.
+        """
+        from tfagents_lite.serving.export import export
+
+        self._learner.refuse_if_diverged("export")
+        self._envs.refuse_normalizers(among=["NormalizeObservation"])
+        with tf.device(self._learner.placement.device):
+            return export(self.policy, Path(base_path), saving.card(self), format, keep)
+
+    def close(self) -> None:
+        """Close the envs that the agent made, and stop its processes. It can still act."""
+        self._learner.programs.drop()
+        self._envs.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        env = self._envs.title or "no env"
+        with tf.init_scope():  # AutoGraph's warnings ask for this while it traces.
+            return f"<{type(self).__name__} on {env}, {self.steps:,} steps>"
+
+    # What an algorithm defines, and the methods that it is written with.
 
     def build(self) -> None:
         """Create the networks and optimizers, `policy`, `exploration` and `experience`.
@@ -201,32 +504,32 @@ class Agent(BaseAgent):
 
     def use_averages(self) -> bool:
         """Put the averages of optimizers with `use_ema` into the weights. Returns if any has."""
-        with self._parts.learner.placement.scope():
-            return self._parts.learner.optimizers.use_averages()
+        with self._learner.placement.scope():
+            return self._learner.optimizers.use_averages()
 
-    @_Replaceable
+    @property
     def envs(self) -> LiveEnvs:
         """The training envs, with `call`, `get_attr` and `set_attr`, as for a curriculum."""
-        return LiveEnvs(self._parts.access_envs, self.settings.num_envs)
+        return LiveEnvs(lambda *x: self._trainer.access_envs(*x), self.settings.num_envs)
 
-    @_Replaceable
+    @property
     def step_count(self) -> tf.Variable:
         """`steps`, for use in `train_step`."""
-        return self._parts.learner.steps
+        return self._learner.steps
 
-    @_Replaceable
+    @property
     def update_count(self) -> tf.Variable:
         """`updates`, for use in `train_step`. The first one sees 0."""
-        return self._parts.learner.updates
+        return self._learner.updates
 
-    @_Replaceable
+    @property
     def feature_size(self) -> int:
         """How many features the encoder from `make_encoder` gives."""
-        return int(self._parts.models.features.shape[1])
+        return int(self._builder.features.shape[1])
 
     def make_encoder(self, trunk: ModelSource | None = None) -> keras.Layer:
         """The `encoder` of the settings or the default one, followed by any `trunk`."""
-        return self._parts.models.encoder(trunk)
+        return self._builder.encoder(trunk)
 
     def make_network(
         self,
@@ -240,49 +543,36 @@ class Agent(BaseAgent):
         `outputs` is the size that it must give, a choice of sizes, or the head that reads it.
         With `action_size` it takes `[features, action]`.
         """
-        inputs = features = self._parts.models.features
-        if action_size is not None:
-            inputs = [features, tf.zeros((features.shape[0], action_size))]
-        parts, head = self._parts, outputs if isinstance(outputs, Head) else None
-        sizes = [head.size] if head else tf.nest.flatten(outputs)
-        model = parts.models.network(name, default, inputs, sizes)
-        # What an algorithm's other networks stand for is not known here.
-        known = head or name in ("critic", "q_network") or self.Settings.is_built_in(name)
-        loaded = parts.stored_env is not None
-        if known and name in parts.models.given and (loaded or not parts.models.reusable):
-            found = output_problem(name, model, inputs, head or sizes)
-            if found and not loaded:
-                raise SettingsError(found)
-            parts.models.objection = parts.models.objection or found
-        return model
+        sizes = outputs if isinstance(outputs, Head) else tf.nest.flatten(outputs)
+        return self._builder.checked_network(name, default, sizes, action_size)
 
     def make_twin(self, model: keras.Layer) -> keras.Layer:
         """A second model like one from `make_network`, with other starting weights."""
-        return self._parts.models.twin(model, type(self).__name__)
+        return self._builder.twin(model, type(self).__name__)
 
     def make_target(self, model: keras.Layer) -> keras.Layer:
         """A copy of `model`, which follows it as `schedule_targets` says."""
-        target = self._parts.models.target(model)
-        self._parts.learner.targets.made.append((target, model))
+        target = self._builder.target(model)
+        self._learner.targets.pairs.append((target, model))
         return target
 
     def schedule_targets(
         self, tau: float, every_updates: int = 1, every_steps: int | None = None
     ) -> None:
         """Move each target the share `tau` of the way, by updates or else by `every_steps`."""
-        targets = self._parts.learner.targets
+        targets = self._learner.targets
         targets.rate, targets.every_steps = tau, every_steps
         targets.every_updates = None if every_steps else every_updates
 
     def make_policy(self, encoder: keras.Layer, network: keras.Layer, head: Head) -> Policy:
         """The model that acts and is exported. Use its `head` from then on."""
-        return self._parts.models.policy(encoder, network, head)
+        return self._builder.policy(encoder, network, head)
 
     def make_optimizer(
         self, model: Trainable | Sequence[Trainable], learning_rate: Any = None
     ) -> keras.Optimizer:
         """A new optimizer of the kind in the settings, ready for a model or a list of them."""
-        return self._parts.learner.optimizers.make(gradients.as_list(model), learning_rate)
+        return self._learner.optimizers.make(as_list(model), learning_rate)
 
     def minimize(
         self,
@@ -299,61 +589,198 @@ class Agent(BaseAgent):
         A loss that is not finite leaves the weights alone and stops training. For a part of the
         policy, it also adds the term that `conservatism` or `cloning_steps` asks for.
         """
-        limit = getattr(self.settings, "max_gradient_norm", None)
-        parts = gradients.as_list(model)
-        result, norm, finite = gradients.minimize(
-            loss_function, parts, optimizer, limit, self._parts.learner.extra_loss(parts), share
-        )
+        limit, parts = getattr(self.settings, "max_gradient_norm", None), as_list(model)
+        penalty = self._learner.penalty_on(parts)
+        result, norm, finite = safe_step(loss_function, parts, optimizer, limit, penalty, share)
         name = next((k for k, v in vars(self).items() if v is optimizer), "optimizer")
         prefix = name.removesuffix("optimizer").lstrip("_")
-        self._parts.learner.metrics.add_update(finite, {f"train/{prefix}gradient_norm": norm})
+        self._learner.metrics.add_update(finite, {f"train/{prefix}gradient_norm": norm})
         return result
 
     def every(
         self, updates: int, function: Callable[..., Mapping[str, tf.Tensor]], *tensors: Any
     ) -> None:
         """In `train_step`, call `function(*tensors)` once per `updates`, and log its scalars."""
-        learner = self._parts.learner
+        self._learner.every(updates, function, *tensors)
 
-        def logged(*tensors: Any) -> None:
-            learner.log(function(*tensors))
+    # The parts, and how they fit together.
 
-        if updates == 1:
-            logged(*tensors)
-        else:
-            learner.penalized |= (
-                tf.executing_eagerly()
-            )  # It may be skipped, and then shows nothing.
-            learner.placement.when(tf.equal((learner.updates + 1) % updates, 0), logged, *tensors)
+    def _assemble(
+        self, envs: TrainingEnvs, seed: int, reusable: Mapping[tuple[Hashable, int], Any]
+    ) -> None:
+        """Call `build`, and make the parts around its networks. `configure` does this again."""
+        name, settings, self._envs = type(self).__name__, envs.settings, envs
+        algorithm = Algorithm(name, self._step_to_trace, self._in_env_units, self._notice_freezing)
+        self._learner = Learner(algorithm, settings, seed)
+        inherited = self.Settings.model_fields.keys() - saving.own_settings(type(self))
+        checked = {"critic", "q_network", *inherited}
+        with self._learner.placement.scope(), seeded(derive_seed(seed, "weights")):
+            self._builder = Builder(settings, envs.task, reusable, checked, self._record.loaded)
+            before = set(vars(self))
+            try:
+                with self._builder.opened():
+                    self.build()
+                self._builder.attributes = set(vars(self)) - before
+                self._check_build()
+                self._connect()
+            except UnfitActionsError as error:
+                raise SpaceError(f"{name} {error.need}") from None
+            finally:
+                self._builder.reusable = {}
 
+    def _check_build(self) -> None:
+        held, targets = vars(self), self._learner.targets
+        experience = held.get("experience")
+        if not (isinstance(experience, Experience) and isinstance(held.get("policy"), Policy)):
+            raise UsageError(
+                f"{type(self).__name__}.build must set self.policy, self.exploration and "
+                "self.experience. Or subclass an algorithm, such as tfl.DQN or tfl.A2C."
+            )
+        searches = isinstance(experience, Generations)
+        if searches == isinstance(held.get("exploration"), Exploration):
+            need = "explores with whole policies, so it takes no" if searches else "needs a"
+            raise UsageError(f"{type(experience).__name__} {need} self.exploration.")
+        if targets.pairs and targets.rate is None:
+            raise UsageError("build made a target that would never move. Call schedule_targets.")
+        for name, target in held.items():
+            model = held.get(source := name.removeprefix("target_"), target)
+            paired = target is model or any(x is target and y is model for x, y in targets.pairs)
+            if isinstance(target, keras.Layer) and isinstance(model, keras.Layer) and not paired:
+                raise UsageError(
+                    f"{name} would not follow {source}. Make it with make_target, "
+                    "or rename it if it is no target network."
+                )
 
-def _replay_of(parts: Parts, method: str) -> Replay:
-    agent, experience = parts.agent, parts.require_whole().experience
-    if not isinstance(experience, Replay):
-        raise UsageError(
-            f"{type(agent).__name__} has no replay, so it cannot {method}. "
-            "Use imitate, or DQN, DDPG, TD3, SAC or XQC."
+    def _connect(self) -> None:
+        envs, learner, experience, builder = (
+            self._envs,
+            self._learner,
+            self.experience,
+            self._builder,
         )
-    return experience
-
-
-def _refuse_assignment(agent: Agent, name: str) -> None:
-    """Raise if a user's assignment to this attribute would not reach training."""
-    built = name in agent._parts.from_build  # noqa: SLF001
-    if (name in vars(agent) and not built) or getattr(getattr(type(agent), name, 0), "fset", None):
-        return  # A subclass's own attribute or property.
-    if name in agent.Settings.model_fields or name in ("env", "seed"):
-        advice = f"Use agent.configure({name}=...)."
-        if agent.Settings.declared_kind(name) == Kind.FIXED:
-            advice = f"Nor can agent.configure change it: give {name} to a new agent."
-        raise SettingsError(f"Assigning agent.{name} changes no setting. {advice}")
-    if built and isinstance(vars(agent).get(name), keras.Layer | keras.Optimizer):
-        raise SettingsError(
-            f"agent.{name} cannot be replaced, since training and saving go on with the one that "
-            "build made. Change its weights in place, or its settings with agent.configure."
+        settings, plan, models = envs.settings, learner.programs.plan, self._attributes().models()
+        exploration = getattr(self, "exploration", None) or Exploration()
+        self._acting = actor = Actor(self.policy, exploration, ArrayCalls(plan, models))
+        experience.attach(
+            Context(settings, learner, actor, self.estimate_value, builder.once, envs.goals)
         )
+        learner.programs.limit_to(min(experience.jit_limit, plan.limit_for(models)))
+        if (
+            isinstance(settings, ReplaySettings)
+            and settings.hindsight
+            and (envs.is_given or not envs.name)
+        ):
+            envs.goals()  # Fails now if the env lacks a part.
+        resumed = self._record.loaded or bool(builder.reusable)
+        envs.require_even_shares(experience.staleness is not None, resumed)
+        self._own_loop = own_loop = OwnLoop(learner, actor, settings.num_envs)
+        self._offline: Offline | None = None
+        self._trainer: EnvTrainer
+        if isinstance(experience, Generations):
+            self._trainer = GenerationTrainer(
+                learner, actor, experience, envs, lambda: self.stop_training
+            )
+            return
+        self._offline = offline = Offline(learner, actor, experience, lambda: self.optimizer)
 
+        def before_steps() -> int:
+            own_loop.previous = {}
+            return offline.go_online()
 
-def _caller() -> Any:
-    """The object whose method is assigning an attribute, if any."""
-    return sys._getframe(2).f_locals.get("self")  # noqa: SLF001 - documented, despite its name
+        self._trainer = StepTrainer(learner, actor, experience, envs, before_steps)
+
+    def _stateful_parts(self) -> list[Stateful]:
+        """What a checkpoint holds beside the algorithm's attributes, in the order of restoring."""
+        parts: list[Stateful] = [self._learner, self._trainer, self._own_loop, self.experience]
+        return parts if self._offline is None else [*parts, self._offline]
+
+    def _attributes(self) -> saving.Attributes:
+        # The stored order puts the statistics of observations under this name.
+        return saving.Attributes(vars(self) | {"_preprocessor": self._builder.preprocessor})
+
+    def _step_to_trace(self) -> Callable[[Any, tf.Tensor], Mapping[str, tf.Tensor]]:
+        """A user's `train_step` goes through AutoGraph, as in Keras, to allow `if` on tensors."""
+        built_in = [kind.train_step for kind in saving.built_in_bases(type(self))]
+        plain = getattr(self.train_step, "__func__", None) in built_in
+        if plain or tf.executing_eagerly() or self._learner.placement.strategy:
+            return self.train_step
+        converted: Callable[..., Any] = tf.function(self.train_step)
+        return converted
+
+    def _in_env_units(self, tag: str, value: tf.Tensor) -> tf.Tensor:
+        for _ in range(self.reward_powers.get(tag, 0)):
+            value = self.experience.scale_reward.unscaled(tf.cast(value, tf.float32))
+        return value
+
+    def _notice_freezing(self, undecayed: Sequence[keras.Variable] = ()) -> None:
+        """Programs and optimizers hold the weights that were trainable when they were made."""
+        flags = self._builder.trainable_flags
+        if flags is not None and not undecayed and all(x.trainable == was for x, was in flags):
+            return
+        self._learner.programs.drop()
+        with self._learner.placement.scope(), self._builder.opened():
+            self.trainable_changed()
+            self._learner.optimizers.renew(vars(self), undecayed)
+        freezable = self._attributes().freezable().values()
+        self._builder.trainable_flags = [(x, x.trainable) for x in freezable]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        builder, old = vars(self).get("_builder"), vars(self).get(name)
+        if builder is not None and not builder.open:
+            self._refuse_assignment(name)
+        elif builder is not None and name in _PARTS:
+            raise UsageError(f"An agent keeps one of its own parts as {name}. Choose another name.")
+        super().__setattr__(name, value)
+        # A subclass's `build` may replace an optimizer that its parent made.
+        if isinstance(old, keras.Optimizer) and builder is not None and builder.open:  # noqa: SIM102
+            if not any(old is held for held in self._attributes().held.values()):
+                self._learner.optimizers.discard(old)
+
+    def _refuse_assignment(self, name: str) -> None:
+        """Raise if an assignment outside `build` would not reach training."""
+        built = name in self._builder.attributes
+        if name in ("exploration", "experience"):
+            raise UsageError(f"An agent's {name} can only be set in build.")
+        if (name in vars(self) and not built) or getattr(
+            getattr(type(self), name, 0), "fset", None
+        ):
+            return  # A subclass's own attribute or property.
+        if name in self.Settings.model_fields or name in ("env", "seed"):
+            advice = f"Use agent.configure({name}=...)."
+            if self.Settings.declared_kind(name) == Kind.FIXED:
+                advice = f"Nor can agent.configure change it: give {name} to a new agent."
+            raise SettingsError(f"Assigning agent.{name} changes no setting. {advice}")
+        if built and isinstance(vars(self).get(name), keras.Layer | keras.Optimizer):
+            raise SettingsError(
+                f"agent.{name} cannot be replaced, since training and saving go on with the one "
+                "that build made. Change its weights in place, or its settings with "
+                "agent.configure."
+            )
+
+    def _new_fit(self, trainer: Callable[[], Trainer], count: int, *options: Any) -> Fit:
+        require_own_threads()
+        self._learner.refuse_if_diverged("train on")
+        self._learner.optimizers.refuse_assigned_rates()
+        if self._builder.problem:
+            raise SettingsError(f"{self._builder.problem} That takes a new agent.")
+        fit = Fit(self, trainer, count, *options)
+        self.experience.before_policy_changes()
+        self._record.score = None
+        return fit
+
+    def _dataset_trainer(
+        self, dataset: Dataset, validation_split: float | None
+    ) -> Callable[[], Trainer]:
+        steps = Transitions(dataset, self._envs.task)
+        return lambda: DatasetTrainer(cast(Offline, self._offline), steps, validation_split)
+
+    def _replay_for(self, method: str) -> Replay:
+        if not isinstance(self.experience, Replay):
+            raise UsageError(
+                f"{type(self).__name__} has no replay, so it cannot {method}. "
+                "Use imitate, or DQN, DDPG, TD3, SAC or XQC."
+            )
+        return self.experience
+
+    def _scaled_value(self, fields: Tensors) -> tf.Tensor:
+        return self.estimate_value(self.policy.features_of(fields)[0], self.policy.mask_of(fields))

@@ -28,6 +28,7 @@ from tfagents_lite.settings import (
 _WITH_STDDEV = (heads.Gaussian, heads.CategoricalGaussian)
 
 
+@keras.saving.register_keras_serializable("tfagents_lite")
 class A2C(Agent):
     """Makes one policy-gradient update from each short rollout of several envs."""
 
@@ -50,6 +51,9 @@ class A2C(Agent):
         center_binary: Fixed[Flag] = True
         actor: Fixed[Model] = None
         critic: Fixed[Model] = None
+
+        def encoder_options(self) -> dict[str, Any]:
+            return {"center_binary": self.center_binary}
 
     def build(self) -> None:
         settings, head = self.settings, heads.for_space(self.action_space, stochastic=True)

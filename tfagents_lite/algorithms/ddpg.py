@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Annotated, Literal
 
+import keras
 import tensorflow as tf
 
 from tfagents_lite import heads, losses, networks
@@ -21,6 +22,7 @@ from tfagents_lite.settings import (
 )
 
 
+@keras.saving.register_keras_serializable("tfagents_lite")
 class DDPG(Agent):
     """Learns a deterministic continuous policy by climbing a learnt Q-function."""
 

@@ -1,6 +1,6 @@
 """Deep Q-learning (Mnih et al., 2013 and 2015), with double and dueling variants."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import keras
 import pydantic
@@ -43,6 +43,7 @@ def _step_share(reward: tf.Tensor) -> tf.Tensor:
     return tf.clip_by_value(tf.exp(totals[0] / tf.maximum(totals[1], 1.0)), _LEAST_SHARE, 1.0)
 
 
+@keras.saving.register_keras_serializable("tfagents_lite")
 class DQN(Agent):
     """Learns the value of each discrete action from replay, and explores epsilon-greedily."""
 
@@ -69,10 +70,12 @@ class DQN(Agent):
         def _agree(self) -> Self:
             if self.dueling and self.q_network is not None:
                 raise ValueError("dueling shapes the default q_network, so it cannot go with yours")
-            if self.tau < 1 and "target_update_steps" not in self.model_fields_set:
-                # A small tau alone asks for a moving average, not for a rare small step.
-                vars(self)["target_update_steps"] = 1
             return self
+
+        def dependent_defaults(self) -> dict[str, Any]:
+            # A small tau alone asks for a moving average, not for a rare small step.
+            average = {"target_update_steps": 1} if self.tau < 1 else {}
+            return super().dependent_defaults() | average
 
     def build(self) -> None:
         settings, head = self.settings, heads.QValues(self.action_space)

@@ -28,6 +28,7 @@ _BACKUPS_PER_STEP = 4
 _PRIOR_ROWS = 10
 
 
+@keras.saving.register_keras_serializable("tfagents_lite")
 class FittedQ(Agent):
     """Learns the value of a fixed policy.
 

@@ -33,6 +33,7 @@ from tfagents_lite.settings import (
 )
 
 
+@keras.saving.register_keras_serializable("tfagents_lite")
 class PGPE(Agent):
     """Learns a Gaussian over the policy's weights from whole episodes' returns alone."""
 
@@ -63,9 +64,12 @@ class PGPE(Agent):
         def _agree(self) -> Self:
             if self.min_sigma > self.sigma:
                 raise ValueError(f"sigma is {self.sigma}, below min_sigma, {self.min_sigma}")
-            if self.optimizer != "clipup" and "learning_rate" not in self.model_fields_set:
-                vars(self)["learning_rate"] = 0.02  # ClipUp's rate is a distance, and far larger.
             return self
+
+        def dependent_defaults(self) -> dict[str, Any]:
+            # ClipUp's rate is a distance, and far larger than other optimizers can take.
+            rate = {} if self.optimizer == "clipup" else {"learning_rate": 0.02}
+            return super().dependent_defaults() | rate
 
     def build(self) -> None:
         settings, head = self.settings, heads.for_space(self.action_space, stochastic=False)

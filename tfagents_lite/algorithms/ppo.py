@@ -13,6 +13,7 @@ from tfagents_lite.schedules import value_at
 from tfagents_lite.settings import Count, Fixed, Flag, Free, Positive, Rate, Scheduled
 
 
+@keras.saving.register_keras_serializable("tfagents_lite")
 class PPO(A2C):
     """A2C that reuses each rollout for several passes, without letting the policy stray far."""
 

@@ -23,6 +23,7 @@ from tfagents_lite.settings import (
 )
 
 
+@keras.saving.register_keras_serializable("tfagents_lite")
 class SAC(Agent):
     """Learns a stochastic continuous policy that is paid for its entropy as well."""
 
@@ -35,6 +36,9 @@ class SAC(Agent):
         target_entropy: Free[Real | None] = None
         noise_theta: Free[Fraction | None] = None
         drift_share: Free[Fraction] = 0.5
+
+        def encoder_options(self) -> dict[str, Any]:
+            return {"input_scale": self.input_scale}
 
     def build(self) -> None:
         settings, head = self.settings, heads.SquashedGaussian(self.action_space)

@@ -1,7 +1,9 @@
 """Twin delayed DDPG (Fujimoto et al., 2018)."""
 
 from functools import partial
+from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tfagents_lite import losses, ops
@@ -10,6 +12,7 @@ from tfagents_lite.experience import ReplayBatch
 from tfagents_lite.settings import Count, Fixed, Free, NonNegative, Normalization, Positive
 
 
+@keras.saving.register_keras_serializable("tfagents_lite")
 class TD3(DDPG):
     """DDPG that overestimates less: two critics, smoothed targets and a slower actor."""
 
@@ -19,6 +22,9 @@ class TD3(DDPG):
         policy_delay: Free[Count] = 2
         target_noise: Free[NonNegative] = 0.2
         target_noise_clip: Free[NonNegative] = 0.5
+
+        def encoder_options(self) -> dict[str, Any]:
+            return {"input_scale": self.input_scale}
 
     def build(self) -> None:
         super().build()

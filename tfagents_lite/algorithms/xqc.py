@@ -30,6 +30,7 @@ from tfagents_lite.settings import (
 )
 
 
+@keras.saving.register_keras_serializable("tfagents_lite")
 class XQC(Agent):
     """Learns a stochastic continuous policy from few steps, with well-conditioned critics."""
 

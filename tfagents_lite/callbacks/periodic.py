@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from tfagents_lite.agent import saving
-from tfagents_lite.agent.parts import Parts
+from tfagents_lite.agent.agent import Agent
 from tfagents_lite.checkpoints.archive import Lineage
 from tfagents_lite.running.hooks import Callback
 from tfagents_lite.values import whole_number
@@ -14,6 +13,8 @@ Logs = dict[str, Any]
 class Periodic(Callback):
     """Due when an epoch ends past a new multiple of `every` steps, and at the last step."""
 
+    model: Agent
+
     def __init__(self, every: int | None) -> None:
         super().__init__()
         self.every = None if every is None else whole_number("every", every)
@@ -21,20 +22,15 @@ class Periodic(Callback):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._seen, self._changes = self.model.timeline_step, len(self._setting_changes)
-        self._env_revision = self._parts.envs.changes.revision
-
-    @property
-    def _parts(self) -> Parts:
-        parts: Parts = self.model._parts  # noqa: SLF001 - these callbacks are part of the package
-        return parts
+        self._env_revision = self.model._envs.changes.revision
 
     @property
     def _lineage(self) -> Lineage:
-        return saving.lineage(self._parts)
+        return self.model._record.lineage
 
     def _envs_changed(self) -> bool:
         """Whether `agent.envs` has changed the envs since the last call."""
-        before, self._env_revision = self._env_revision, self._parts.envs.changes.revision
+        before, self._env_revision = self._env_revision, self.model._envs.changes.revision
         return before != self._env_revision
 
     @property

@@ -11,7 +11,7 @@ from tfagents_lite.envs.batch import StoppedError
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator
-from tfagents_lite.running.hooks import Callback
+from tfagents_lite.running.hooks import Callback, Stage
 from tfagents_lite.values import score_text, whole_number
 
 # By this share of the larger of the two, a greedy score is far below training's.
@@ -47,7 +47,7 @@ class Evaluate(Periodic):
             success, and the lowest length or deviation.
     """
 
-    turn = -2
+    stage = Stage.SCORE
     tags = ("eval/return", "eval/return_std", "eval/length", "eval/success")
 
     def __init__(

@@ -15,6 +15,7 @@ from tfagents_lite.checkpoints.archive import Archive, DamagedError, checkpoint_
 from tfagents_lite.envs.batch import StoppedError
 from tfagents_lite.errors import FormatError, SettingsError, StorageError
 from tfagents_lite.files import lock_folder, partials_in, storage_errors
+from tfagents_lite.running.hooks import Stage
 from tfagents_lite.values import whole_number
 
 _LEAST_SECONDS = 30.0
@@ -34,7 +35,7 @@ class Checkpoint(Periodic):
         replay: Whether to include the replay. Without it a run cannot resume exactly.
     """
 
-    turn = 3
+    stage = Stage.SAVE
 
     def __init__(
         self,
@@ -133,7 +134,7 @@ class Export(Periodic):
         format: As in `Agent.export`.
     """
 
-    turn = 2
+    stage = Stage.EXPORT
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -25,6 +25,7 @@ from tfagents_lite.checkpoints.settings import readable
 from tfagents_lite.envs.batch import StoppedError
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.files import atomic_write, storage_errors
+from tfagents_lite.running.hooks import Stage
 from tfagents_lite.running.recording import Recorder, to_gif
 from tfagents_lite.running.reports import EpisodeProgress
 from tfagents_lite.values import printable, whole_number
@@ -65,7 +66,7 @@ class TensorBoard(Periodic):
         histograms_every: Steps between weight histograms, or 0 for none. The default gives ten.
     """
 
-    turn = 1
+    stage = Stage.LOG
 
     def __init__(
         self,
@@ -182,7 +183,7 @@ class Video(Periodic):
         max_steps: Cuts the episode.
     """
 
-    turn = -1
+    stage = Stage.RECORD
 
     def __init__(
         self,
@@ -206,7 +207,7 @@ class Video(Periodic):
     def _open(self) -> Recorder:
         self.release()
         self._recorder = self.model.recorder(self.env)
-        return cast(Recorder, self._recorder)
+        return self._recorder
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if not self._due(max(1, self.params["last_step"] // _VIDEOS_PER_RUN)):

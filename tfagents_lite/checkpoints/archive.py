@@ -1,7 +1,6 @@
 """The checkpoint file: an uncompressed zip of `manifest.json` and one `.npy` per array."""
 
 import contextlib
-import hashlib
 import json
 import math
 import re
@@ -14,6 +13,7 @@ from typing import IO, Any
 import numpy as np
 import pydantic
 
+from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.envs.identity import Identity
 from tfagents_lite.errors import FormatError, NotFoundError
 from tfagents_lite.files import atomic_write
@@ -23,7 +23,6 @@ FORMAT = "tfagents_lite.checkpoint"
 VERSION = 1
 _MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d+)\.tfl")
-_INFERRED = "inferred-"
 
 
 class BestScore(pydantic.BaseModel):
@@ -127,7 +126,7 @@ class Archive:
 
     def checked_manifest(self) -> Manifest:
         try:
-            return Manifest.model_validate(self.manifest)
+            return upgrade.manifest(Manifest.model_validate(self.manifest))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             raise DamagedError(
@@ -178,20 +177,11 @@ def checkpoints_in(folder: Path) -> list[tuple[int, Path]]:
     return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
 
 
-def lineage_in(manifest: Manifest) -> dict[str, int]:
-    """A checkpoint that has none is taken to be of the run with its agent, first seed and env."""
-    if manifest.lineage:
-        return manifest.lineage
-    first = {"agent": manifest.agent, "seed": manifest.seed, "env": manifest.env_name}
-    for change in reversed(manifest.setting_changes):
-        if change.get("setting") in ("seed", "env"):
-            first[change["setting"]] = change.get("before")
-    digest = hashlib.sha256(json.dumps(first).encode()).hexdigest()
-    return {_INFERRED + digest[:12]: manifest.steps}
-
-
 class Lineage:
-    """Building or loading an agent starts a branch. `ancestors` has the step where each ended."""
+    """Which runs an agent descends from, so that it can tell its own files from another run's.
+
+    Building or loading an agent starts a branch. `ancestors` has the step where each one ended.
+    """
 
     def __init__(self, ancestors: Mapping[str, int] | None = None) -> None:
         self._ancestors, self._branch = dict(ancestors or {}), uuid.uuid4().hex[:12]
@@ -204,10 +194,10 @@ class Lineage:
     def includes(self, manifest: Manifest, step: int) -> bool:
         """Whether a checkpoint holds an earlier state of the agent, which is now at `step`."""
         mine = self.at(step)
-        return all(end <= mine.get(branch, -1) for branch, end in lineage_in(manifest).items())
+        return all(end <= mine.get(branch, -1) for branch, end in manifest.lineage.items())
 
     @property
     def run_id(self) -> str:
         """The same for all that descend from one built agent. Empty if that has no record."""
         first = next(iter(self._ancestors), self._branch)
-        return "" if first.startswith(_INFERRED) else first
+        return "" if first.startswith(upgrade.INFERRED) else first

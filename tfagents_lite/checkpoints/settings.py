@@ -8,21 +8,12 @@ from typing import Any
 
 import keras
 
+from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.checkpoints.plain import for_people, from_json, to_json
 from tfagents_lite.envs.secrets import SECRET, Unsaved, redacted, without_secrets
 from tfagents_lite.envs.wrappers import ENV_SETTINGS
 from tfagents_lite.errors import FormatError, SettingsError
 from tfagents_lite.schedules import Schedule
-
-__all__ = [
-    "Unsaved",
-    "decode_settings",
-    "encode_settings",
-    "readable",
-    "redact_settings",
-    "storable",
-]
-
 
 _UNSTORABLE = (TypeError, ValueError, NotImplementedError, RecursionError)
 _KERAS_KINDS = (keras.Layer, keras.Optimizer, keras.optimizers.schedules.LearningRateSchedule)
@@ -113,12 +104,6 @@ def _require_known(config: Any, custom_objects: Mapping[str, Any]) -> None:
         _require_known(item, custom_objects)
 
 
-def _decode_env_kwargs(value: Any) -> Any:
-    kwargs = from_json(value)
-    # Earlier releases dropped all the kwargs if one could not be stored.
-    return {"*": kwargs} if isinstance(kwargs, Unsaved) else kwargs
-
-
 def _decode(value: Any, custom_objects: Mapping[str, Any]) -> Any:
     if isinstance(value, dict) and "$unsaved" in value:
         raise LookupError(f"it could not be saved ({value['$unsaved']})")
@@ -145,7 +130,7 @@ def decode_settings(
             raise SettingsError(f"The secret {name} is not stored. Give tfl.load {name}=... again.")
         try:
             settings[name] = (
-                _decode_env_kwargs(value)
+                upgrade.env_kwargs(from_json(value))
                 if name == "env_kwargs"
                 else _decode(value, custom_objects)
             )

@@ -21,9 +21,9 @@ from typing import IO, TYPE_CHECKING, Any, Protocol
 
 import psutil
 
-from tfagents_lite.distributed import cluster
 from tfagents_lite.errors import WorkerError
 from tfagents_lite.files import storage_errors
+from tfagents_lite.running import cluster
 from tfagents_lite.values import printable
 
 if TYPE_CHECKING:

@@ -12,13 +12,13 @@ from typing import Any
 import tomli_w
 
 from tfagents_lite.agent import presets
+from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.cli.assignments import TABLES, spelled
 from tfagents_lite.cli.config import FORMAT_VERSION, Config
 from tfagents_lite.cli.hiding import filled_table, filled_wrappers, storable
 from tfagents_lite.cli.names import names_code
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.files import atomic_write
-from tfagents_lite.releases import former_defaults
 from tfagents_lite.values import parse_number, parse_whole, whole_number
 
 _DEFAULT_STEPS = 100_000
@@ -85,18 +85,6 @@ def _run_value(name: str, value: Any) -> Any:
     return str(value).strip()
 
 
-def as_released(
-    version: int, agent: str, settings: Mapping[str, Any], only_added: bool = False
-) -> dict[str, Any]:
-    """The settings of a record of format `version`, with what they meant in that release."""
-    if version == FORMAT_VERSION:
-        return dict(settings)
-    implied = former_defaults(version, agent, settings, only_added) | dict(settings)
-    if implied.get("exact_resume") is True:
-        del implied["exact_resume"]  # It was the default, so it vouches for no env.
-    return implied
-
-
 @dataclasses.dataclass
 class Plan:
     agent: str
@@ -136,9 +124,8 @@ class Plan:
         When `resuming`, a setting that the file leaves out is the checkpoint's to decide.
         """
         stored = dict(config.values) if config else {}
-        recorded = config is not None and config.is_record
-        if recorded and stored.get("stop_at") == math.inf:
-            del stored["stop_at"]  # An earlier release recorded this for "never".
+        if recorded := config is not None and config.is_record:
+            stored = upgrade.record(stored)
         sources = {name: config.where(name) for name in stored if config and name not in given}
         settings = {**stored, **given}
         named = frozenset(settings)
@@ -161,7 +148,7 @@ class Plan:
                 "Name an agent and an env, as in: tfagents-lite train dqn CartPole-v1"
             )
         if config is not None:
-            settings = as_released(config.version, run["agent"], settings, resuming) | {
+            settings = upgrade.file_settings(config.version, run["agent"], settings, resuming) | {
                 name: settings[name] for name in given if name in settings
             }
         # Presets are tuned for learning from the env.

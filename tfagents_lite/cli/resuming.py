@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tfagents_lite as tfl
+from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.checkpoints.archive import (
     Archive,
     DamagedError,
@@ -28,7 +29,6 @@ from tfagents_lite.envs.maker import canonical_id
 from tfagents_lite.envs.wrappers import ENV_SETTINGS
 from tfagents_lite.errors import DataError, Error, NotFoundError, SettingsError
 from tfagents_lite.files import lock_folder, storage_errors
-from tfagents_lite.releases import ADDED_SETTINGS
 
 # These say how the work is done, not what comes of it, so they need no steps to be left.
 _HOW = {"workers", "worker_timeout", "subprocess", "device", "jit_compile", "run_eagerly"}
@@ -218,19 +218,10 @@ def _newest_manifest(run: Path) -> Manifest | None:
         return archive.checked_manifest()
 
 
-def _env_kwargs(recorded: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The record's, except where an earlier release wrote "inf" for the checkpoint's number."""
-
-    def mangled(key: str) -> bool:
-        spelled = key in stored and recorded[key] == for_people(stored[key])
-        return spelled and '"$float"' in json.dumps(to_json(stored[key]))
-
-    return {key: stored[key] if mangled(key) else value for key, value in recorded.items()}
-
-
 def _edits(plan: Plan, given: Mapping[str, Any], manifest: Manifest) -> dict[str, Any]:
     """The arguments for `tfl.load`: what `--set` names, and what differs from the checkpoint."""
-    settings, stored = runs.check_settings(plan), readable(ADDED_SETTINGS | manifest.settings)
+    settings = runs.check_settings(plan)
+    stored = readable(upgrade.settings(manifest.settings, type(settings).model_fields))
     values = {name: getattr(settings, name) for name in plan.settings}
     edits = {
         name: value
@@ -239,7 +230,7 @@ def _edits(plan: Plan, given: Mapping[str, Any], manifest: Manifest) -> dict[str
     }
     encoded = {"env_kwargs": manifest.settings.get("env_kwargs", {})}
     kwargs = decode_settings(encoded, {})["env_kwargs"]
-    wanted = plan.settings["env_kwargs"] = _env_kwargs(settings.env_kwargs, kwargs)
+    wanted = plan.settings["env_kwargs"] = upgrade.recorded_env_kwargs(settings.env_kwargs, kwargs)
     # As JSON, in which a date differs from its text, true from 1, and nan not from itself.
     if len({json.dumps(to_json(x), sort_keys=True) for x in (wanted, kwargs)}) > 1:
         edits["env_kwargs"] = wanted

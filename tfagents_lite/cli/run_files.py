@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from tfagents_lite.errors import FormatError, NotFoundError
 from tfagents_lite.files import atomic_write, storage_errors
-from tfagents_lite.running.hooks import Callback
+from tfagents_lite.running.hooks import Callback, Stage
 from tfagents_lite.running.reports import History
 from tfagents_lite.values import printable
 
@@ -83,7 +83,7 @@ def read_history(run: Path) -> History:
 class ProgressFile(Callback):
     """Unlike Keras's CSVLogger, it drops the rows that a resumed run will write again."""
 
-    turn = 1
+    stage = Stage.LOG
     needs_all_tags = True
 
     def __init__(self, run: Path) -> None:

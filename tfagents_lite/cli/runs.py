@@ -31,12 +31,11 @@ from tfagents_lite.cli.process import explain_missing_gpu, set_threads, threads_
 from tfagents_lite.cli.run_files import PROGRESS as PROGRESS
 from tfagents_lite.cli.run_files import ProgressFile, read_changes, read_history
 from tfagents_lite.envs.maker import EnvMaker
-from tfagents_lite.envs.wrappers import EnvRecipe
 from tfagents_lite.errors import Error, NotFoundError, SettingsError, StorageError
 from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
 from tfagents_lite.ops import derive_seed
-from tfagents_lite.running.fitting import default_epoch
-from tfagents_lite.running.hooks import Callback
+from tfagents_lite.running.fit import default_epoch
+from tfagents_lite.running.hooks import Callback, Stage
 from tfagents_lite.running.reports import plot
 from tfagents_lite.values import score_text
 
@@ -94,7 +93,7 @@ def open_env(plan: Plan) -> tuple[Any, EnvMaker]:
         trusted = "wrappers" not in plan.sources
         plan.settings["wrappers"] = resolve_wrappers(plan.settings["wrappers"], trusted)
     settings, env = check_settings(plan), resolve_env(plan.trusted_env())
-    return env, EnvMaker(env, settings.env_kwargs, EnvRecipe.of(settings))
+    return env, EnvMaker(env, settings.env_kwargs, settings.env_recipe())
 
 
 def dataset_of(plan: Plan, known: Any = None) -> Any:
@@ -211,7 +210,7 @@ def steps_left(plan: Plan, agent: Any) -> int:
 class _Accepted(Callback):
     """Acts once every other callback has begun, so that none can refuse the plan any more."""
 
-    turn = 4
+    stage = Stage.LAST
 
     def __init__(self, action: Callable[[], None]) -> None:
         super().__init__()

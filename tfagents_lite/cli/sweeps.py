@@ -16,13 +16,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.cli import runs
 from tfagents_lite.cli.assignments import TABLES, Patch, excerpt, parse_assignments, plain_name
 from tfagents_lite.cli.config import FORMAT_VERSION
 from tfagents_lite.cli.hiding import showable, storable, unrecorded_flags
 from tfagents_lite.cli.jobs import Jobs, RayJobs, failure, run_all, wants_gpu
 from tfagents_lite.cli.names import data_has_changed, note_data_use
-from tfagents_lite.cli.plan import RUN_KEYS, Plan, as_released
+from tfagents_lite.cli.plan import RUN_KEYS, Plan
 from tfagents_lite.cli.run_files import read_history, write_table
 from tfagents_lite.envs.wrappers import checked_wrappers
 from tfagents_lite.errors import DataError, FormatError, SettingsError, StorageError
@@ -140,7 +141,9 @@ def record_command(path: Path, plan: Plan, kind: str, **more: Any) -> Plan:
         plan = _as_begun(plan, stored)
     wanted = _shared(plan) | more
     for record in (stored, wanted):
-        record["settings"] = as_released(plan.format_version, plan.agent, record["settings"])
+        record["settings"] = upgrade.file_settings(
+            plan.format_version, plan.agent, record["settings"]
+        )
     if differing := [x for x in wanted if _as_json({x: wanted[x]}) != _as_json({x: stored.get(x)})]:
         raise StorageError(
             f"{out} holds a {kind} with other settings: {path.name} differs in "
@@ -158,10 +161,8 @@ def _folder(out: Path, label: str, in_full: str) -> Path:
         safe = re.sub(r"[^\w.=+-]+", "_", text).strip("._")[:80]
         return out / f"{safe}-{digest}"
 
-    # Earlier releases put the text in the name. Its number is left out, since that can change.
-    return (
-        named(in_full) if named(in_full).is_dir() else named(re.sub(r"<text-\d+>", "text", label))
-    )
+    # A hidden text's number is left out, since that can change.
+    return upgrade.sweep_folder(named(re.sub(r"<text-\d+>", "text", label)), named(in_full))
 
 
 def _arguments(plan: Plan, folder: Path, seed: int) -> list[str]:

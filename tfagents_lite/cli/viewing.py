@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import itertools
-import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from tfagents_lite.errors import SettingsError
 from tfagents_lite.running import recording
 from tfagents_lite.running.reports import History, plot
 from tfagents_lite.serving.card import env_kwargs_in, recipe_in
-from tfagents_lite.values import score_text, whole_number
+from tfagents_lite.values import read_seed, score_text, whole_number
 
 
 def _open(source: str) -> Any:
@@ -90,7 +89,7 @@ def play(
     deterministic: bool,
 ) -> None:
     episodes = whole_number("episodes", episodes)
-    seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
+    seed = read_seed(seed)
     max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
     if out is None and not has_display():
         names = (Path(f"episode-{number}.gif") for number in itertools.count(1))

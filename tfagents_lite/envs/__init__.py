@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tfagents_lite.lazy import lazy_attributes
+import lazy_loader
 
 if TYPE_CHECKING:
     from tfagents_lite.envs.classic import (
@@ -25,10 +25,9 @@ __all__ = [
     "TimeStep",
 ]
 
-__getattr__ = lazy_attributes(
-    __name__,
-    {
-        **dict.fromkeys(__all__, "classic"),
-        **dict.fromkeys(("Environment", "State", "TimeStep"), "environment"),
-    },
+# Env subprocesses import this package, and must not import TensorFlow.
+_BASES = ["Environment", "State", "TimeStep"]
+_TWINS = [name for name in __all__ if name not in _BASES]
+__getattr__, __dir__, _ = lazy_loader.attach(
+    __name__, [], {"environment": _BASES, "classic": _TWINS}
 )

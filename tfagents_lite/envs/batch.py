@@ -15,8 +15,8 @@ from tfagents_lite.ops import derive_seed
 from tfagents_lite.spaces.actions import FLOAT32_MAX
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import Arrays, Task
+from tfagents_lite.values import Totals
 
-Totals = dict[str, tuple[float, float]]
 # An episode that never ends must not grow its record for ever.
 LONGEST_RECORD = 100_000
 
@@ -55,15 +55,25 @@ def views(task: Task, size: int, packed: np.ndarray) -> Arrays:
 
 
 class Envs:
-    """Converts, checks and stacks what a pool's envs say.
+    """Steps a pool's envs, and converts, checks and stacks what they return.
 
-    `observation` holds each env's present one. Its arrays are views of `packed`, and each
-    step or reset overwrites them.
-    `lost_life` lists the envs whose last step ended a training episode but not the game.
+    Evaluation calls `start`, `step` and `reset` itself. Training calls `start_training` and
+    `training_step`, which restart each episode with a seed of its own. With `record`, the actions
+    are kept too, so that `restore` can replay an episode. A lost Atari life ends an episode for
+    the learner only: the game goes on, and is logged and recorded as a whole.
     """
 
-    def __init__(self, pool: EnvPool, task: Task, first_env: int = 0) -> None:
-        self.pool, self.task, self.size = pool, task, pool.size
+    def __init__(
+        self,
+        pool: EnvPool,
+        task: Task,
+        first_env: int = 0,
+        seed: int = 0,
+        record: bool = False,
+        may_replay: bool = True,
+    ) -> None:
+        self.pool, self.task, self.size, self.first_env = pool, task, pool.size, first_env
+        self._rows = list(range(self.size))
         doubles, floats = (
             sum(f.size for f in task.fields if f.dtype == dtype) * self.size
             for dtype in (np.float64, np.float32)
@@ -71,21 +81,32 @@ class Envs:
         words = -(-sum(f.size * f.dtype.itemsize for f in task.fields) * self.size // 4)
         self.packed = np.zeros(words, np.float32)
         self.observation = views(task, self.size, self.packed)
+        """Each env's present one, as views of `packed`. Each step or reset overwrites them."""
         for name, values in task.zeros(self.size).items():
             self.observation[name][:] = values
         self._doubles = self.packed[: 2 * doubles].view(np.float64) if doubles else None
         self._floats, self._finite = self.packed[2 * doubles :][:floats], b"\1" * floats
         self._only_boxes = not any(field.categories for field in task.fields)
-        self.first_env = first_env
+        self._stacked = task.inputs if task.frame_stack > 1 else []
+        self._inputs = [(field, self.observation[field.name]) for field in task.inputs]
+
         self.steps = [0] * self.size
-        self.lost_life: list[int] = []
         self.infos: list[Any] = [{}] * self.size
         """The `info` of each env's last step."""
         self.watch_info: Callable[[int, Any], None] | None = None
         """Gets each step's row and `info`, before a reset can change it."""
-        self._info: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
-        self._stacked = task.inputs if task.frame_stack > 1 else []
-        self._inputs = [(field, self.observation[field.name]) for field in task.inputs]
+        self._lost_life: list[int] = []
+        self._logged: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
+
+        self._seed, self._record, self._may_replay = seed, record and not pool.lockstep, may_replay
+        self.episodes = [0] * self.size
+        """The number of each env's present training episode."""
+        self._returns, self._lengths = [0.0] * self.size, [0] * self.size
+        # Each env's actions in its present episode, at `_action_bytes` bytes each.
+        self._actions, self._action_bytes = [bytearray() for _ in self._rows], 0
+        self._finished: list[tuple[float, int, bool | None]] = []
+        self._has_success = False
+        self._signals = struct.Struct(f"{3 * self.size}f")
 
     def _error(self, row: int, problem: Any, resetting: bool) -> EnvError:
         when = "the reset after step" if resetting else "step"
@@ -133,10 +154,10 @@ class Envs:
                 self._write(row, observation, info, False)
             except SpaceError as error:
                 raise self._error(row, error, True) from None
-        self.restart_stacks(rows)
+        self._restart_stacks(rows)
         self._check(True)
 
-    def restart_stacks(self, rows: Sequence[int]) -> None:
+    def _restart_stacks(self, rows: Sequence[int]) -> None:
         """Fill the frame stacks of `rows` with their newest frame, as at an episode's start."""
         for field in self._stacked:
             self.observation[field.name][rows] = self.observation[field.name][rows, -1:]
@@ -146,7 +167,7 @@ class Envs:
         members = self.task.actions.members(actions)
         for field in self._stacked:
             self.observation[field.name][rows, :-1] = self.observation[field.name][rows, 1:]
-        outcomes, self.lost_life = [], []
+        outcomes, self._lost_life = [], []
         for row, reply in zip(rows, self.pool.step(rows, members), strict=True):
             observation, reward, terminated, truncated, info = reply
             self.steps[row] += 1
@@ -157,85 +178,55 @@ class Envs:
                 outcome = read_outcome(reward, terminated, truncated)
                 self._write(row, observation, info, outcome[1])
                 for key in self.pool.info_keys:
-                    self._note(key, info)
+                    self._log_info(key, info)
             except SpaceError as error:
                 raise self._error(row, error, False) from None
             if info and LIFE_LOST in info:
-                self.lost_life.append(row)
+                self._lost_life.append(row)
             outcomes.append(outcome)
         self._check(False)
         return outcomes
 
-    def drain_info(self) -> Totals:
-        """The sum and count of each chosen `info` key since the last call."""
-        totals = {tag: (total, count) for tag, (total, count) in self._info.items()}
-        self._info.clear()
-        return totals
-
     def note_successes(self, infos: Sequence[Any]) -> None:
         """Log the share of whole episodes that succeeded, given their last `infos`."""
         if (rate := success_rate(infos)) is not None:
-            self._info["train/success"] = [rate * len(infos), len(infos)]
+            self._logged["train/success"] = [rate * len(infos), len(infos)]
 
-    def _note(self, key: str, info: dict[str, Any]) -> None:
+    def _log_info(self, key: str, info: dict[str, Any]) -> None:
         if key in info:
             try:
                 value = float(np.mean(info[key]))
             except (TypeError, ValueError):
                 raise SpaceError(f"info[{key!r}] is {info[key]!r:.60}, not a number") from None
             if math.isfinite(value):
-                totals = self._info[f"info/{key}"]
+                totals = self._logged[f"info/{key}"]
                 totals[0] += value
                 totals[1] += 1
 
-
-class EpisodeStream:
-    """Steps every env and restarts those that end.
-
-    Each episode is reset with a seed of its own, so that this seed and the actions since
-    determine it. A lost life ends an episode for the learner only: the game goes on, and is
-    logged and recorded as a whole.
-    """
-
-    def __init__(self, envs: Envs, seed: int, record: bool, may_replay: bool = True) -> None:
-        self.envs, self._seed, self._may_replay = envs, seed, may_replay
-        self._record = record and not envs.pool.lockstep
-        self._rows = list(range(envs.size))
-        self.episodes = [0] * envs.size
-        self._returns, self._lengths = [0.0] * envs.size, [0] * envs.size
-        # Each env's actions in its present episode, at `_action_bytes` bytes each.
-        self._actions = [bytearray() for _ in self._rows]
-        self._action_bytes = 0
-        self._finished: list[tuple[float, int, bool | None]] = []
-        self._has_success = False
-        self._signals = struct.Struct(f"{3 * envs.size}f")
-        self.result_size = 2 * envs.packed.size + 3 * envs.size
-
     def _seed_of(self, row: int) -> int:
-        return derive_seed(self._seed, "episode", self.envs.first_env + row, self.episodes[row])
+        return derive_seed(self._seed, "episode", self.first_env + row, self.episodes[row])
 
-    def _open(self, rows: list[int]) -> list[int]:
+    def _new_episodes(self, rows: list[int]) -> list[int]:
         for row in rows:
             self.episodes[row] += 1
             self._returns[row], self._lengths[row], self._actions[row] = 0.0, 0, bytearray()
         return [self._seed_of(row) for row in rows]
 
-    def start(self) -> Arrays:
+    def start_training(self) -> Arrays:
         """Drop the episodes in progress and begin new ones."""
-        self.envs.start(self._open(self._rows))
-        return self.envs.observation
+        self.start(self._new_episodes(self._rows))
+        return self.observation
 
-    def step_packed(self, actions: np.ndarray) -> bytes:
+    def training_step(self, actions: np.ndarray) -> bytes:
         """As float32s: the observation to act on, the step's true outcome, and three signals.
 
         These are each env's reward, then whether its episode terminated, then whether it ended.
         """
-        envs = self.envs
-        outcomes = envs.step(self._rows, actions)
-        following = final = envs.packed.tobytes()
+        outcomes = self.step(self._rows, actions)
+        following = final = self.packed.tobytes()
         rewards, terminals, ends, ended = [], [], [], []
         taken = actions.tobytes()
-        width = self._action_bytes = len(taken) // envs.size
+        width = self._action_bytes = len(taken) // self.size
         for row, (reward, terminated, truncated) in enumerate(outcomes):
             self._returns[row] += reward
             self._lengths[row] += 1
@@ -244,29 +235,30 @@ class EpisodeStream:
             ends.append(terminated or truncated)
             if terminated or truncated:
                 ended.append(row)
-                success = success_in(envs.infos[row])
+                success = success_in(self.infos[row])
                 self._finished.append((self._returns[row], self._lengths[row], success))
             elif self._record and self._lengths[row] <= LONGEST_RECORD:
                 self._actions[row] += taken[row * width : (row + 1) * width]
-        if ended or envs.lost_life:
-            for row in envs.lost_life:
+        if ended or self._lost_life:
+            for row in self._lost_life:
                 terminals[row] = ends[row] = True
-            envs.restart_stacks(envs.lost_life)
+            self._restart_stacks(self._lost_life)
             if ended:
-                envs.reset(ended, self._open(ended))
-            following = envs.packed.tobytes()
+                self.reset(ended, self._new_episodes(ended))
+            following = self.packed.tobytes()
         return following + final + self._signals.pack(*rewards, *terminals, *ends)
 
-    def step(self, actions: np.ndarray) -> tuple[Arrays, Arrays, np.ndarray]:
-        """The same as arrays, with the signals as `[envs, 3]`."""
-        result, half = np.frombuffer(self.step_packed(actions), np.float32), self.envs.packed.size
+    def training_arrays(self, actions: np.ndarray) -> tuple[Arrays, Arrays, np.ndarray]:
+        """`training_step` as arrays, with the signals as `[envs, 3]`."""
+        result, half = np.frombuffer(self.training_step(actions), np.float32), self.packed.size
         following, final, signals = np.split(result, [half, 2 * half])
-        task, size = self.envs.task, self.envs.size
+        task, size = self.task, self.size
         return views(task, size, following), views(task, size, final), signals.reshape(3, -1).T
 
     def drain(self) -> Totals:
         """The sum and count of everything to log since the last call."""
-        totals = self.envs.drain_info()
+        totals = {tag: (total, count) for tag, (total, count) in self._logged.items()}
+        self._logged.clear()
         if self._finished:
             returns, lengths, successes = zip(*self._finished, strict=True)
             totals["train/return"] = (sum(returns), len(returns))
@@ -283,7 +275,7 @@ class EpisodeStream:
             "episodes": np.array(self.episodes),
             "lengths": np.array(self._lengths),
             "returns": np.array(self._returns),
-            "steps": np.array(self.envs.steps),
+            "steps": np.array(self.steps),
         }
         if self._record and max(self._lengths) <= LONGEST_RECORD:
             for row, taken in enumerate(self._actions):
@@ -295,7 +287,7 @@ class EpisodeStream:
         """Replay the episodes in `state`. If they do not lead to `observation`, say why."""
         self.episodes = state["episodes"].tolist()
         try:
-            if self.envs.pool.lockstep:
+            if self.pool.lockstep:
                 return "a VectorEnv's episodes cannot be replayed one by one"
             if not self._record:
                 return "exact_resume is off"
@@ -308,31 +300,29 @@ class EpisodeStream:
                 return f"they were not recorded, or are over {LONGEST_RECORD:,} steps long"
             return self._replay(state, observation, dtype)
         finally:
-            self.envs.steps = state["steps"].tolist()
-            self.envs.drain_info()
+            self.steps = state["steps"].tolist()
+            self._logged.clear()
 
     def _replay(self, state: Arrays, observation: Arrays, dtype: np.dtype) -> str | None:
-        lengths, shape = state["lengths"].tolist(), self.envs.task.actions.shape
-        self.envs.start([self._seed_of(row) for row in self._rows])
-        self._returns, self._lengths = [0.0] * self.envs.size, lengths
+        lengths, shape = state["lengths"].tolist(), self.task.actions.shape
+        self.start([self._seed_of(row) for row in self._rows])
+        self._returns, self._lengths = [0.0] * self.size, lengths
         self._actions = [bytearray(state[f"actions/{row}"].tobytes()) for row in self._rows]
-        actions = np.zeros((self.envs.size, *shape), dtype)
-        self._action_bytes = actions.nbytes // self.envs.size
+        actions = np.zeros((self.size, *shape), dtype)
+        self._action_bytes = actions.nbytes // self.size
         for step in range(max(lengths)):
             rows = [row for row in self._rows if step < lengths[row]]
             for row in rows:
                 actions[row] = np.frombuffer(
                     state[f"actions/{row}"][step].tobytes(), dtype
                 ).reshape(shape)
-            for row, (reward, *flags) in zip(
-                rows, self.envs.step(rows, actions[rows]), strict=True
-            ):
+            for row, (reward, *flags) in zip(rows, self.step(rows, actions[rows]), strict=True):
                 if any(flags):
                     return f"env {row} ended early when its actions were replayed"
                 self._returns[row] += reward
-            if self.envs.lost_life:
-                self.envs.restart_stacks(self.envs.lost_life)
-        same = all(np.array_equal(observation[k], v) for k, v in self.envs.observation.items())
+            if self._lost_life:
+                self._restart_stacks(self._lost_life)
+        same = all(np.array_equal(observation[k], v) for k, v in self.observation.items())
         if not same or self._returns != state["returns"].tolist():
             return "the same seed and actions led the env somewhere else"
         return None
@@ -357,14 +347,14 @@ class StoppedError(Exception):
 
 
 def play_episodes(envs: Envs, act: Callable[[Observed], np.ndarray], *arguments: Any) -> Scores:
-    """Play all of `turns`, with `act` choosing the actions."""
-    game, actions = episode_steps(envs, *arguments), None
+    """Play all of `episode_steps`, with `act` choosing the actions."""
+    steps, actions = episode_steps(envs, *arguments), None
     while True:
         try:
-            turn = game.send(actions)
+            seen = steps.send(actions)
         except StopIteration as end:
             return end.value
-        actions = act(turn)
+        actions = act(seen)
 
 
 def episode_steps(
@@ -375,7 +365,7 @@ def episode_steps(
     progress: Callable[[int, int], None] = lambda episodes, steps: None,
     watch: Callable[[Mapping[int, Any]], None] = lambda outcomes: None,
 ) -> Generator[Observed, Any, Scores]:
-    """Play one episode per seed, with the actions that are sent in for each turn.
+    """Play one episode per seed, with the actions that are sent in at each step.
 
     Episodes are dealt to the envs in advance. Taking the first to finish would favour short ones.
     `StoppedError` is raised within a step of `stop()` turning true. After each step, `progress`

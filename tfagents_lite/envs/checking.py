@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from tfagents_lite.envs.batch import Envs, EpisodeStream
+from tfagents_lite.envs.batch import Envs
 from tfagents_lite.envs.environment import FlatEnvironment
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.wrappers import EnvRecipe, checked_wrappers
@@ -58,7 +58,7 @@ def _random_actions(
     return np.asarray(values.reshape(size, *actions.shape).astype(actions.dtype))
 
 
-def _out_of_bounds(task: Task, seen: Arrays) -> dict[str, str]:
+def _fields_out_of_bounds(task: Task, seen: Arrays) -> dict[str, str]:
     found = {}
     for field in task.inputs:
         if isinstance(field.space, spaces.Box):
@@ -115,29 +115,29 @@ def _tensor_warnings(maker: EnvMaker, task: Task) -> list[str]:
     return []
 
 
-def _play(stream: EpisodeStream, steps: int) -> tuple[int, dict[str, str], str | None]:
+def _play(envs: Envs, steps: int) -> tuple[int, dict[str, str], str | None]:
     """The number of episodes, the fields out of bounds, and why a replay went astray, if it did.
 
     Part of one episode after the first is replayed, and that counts towards `steps`.
     """
-    task, pool, rng = stream.envs.task, stream.envs.pool, np.random.default_rng(0)
-    strays: dict[str, str] = {}
-    seen, cause, replay_at = stream.start(), None, None
+    task, pool, rng = envs.task, envs.pool, np.random.default_rng(0)
+    out_of_bounds: dict[str, str] = {}
+    seen, cause, replay_at = envs.start_training(), None, None
     while steps > 0:
-        strays = _out_of_bounds(task, seen) | strays
-        seen, _, signals = stream.step(_random_actions(task.actions, seen, pool.size, rng))
+        out_of_bounds = _fields_out_of_bounds(task, seen) | out_of_bounds
+        seen, _, signals = envs.training_arrays(_random_actions(task.actions, seen, pool.size, rng))
         steps -= 1
         if replay_at is None and signals[:, 2].any():
             replay_at = steps - min(_REPLAYED_STEPS, steps // 2)
         if steps == replay_at and not pool.lockstep:
-            snapshot = stream.snapshot()
+            snapshot = envs.snapshot()
             if (length := int(snapshot["lengths"].max())) <= steps:
-                cause = stream.restore(snapshot, seen, task.actions.dtype)
+                cause = envs.restore(snapshot, seen, task.actions.dtype)
                 steps -= length
-                seen = stream.start() if cause else seen
+                seen = envs.start_training() if cause else seen
     if pool.lockstep:
-        cause = stream.restore(stream.snapshot(), seen, task.actions.dtype)
-    return int(stream.drain().get("train/return", (0, 0))[1]), strays, cause
+        cause = envs.restore(envs.snapshot(), seen, task.actions.dtype)
+    return int(envs.drain().get("train/return", (0, 0))[1]), out_of_bounds, cause
 
 
 def check_env(
@@ -160,9 +160,8 @@ def check_env(
         task = maker.task(1)
         notes = _tensor_warnings(maker, task) if maker.tensor_env else []
         with contextlib.closing(maker.pool(_TENSOR_ENVS if maker.tensor_env else 1)) as pool:
-            stream = EpisodeStream(Envs(pool, task), 0, record=True)
-            episodes, strays, cause = _play(stream, steps)
-    notes += strays.values()
+            episodes, out_of_bounds, cause = _play(Envs(pool, task, record=True), steps)
+    notes += out_of_bounds.values()
     if not episodes and maker.time_limit is None:
         notes.append(f"No episode ended in {steps:,} steps, and there is no time limit.")
     if cause and not maker.tensor_env:

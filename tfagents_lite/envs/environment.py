@@ -11,11 +11,9 @@ import tensorflow as tf
 from tfagents_lite.envs.pools import EnvPool, Reply, as_batch
 from tfagents_lite.errors import EnvError, SpaceError
 from tfagents_lite.heads import split_action
-from tfagents_lite.ops import fold_key, stream_key
+from tfagents_lite.ops import Tensors, fold_key, stream_key
 from tfagents_lite.spaces.fields import MaskField
 from tfagents_lite.spaces.task import Task
-
-Tensors = dict[str, tf.Tensor]
 
 
 class State(NamedTuple):
@@ -101,7 +99,7 @@ class Environment:
 
 
 class FlatStep(NamedTuple):
-    """One step of every env. `final` is its true outcome; flags are float32."""
+    """One step of every env. `final` is the observation before any reset. Flags are float32."""
 
     observation: Tensors
     final: Tensors
@@ -188,7 +186,7 @@ class FlatEnvironment:
             following[name] = where_rows(ended > 0, following[name], final[name])
         return state, FlatStep(following, final, reward, terminated, ended)
 
-    def sound(self, fields: Tensors, terminal: tf.Tensor | None = None) -> tf.Tensor:
+    def is_valid(self, fields: Tensors, terminal: tf.Tensor | None = None) -> tf.Tensor:
         """Whether `Task.fault` would find nothing, for fields with any leading axes."""
         checks = [tf.constant(True)]
         for field in self._task.fields:

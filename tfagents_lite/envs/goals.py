@@ -11,7 +11,7 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, VectorWrapper
 
 from tfagents_lite.envs.batch import Envs
-from tfagents_lite.envs.changes import copied
+from tfagents_lite.envs.pools import copied
 from tfagents_lite.envs.stand_in import UncopyableError
 from tfagents_lite.errors import EnvError, SpaceError
 from tfagents_lite.spaces.description import nest_like

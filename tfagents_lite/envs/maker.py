@@ -9,11 +9,10 @@ import gymnasium
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from tfagents_lite.envs import making
-from tfagents_lite.envs.changes import Change, copied
 from tfagents_lite.envs.classic import TWINS
 from tfagents_lite.envs.environment import Environment, TensorPool
 from tfagents_lite.envs.identity import Identity, copier, identify
-from tfagents_lite.envs.pools import EnvPool, SerialPool, VectorPool
+from tfagents_lite.envs.pools import EnvChange, EnvPool, SerialPool, VectorPool, copied
 from tfagents_lite.envs.processes import ProcessPool
 from tfagents_lite.envs.secrets import is_simulator_id, require_saved
 from tfagents_lite.envs.wrappers import EnvRecipe, is_simulator, layers, normalizers, select_keys
@@ -68,7 +67,7 @@ class EnvMaker:
     ) -> None:
         self.given, self.kwargs, self.recipe = env, dict(kwargs or {}), recipe or EnvRecipe()
         self.recipe.require_code()
-        self.changes: list[Change] = []
+        self.changes: list[EnvChange] = []
         """What `agent.envs` has done, which an env that is made again must be told too."""
         self._changes_applied = False
         self.copy = copier(env)
@@ -167,7 +166,8 @@ class EnvMaker:
     def _info_has_mask(self) -> bool:
         if self._vector is not None:
             return MASK in self._vector.reset(seed=0)[1]
-        return MASK in making.Stepper(self.local_env(), False).reset(0)[1]
+        ((_, info),) = SerialPool([self.local_env()], False, owned=False).start([0])
+        return MASK in info
 
     def refuse_normalizers(self) -> None:
         refuse_normalizers(self.normalizers, self.name)

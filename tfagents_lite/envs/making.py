@@ -11,9 +11,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from tfagents_lite.envs.wrappers import LIFE_LOST, layers, life_counter
 from tfagents_lite.errors import EnvError, import_extra, missing_extra
-from tfagents_lite.spaces.fields import MASK
 
 Factory = Callable[[], gymnasium.Env]
 _PREPROCESSING = ("noop_max", "screen_size", "terminal_on_life_loss", "grayscale_obs")
@@ -123,56 +121,6 @@ def mask_method(env: Any) -> Callable[[], Any] | None:
     else:
         found = getattr(env, "action_masks", None)
     return found if callable(found) else None
-
-
-class Stepper:
-    """One env, with the shape of its replies checked and its mask moved into `info`.
-
-    A lost Atari life is noted in `info` too, and only the end of the game terminates.
-    """
-
-    def __init__(self, env: Any, ask_for_mask: bool) -> None:
-        self.env = env
-        self._mask = mask_method(env) if ask_for_mask else None
-        self._atari = life_counter(env)
-
-    def reset(self, seed: int) -> tuple[Any, dict[str, Any]]:
-        reply = self.env.reset(seed=seed)
-        if not (isinstance(reply, tuple) and len(reply) == 2 and isinstance(reply[1], dict)):
-            raise old_gym_error("reset did not return (observation, info)")
-        return reply if self._mask is None else (reply[0], {**reply[1], MASK: self._mask()})
-
-    def access(self, request: tuple[str, str, Any]) -> Any:
-        """Get, set or call an attribute, on whichever wrapper has it."""
-        (kind, name, value), env = request, self.env
-        owner = next((layer for layer in layers(env) if hasattr(layer, name)), None)
-        if owner is None:
-            raise EnvError(
-                f"{type(getattr(env, 'unwrapped', env)).__name__} has no attribute {name!r}."
-            )
-        if kind == "set":
-            return setattr(owner, name, value)
-        found = getattr(owner, name)
-        return found(*value[0], **value[1]) if kind == "call" and callable(found) else found
-
-    def _step_game(self, atari: Any, action: Any) -> tuple[Any, ...]:
-        lives = atari.ale.lives()
-        # Off only for this step, since the env may be the user's.
-        atari.terminal_on_life_loss = False
-        try:
-            *values, info = self.env.step(action)
-        finally:
-            atari.terminal_on_life_loss = True
-        return *values, ({**info, LIFE_LOST: True} if atari.ale.lives() < lives else info)
-
-    def step(self, action: Any) -> tuple[Any, ...]:
-        atari = self._atari
-        reply = self.env.step(action) if atari is None else self._step_game(atari, action)
-        if not isinstance(reply, tuple | list) or len(reply) != 5:
-            raise old_gym_error("step did not return five values")
-        if self._mask is None or reply[2]:
-            return tuple(reply)
-        return (*reply[:4], {**reply[4], MASK: self._mask()})
 
 
 def _with_length(text: bytes) -> bytes:

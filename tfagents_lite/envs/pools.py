@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
-from tfagents_lite.envs.making import Stepper
-from tfagents_lite.envs.wrappers import LIFE_LOST, life_counters, normalizers
+from tfagents_lite.envs.making import mask_method, old_gym_error
+from tfagents_lite.envs.wrappers import LIFE_LOST, layers, life_counter, life_counters, normalizers
 from tfagents_lite.errors import EnvError, UsageError
 from tfagents_lite.spaces.description import KeyPath, label, value_at_path
 from tfagents_lite.spaces.fields import MASK
@@ -21,6 +21,10 @@ from tfagents_lite.spaces.fields import MASK
 Reply = tuple[Any, ...]
 # A discrete field beside others that differ may equal the next episode's first by chance.
 _COINCIDENCES = 8
+
+
+# The arguments of `EnvPool.access`: "set" or "call", a name, and the values.
+EnvChange = tuple[str, str, Sequence[Any]]
 
 
 def as_batch(space: gymnasium.Space, members: Sequence[Any]) -> Any:
@@ -37,13 +41,13 @@ class EnvPool:
     """
 
     size: int
-    # A lockstep pool can only step all its envs, and seeds only their first episodes.
     lockstep = False
+    """Whether it can only step all its envs at once, and seed only their first episodes."""
     info_keys: Sequence[str] = ()
-    # Whether all of each step's `info` is wanted, and not only the keys that are logged.
+    """The keys of `info` that are needed. A subprocess sends no others, unless `whole_info`."""
     whole_info = False
-    # Scoring never reads an episode's last observation.
     only_scores = False
+    """Whether it is used for evaluation, which never reads an episode's last observation."""
 
     def start(self, seeds: Sequence[int]) -> Iterable[Reply]:
         """Reset every env, whatever it was doing."""
@@ -57,7 +61,7 @@ class EnvPool:
         raise NotImplementedError
 
     def access(self, kind: str, name: str, values: Sequence[Any]) -> list[Any]:
-        """`Stepper.access` on each env, with `values` repeated as far as needed."""
+        """`access_attribute` on each env, with `values` repeated as far as needed."""
         raise UsageError(
             "A TensorFlow env is part of the compiled program. Use agent.configure(env_kwargs=...)."
         )
@@ -66,25 +70,66 @@ class EnvPool:
         """Close the envs, unless they are the user's."""
 
 
+def access_attribute(env: Any, kind: str, name: str, value: Any) -> Any:
+    """Get, set or call an attribute of one env, on whichever wrapper has it."""
+    owner = next((layer for layer in layers(env) if hasattr(layer, name)), None)
+    if owner is None:
+        raise EnvError(
+            f"{type(getattr(env, 'unwrapped', env)).__name__} has no attribute {name!r}."
+        )
+    if kind == "set":
+        return setattr(owner, name, value)
+    found = getattr(owner, name)
+    return found(*value[0], **value[1]) if kind == "call" and callable(found) else found
+
+
+def _step_game(env: Any, atari: Any, action: Any) -> Reply:
+    """Note a lost Atari life in `info`, and terminate only when the game is over."""
+    lives = atari.ale.lives()
+    # Off only for this step, since the env may be the user's.
+    atari.terminal_on_life_loss = False
+    try:
+        *values, info = env.step(action)
+    finally:
+        atari.terminal_on_life_loss = True
+    return *values, ({**info, LIFE_LOST: True} if atari.ale.lives() < lives else info)
+
+
 class SerialPool(EnvPool):
+    """Single envs in this process. With `ask_for_mask`, `action_masks()` is added to `info`."""
+
     def __init__(self, envs: Sequence[Any], ask_for_mask: bool, owned: bool) -> None:
-        self.steppers = [Stepper(env, ask_for_mask) for env in envs]
-        self.size, self._owned = len(envs), owned
+        self.envs, self.size, self._owned = list(envs), len(envs), owned
+        self._masks = [mask_method(env) if ask_for_mask else None for env in envs]
+        self._atari = list(map(life_counter, envs))
 
     def reset(self, rows: Sequence[int], seeds: Sequence[int]) -> Iterator[Reply]:
-        return (self.steppers[row].reset(seed) for row, seed in zip(rows, seeds, strict=True))
+        for row, seed in zip(rows, seeds, strict=True):
+            reply, mask = self.envs[row].reset(seed=seed), self._masks[row]
+            if not (isinstance(reply, tuple) and len(reply) == 2 and isinstance(reply[1], dict)):
+                raise old_gym_error("reset did not return (observation, info)")
+            yield reply if mask is None else (reply[0], {**reply[1], MASK: mask()})
 
     def step(self, rows: Sequence[int], actions: Sequence[Any]) -> Iterator[Reply]:
-        return (self.steppers[row].step(action) for row, action in zip(rows, actions, strict=True))
+        for row, action in zip(rows, actions, strict=True):
+            env, atari, mask = self.envs[row], self._atari[row], self._masks[row]
+            reply = env.step(action) if atari is None else _step_game(env, atari, action)
+            if not isinstance(reply, (tuple, list)) or len(reply) != 5:
+                raise old_gym_error("step did not return five values")
+            yield (
+                tuple(reply)
+                if mask is None or reply[2]
+                else (*reply[:4], {**reply[4], MASK: mask()})
+            )
 
     def access(self, kind: str, name: str, values: Sequence[Any]) -> list[Any]:
-        pairs = zip(self.steppers, itertools.cycle(values))
-        return [stepper.access((kind, name, value)) for stepper, value in pairs]
+        pairs = zip(self.envs, itertools.cycle(values))
+        return [access_attribute(env, kind, name, value) for env, value in pairs]
 
     def close(self) -> None:
         if self._owned:
-            for stepper in self.steppers:
-                getattr(stepper.env, "close", lambda: None)()
+            for env in self.envs:
+                getattr(env, "close", lambda: None)()
 
 
 def _refusal(env: VectorEnv, mode: AutoresetMode | None, cause: str) -> EnvError:
@@ -182,7 +227,7 @@ class VectorPool(EnvPool):
         return [self._restarted[row] for row in rows]
 
     def _step_games(self, batch: np.ndarray) -> tuple[Any, ...]:
-        """Step without ending a game at a lost life, as `Stepper` does for one env."""
+        """Step without ending a game at a lost life, as `_step_game` does for one env."""
         base: Any = self._env.unwrapped
         base.set_attr("terminal_on_life_loss", False)
         try:
@@ -291,3 +336,12 @@ def _same_at(final: Any, first: Any, path: KeyPath) -> bool:
     value = np.asarray(value_at_path(first, path))
     last = np.asarray(value_at_path(final, path), value.dtype)
     return np.array_equal(last.ravel(), value.ravel())
+
+
+def copied(value: Any) -> Any:
+    """A copy of containers and arrays, which an env may modify. Other objects are shared."""
+    if type(value) in (list, tuple):
+        return type(value)(map(copied, value))
+    if type(value) is dict:
+        return {key: copied(item) for key, item in value.items()}
+    return value.copy() if isinstance(value, np.ndarray | set) else value

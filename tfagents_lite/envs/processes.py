@@ -18,8 +18,8 @@ from typing import Any
 
 import cloudpickle
 
-from tfagents_lite.envs.making import Factory, Stepper
-from tfagents_lite.envs.pools import EnvPool, Reply
+from tfagents_lite.envs.making import Factory
+from tfagents_lite.envs.pools import EnvPool, Reply, SerialPool, access_attribute
 from tfagents_lite.envs.wrappers import LIFE_LOST, SUCCESS
 from tfagents_lite.errors import EnvError, WorkerError
 from tfagents_lite.spaces.fields import MASK
@@ -196,10 +196,10 @@ def _can_send(value: Any) -> bool:
     return True
 
 
-def _access(stepper: Stepper, request: Any) -> tuple[Any, BaseException | None]:
+def _access(env: Any, request: Any) -> tuple[Any, BaseException | None]:
     """The result, or else the error. A mistake here must not cost the episode in progress."""
     try:
-        result = stepper.access(request)
+        result = access_attribute(env, *request)
         pickle.dumps(result)
     except Exception as error:
         return None, error if _can_send(error) else EnvError(str(error))
@@ -207,22 +207,22 @@ def _access(stepper: Stepper, request: Any) -> tuple[Any, BaseException | None]:
 
 
 def _serve(connection: Connection) -> None:
-    sys.path[:], recipe, ask_for_mask = connection.recv()
-    stepper = Stepper(pickle.loads(recipe)(), ask_for_mask)
+    sys.path[:], factory, ask_for_mask = connection.recv()
+    pool = SerialPool([pickle.loads(factory)()], ask_for_mask, owned=True)
     _leave_stopping_to_parent()  # Again, since some simulators set handlers of their own.
     try:
         while (request := connection.recv()) is not None:
             method, argument, keys = request
             if method == "access":
-                connection.send(("ok", _access(stepper, argument)))
+                connection.send(("ok", _access(pool.envs[0], argument)))
                 continue
-            *values, info = getattr(stepper, method)(argument)
+            ((*values, info),) = getattr(pool, method)([0], [argument])
             # The rest of `info` may be large, or impossible to send.
             keys = filter(lambda key: _can_send(info[key]), info) if keys is None else keys
             wanted = {key: info[key] for key in (MASK, LIFE_LOST, *SUCCESS, *keys) if key in info}
             connection.send(("ok", (*values, wanted)))
     finally:
-        getattr(stepper.env, "close", lambda: None)()
+        pool.close()
 
 
 def _main() -> None:

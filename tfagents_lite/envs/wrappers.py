@@ -185,15 +185,13 @@ class _WithOptions(gymnasium.Wrapper):
 
 @dataclasses.dataclass(frozen=True)
 class EnvRecipe:
+    """The settings that shape an env once it is made."""
+
     wrappers: Sequence[Wrapper] = ()
     reset_options: Mapping[str, Any] | None = None
     observation_keys: Sequence[str] | None = None
 
-    @classmethod
-    def of(cls, settings: Any) -> Self:
-        return cls(settings.wrappers, settings.reset_options, settings.observation_keys)
-
-    def but(self, options: Any = None, wrappers: Any = None) -> Self:
+    def overridden(self, options: Any = None, wrappers: Any = None) -> Self:
         """With any of the two that are given in place of its own."""
         if not isinstance(options, Mapping | None):
             raise SettingsError(f"options must be a dict, not {type(options).__name__}.")

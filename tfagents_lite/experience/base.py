@@ -1,22 +1,26 @@
 """What every way of learning from steps has in common: rollouts, and scaling their rewards."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.compute.calls import Calls
+from tfagents_lite.compiling import Jit
+from tfagents_lite.envs.goals import Goals
 from tfagents_lite.errors import UsageError
-from tfagents_lite.learning.learner import Learner
+from tfagents_lite.learner import Learner
 from tfagents_lite.ops import linear_scan
-from tfagents_lite.policies.actor import Actor
+from tfagents_lite.policy import Actor
 from tfagents_lite.preprocessing import CLIP, RewardUnit, floored_mean_and_scale, moments
 from tfagents_lite.settings import AgentSettings, GradientSettings
 from tfagents_lite.spaces.task import STATE
 from tfagents_lite.state import State, Stored, prefixed
 
 _LONGEST_HORIZON = 100
+
+_SATURATED = 0.99
+_Settings = TypeVar("_Settings", bound=AgentSettings, covariant=True)
 
 
 class Rollout(NamedTuple):
@@ -105,8 +109,8 @@ class RewardScaler:
     def relabelled(self, reward: tf.Tensor) -> tf.Tensor:
         """Scale rewards that the env may never have paid, as hindsight makes them."""
         if self._normalize and self._unit is not None:
-            # A goal's values look past its short episodes, so their returns understate them.
-            # At XQC's spread of 1, allowing for that would shrink a prize to less than one atom.
+            # Goal episodes are short but bootstrap past their ends, so values exceed returns.
+            # XQC, whose spread is 1, is exempt: a success would shrink to less than one atom.
             lost = max(1 - self._gamma, 1 / _LONGEST_HORIZON) if self._spread > 1 else 1.0
             self._unit.add(self._clipped(reward) / lost, self._spread, counted=False)
         return self(reward)
@@ -126,7 +130,19 @@ class RewardScaler:
         )
 
 
-class Experience:
+class Context(NamedTuple):
+    """What an experience gets from its agent."""
+
+    settings: AgentSettings
+    learner: Learner
+    actor: Actor
+    estimate_value: Callable[[tf.Tensor, tf.Tensor | None], tf.Tensor]
+    reuse: Callable[[Hashable, Callable[[], Any]], Any]
+    """Given a key and a function, calls the function, unless `configure` has kept its result."""
+    goals: Callable[[], Goals]
+
+
+class Experience(Generic[_Settings]):
     """Turns rollouts into batches, and decides when `train_step` gets one.
 
     A subclass writes `learn`. It has the agent's `settings` and `policy`, and `scale_reward`,
@@ -141,18 +157,20 @@ class Experience:
     warmup_steps = 0
     """How many steps pass before the first update."""
 
-    def attach(self, learner: Learner, actor: Actor, call: Calls, once: Callable[..., Any]) -> None:
+    jit_limit = Jit.LOOP
+    """The largest part of the loop that XLA may compile. `build` may lower it."""
+
+    def attach(self, context: Context) -> None:
         """Called by the agent, once its own `build` is done."""
-        if not isinstance(learner.settings, self.Settings):
+        if not isinstance(context.settings, self.Settings):
             raise UsageError(
                 f"{type(self).__name__} needs the agent's Settings to derive from "
                 f"tfl.settings.{self.Settings.__name__}."
             )
-        self._learner, self._actor, self._call, self._once = learner, actor, call, once
-        self.settings: Any = learner.settings
-        self.policy = actor.policy
-        self.scale_reward = RewardScaler(self.settings, self.policy.preprocessor.reward_unit)
-        learner.unscaled = self.scale_reward.unscaled
+        self._context, self._learner, self._actor = context, context.learner, context.actor
+        self.settings: _Settings = cast(_Settings, context.settings)
+        self.policy = context.actor.policy
+        self.scale_reward = RewardScaler(context.settings, self.policy.preprocessor.reward_unit)
         self.variables: dict[str, tf.Variable] = {}
         self.build()
 
@@ -165,7 +183,7 @@ class Experience:
 
     def update(self, batch: Any) -> dict[str, tf.Tensor]:
         """Run the agent's `train_step` on a nest of tensors, and return its results."""
-        return self._learner.update(batch)
+        return self._learner.programs.update_program("update", self._learner.update)(batch)
 
     def adapt(self, rollout: Rollout) -> None:
         """Add a rollout to the statistics that normalise observations and rewards."""
@@ -177,14 +195,17 @@ class Experience:
         state = {STATE: rollout.extras["state"]} if self.policy.memory else {}
         self.policy.preprocessor.adapt(rollout.observation | state)
 
-    def receive(self, rollout: Rollout) -> None:
-        """Count a rollout from the loop, and learn from it."""
-        steps, count = self._learner.steps, rollout.reward.shape.num_elements()
-        steps.assign_add(count)
-        self._pass_steps(count)
-        self.learn(rollout)
+    def count(self, rollout: Rollout) -> None:
+        """Count a rollout's steps. The loop calls this just before `learn`."""
+        if self.policy.task.actions.choices is None:
+            saturated = tf.abs(rollout.action) > _SATURATED
+            self._learner.metrics.add({"train/action_saturation": saturated})
+        steps = rollout.reward.shape.num_elements()
+        self._learner.steps.assign_add(steps)
+        self._move_targets(steps)
 
-    def _pass_steps(self, count: Any) -> None:
+    def _move_targets(self, count: Any) -> None:
+        """Move the targets if that fell due in the last `count` steps."""
         self._learner.targets.after_steps(self._learner.steps - count, self._learner.steps)
 
     def add(self, step: Rollout) -> None:

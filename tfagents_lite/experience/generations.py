@@ -6,17 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.compute import metrics
-from tfagents_lite.compute.placement import Jit
+from tfagents_lite.compiling import Jit
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.experience.base import Experience
 from tfagents_lite.networks import flatten, unflatten
-from tfagents_lite.ops import stream_key
-from tfagents_lite.preprocessing import Tensors
+from tfagents_lite.ops import Tensors, stream_key
 from tfagents_lite.settings import PopulationSettings
 from tfagents_lite.spaces.task import NEXT_STATE, Arrays
 from tfagents_lite.state import State, Stored
-from tfagents_lite.values import whole_number
+from tfagents_lite.values import means, whole_number
 
 
 class Generation(NamedTuple):
@@ -26,7 +24,7 @@ class Generation(NamedTuple):
     returns: tf.Tensor
 
 
-class Played(NamedTuple):
+class EpisodeResults(NamedTuple):
     """Each episode's return and length, and the `moments` of the observations that count."""
 
     returns: Any
@@ -34,7 +32,7 @@ class Played(NamedTuple):
     moments: Any
 
 
-class Generations(Experience):
+class Generations(Experience[PopulationSettings]):
     """Plays an episode with each member of a population, and updates from their `Generation`.
 
     Args:
@@ -55,10 +53,10 @@ class Generations(Experience):
             raise SettingsError("A population is not split over replicas. Use workers for that.")
         self._searched: list[int] = []
         self._seen = np.zeros((3, self.policy.preprocessor.width))
-        self._fit_members()
-        self._learner.runner.on_drop += [self._fit_members, self._call.traced.clear]
+        self._allocate_members()
+        self._learner.programs.on_drop += [self._allocate_members, self._actor.call.traced.clear]
 
-    def _fit_members(self) -> None:
+    def _allocate_members(self) -> None:
         """Make room for this generation's members, followed by copies of the mean."""
         weights, settings = self.policy.trainable_weights, self.settings
         if weights and self._searched != list(map(id, weights)):
@@ -81,14 +79,14 @@ class Generations(Experience):
         return results | {"moments": self.policy.preprocessor.moments(inputs, inputs["weight_"])}
 
     def act_as_members(self, inputs: Arrays) -> Arrays:
-        return self._call("members", self.member_step, inputs)
+        return self._actor.call("members", self.member_step, inputs)
 
-    def learn_from(self, noise: tf.Tensor, played: Played) -> None:
+    def learn_from(self, noise: tf.Tensor, played: EpisodeResults) -> None:
         size, learner = self.settings.population_size, self._learner
         returns, steps = tf.cast(played.returns, tf.float32), tf.reduce_sum(played.lengths[:size])
         learner.steps.assign_add(steps)
-        self._pass_steps(steps)
-        learner.update_inline(Generation(noise, returns[:size]))
+        self._move_targets(steps)
+        learner.update(Generation(noise, returns[:size]))
         # Only now, so that a whole generation is judged under the same statistics.
         self.policy.preprocessor.add_moments(played.moments)
         logs = {"train/return": returns[:size], "train/best_return": tf.reduce_max(returns[:size])}
@@ -99,7 +97,7 @@ class Generations(Experience):
 
     def ask(self) -> np.ndarray:
         """This generation's members, as rows of flattened weights."""
-        self._learner.run(lambda: self._learner.runner.program("draw", self.draw, Jit.UPDATE)())
+        self._learner.run(lambda: self._learner.programs.get("draw", self.draw, Jit.UPDATE)())
         self.asked = True
         return np.array(self.members.numpy()[: self.settings.population_size])
 
@@ -136,13 +134,13 @@ class Generations(Experience):
             raise SettingsError(f"Member {usable.argmin()}'s return is {scores[usable.argmin()]}.")
         lengths = np.zeros(size, np.int64)
         lengths[0] = steps = max(learner.draws, size)
-        played = Played(*map(tf.constant, (scores, lengths, self._seen)))
+        played = EpisodeResults(*map(tf.constant, (scores, lengths, self._seen)))
 
         def work() -> None:
-            noise = learner.runner.program("draw", self.draw, Jit.UPDATE)()
-            learner.runner.program("tell", self.learn_from, Jit.UPDATE)(noise, played)
+            noise = learner.programs.get("draw", self.draw, Jit.UPDATE)()
+            learner.programs.get("tell", self.learn_from, Jit.UPDATE)(noise, played)
 
-        logs = metrics.means(learner.run(work)[1])
+        logs = means(learner.run(work)[1])
         learner.requested += steps
         self.asked, learner.draws, self._seen = False, 0, np.zeros_like(self._seen)
         return logs

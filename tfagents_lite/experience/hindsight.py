@@ -7,12 +7,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import ops
-from tfagents_lite.envs.goals import Goal, Infos, goal_fields
+from tfagents_lite.envs.goals import Goal, Goals, Infos, goal_fields
 from tfagents_lite.envs.relabelling import GoalSteps, Relabeller
 from tfagents_lite.experience.base import Rollout
 from tfagents_lite.experience.buffer import Buffer, Returns, Sample
-from tfagents_lite.learning.learner import Learner
-from tfagents_lite.preprocessing import Tensors
+from tfagents_lite.ops import Tensors
 from tfagents_lite.state import MisfitError, State, Stored
 
 # A new goal comes from at most this many steps ahead.
@@ -74,11 +73,18 @@ class InfoStore:
 class Hindsight:
     """Gives all but one in `1 + goals_per_real` samples a goal that their episode later met."""
 
-    def __init__(self, replay: Buffer, goals_per_real: int, learner: Learner) -> None:
+    def __init__(
+        self,
+        replay: Buffer,
+        goals_per_real: int,
+        goals: Callable[[], Goals],
+        errors: list[BaseException],
+    ) -> None:
+        """An exception inside a traced program is put in `errors`, to be raised as it was."""
         task = replay.layout.task
         self._achieved, self._desired = goal_fields(task)
         self._share, self._stacked = goals_per_real / (goals_per_real + 1), task.frame_stack > 1
-        self._relabeller, self._errors = Relabeller(learner.goals), learner.python_errors
+        self._relabeller, self._errors = Relabeller(goals), errors
         self._infos = InfoStore(replay)
         self._endings = tf.Variable(0, dtype=tf.int64, trainable=False)
         """How many more of the real successes that were sampled ended their episode than not."""
@@ -86,7 +92,7 @@ class Hindsight:
     def _newest(self, fields: Tensors, which: list[Any]) -> list[tf.Tensor]:
         return [fields[f.name][:, -1] if self._stacked else fields[f.name] for f in which]
 
-    def _aimed(self, fields: Tensors, goal: list[tf.Tensor], chosen: tf.Tensor) -> Tensors:
+    def _with_goal(self, fields: Tensors, goal: list[tf.Tensor], chosen: tf.Tensor) -> Tensors:
         aimed = dict(fields)
         for field, values in zip(self._desired, goal, strict=True):
             where = tf.reshape(chosen, [-1] + [1] * len(field.shape))
@@ -94,8 +100,8 @@ class Hindsight:
             aimed[field.name] = tf.where(where, values, fields[field.name])
         return aimed
 
-    def typical(self, rollout: Rollout) -> Tensors:
-        """Observations with goals such as it gives, which a normaliser must have seen too."""
+    def with_achieved_goals(self, rollout: Rollout) -> Tensors:
+        """Observations like relabelled ones, which the normaliser must have seen too."""
         pairs = zip(self._desired, self._achieved, strict=True)
         met = {d.name: tf.cast(rollout.next_observation[a.name], d.dtype) for d, a in pairs}
         return rollout.observation | met
@@ -177,7 +183,7 @@ class Hindsight:
         return state
 
     def restore(self, stored: Stored, sources: np.ndarray | None) -> None:
-        """`sources` is what `carrying.restore` returned."""
+        """`sources` is what `restore_buffer` returned."""
         if "goals/endings" in stored and "env" not in stored.changed:
             stored.assign({"goals/endings": self._endings})
         if "goals/slope" in stored and not stored.changed & {"env", "env_kwargs", "wrappers"}:
@@ -208,7 +214,7 @@ class Hindsight:
         total, discount, last = returns.summed(reward, terminated, ahead + 1 >= left)
         start, finish = (buffer.steps(row + tf.cast(x, tf.int64), env) for x in (0, last))
         before, after = (
-            self._aimed(x, goal, chosen) for x in (start.observation, finish.next_observation)
+            self._with_goal(x, goal, chosen) for x in (start.observation, finish.next_observation)
         )
         return Sample(
             before, start.action, total, discount, after, buffer.slots(row, env), priority

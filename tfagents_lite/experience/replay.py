@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.compute.compiling import repeat
-from tfagents_lite.compute.placement import HOST, Jit
+from tfagents_lite.compiling import HOST, Jit, Placement
 from tfagents_lite.errors import CapacityError, UsageError
 from tfagents_lite.experience.base import Experience, Rollout
 from tfagents_lite.experience.buffer import Buffer, Layout, Returns, Sample
@@ -21,13 +20,12 @@ from tfagents_lite.experience.transfer import (
     restore_buffer,
 )
 from tfagents_lite.experience.transitions import Transitions
-from tfagents_lite.learning.learner import Learner
 from tfagents_lite.ops import stream_key
-from tfagents_lite.policies.policy import Policy
+from tfagents_lite.policy import Policy
 from tfagents_lite.recurrent import Outcomes, Sequences
 from tfagents_lite.schedules import value_at
 from tfagents_lite.settings import ReplaySettings
-from tfagents_lite.state import State, Stored, as_array, prefixed
+from tfagents_lite.state import State, Stored, prefixed
 
 # How much of a sequence's priority its largest error decides, as in R2D2. The mean has the rest.
 _OF_LARGEST = 0.9
@@ -159,22 +157,24 @@ def _importance(drawn: Sample, exponent: Any) -> tf.Tensor:
     return tf.pow(tf.reduce_min(drawn.priority) / drawn.priority, exponent)
 
 
-def placed_buffer(layout: Layout, learner: Learner) -> Callable[[], Buffer]:
-    """What makes a buffer, on the device if it is small enough."""
-    placement = learner.placement
-    on_host = placement.device != HOST and layout.bytes > _LARGEST_ON_DEVICE
-    if on_host:
-        learner.runner.limit_to(Jit.UPDATE)
-    return lambda: placement.unreplicated(lambda: Buffer(layout), HOST if on_host else None)
+def needs_host(layout: Layout, placement: Placement) -> bool:
+    """Whether a buffer is too large for the accelerator. XLA then compiles only the update."""
+    return placement.device != HOST and layout.bytes > _LARGEST_ON_DEVICE
 
 
-class Replay(Experience):
+def new_buffer(layout: Layout, placement: Placement) -> Buffer:
+    device = HOST if needs_host(layout, placement) else None
+    return placement.unreplicated(lambda: Buffer(layout), device)
+
+
+class Replay(Experience[ReplaySettings]):
     """Stores every step, and after each rollout makes updates from `ReplayBatch`es.
 
     While the traced function `one_step` gives true, batches are drawn as if `n_step` were 1.
     """
 
     Settings = ReplaySettings
+    # For a subclass whose constructor does not call this one.
     _one_step: Callable[[], Any] | None = None
 
     def __init__(self, one_step: Callable[[], Any] | None = None) -> None:
@@ -184,37 +184,36 @@ class Replay(Experience):
         settings, placement = self.settings, self._learner.placement
         self.staleness, self.warmup_steps = settings.max_staleness, settings.warmup_steps
         placement.require_even_split("batch_size", settings.batch_size)
-        memory, sizes = (
-            self.policy.memory,
-            BatchShape(settings.batch_size, settings.n_step, settings.gamma),
-        )
+        memory = self.policy.memory
+        sizes = BatchShape(settings.batch_size, settings.n_step, settings.gamma)
         if memory:
-            sizes = sizes._replace(length=settings.steps_per_sequence(), burn_in=settings.burn_in)
+            sizes = sizes._replace(
+                length=settings.steps_per_sequence(), burn_in=settings.burn_in or 0
+            )
             placement.require_even_split("The number of sequences", sizes.rows // sizes.length)
         state_size = memory.size if memory else 0
         layout = Layout(self.policy.task, self._actor.action_spec, dict(settings), state_size)
-        self.buffer: Buffer = self._once(
-            ("replay", layout.key), placed_buffer(layout, self._learner)
+        self.buffer: Buffer = self._context.reuse(
+            ("replay", layout.key), lambda: new_buffer(layout, placement)
         )
-        self._hindsight = self._make_hindsight() if settings.goals_per_real else None
+        self._hindsight: Hindsight | None = None
+        if settings.hindsight:
+            goals, errors = self._context.goals, self._learner.python_errors
+            self._hindsight = placement.unreplicated(
+                lambda: Hindsight(self.buffer, settings.hindsight, goals, errors)
+            )
+        if settings.hindsight or needs_host(layout, placement):
+            self.jit_limit = Jit.UPDATE  # Hindsight calls the env's compute_reward, in Python.
         scale = self.scale_reward.relabelled if self._hindsight else self.scale_reward
         self.sampler = Sampler(self.policy, sizes, scale, self._hindsight, self._one_step)
         # The steps that the targets' schedule has counted, and when replay was last empty.
         self._clock = placement.unreplicated(lambda: tf.Variable([0, 0], dtype=tf.int64))
 
-    def _make_hindsight(self) -> Hindsight:
-        learner = self._learner
-        learner.runner.limit_to(Jit.UPDATE)  # The env's compute_reward is Python.
-        hindsight: Hindsight = learner.placement.unreplicated(
-            lambda: Hindsight(self.buffer, self.settings.goals_per_real, learner)
-        )
-        return hindsight
-
     def adapt_observations(self, rollout: Rollout) -> None:
         super().adapt_observations(rollout)
         if self._hindsight:
             super().adapt_observations(
-                rollout._replace(observation=self._hindsight.typical(rollout))
+                rollout._replace(observation=self._hindsight.with_achieved_goals(rollout))
             )
 
     def learn(self, rollout: Rollout) -> None:
@@ -222,18 +221,20 @@ class Replay(Experience):
             self._hindsight.note_played(rollout)
         self.buffer.add(rollout)
         self.adapt(rollout)
-        self._update_if_ready(self.settings.updates_per_rollout)
+        due = self._updates_due(self.settings.updates_per_rollout)
+        tf.while_loop(lambda left: left > 0, self._update_once, (due,), parallel_iterations=1)
 
-    def _pass_steps(self, count: Any) -> None:
+    def _move_targets(self, count: Any) -> None:
         clock, emptied = tf.unstack(self._clock)
         self._clock.assign(tf.stack([clock + count, emptied]))
         self._learner.targets.after_steps(clock, clock + count)
 
-    def _update_if_ready(self, updates: int) -> None:
-        ready = self._learner.steps - self._clock[1] >= max(self.warmup_steps, 1)
-        repeat(tf.where(ready, updates, 0), self._sample_and_update)
+    def _updates_due(self, updates: int) -> tf.Tensor:
+        warmed_up = self._learner.steps - self._clock[1] >= max(self.warmup_steps, 1)
+        return tf.where(warmed_up, updates, 0)
 
-    def _sample_and_update(self) -> None:
+    def _update_once(self, left: tf.Tensor) -> tuple[tf.Tensor]:
+        """The body of a loop that counts down the updates that are `left`."""
         learner = self._learner
         key = stream_key(learner.seed, "replay", learner.updates)
         exponent = value_at(self.settings.importance_exponent, learner.steps)
@@ -244,6 +245,7 @@ class Replay(Experience):
             if errors is None or errors.shape != drawn.batch.weight.shape:
                 raise UsageError("With priorities, train_step must return a td_error per sample.")
             self.buffer.set_priorities(drawn.sample.slot, drawn.errors(errors))
+        return (left - 1,)
 
     def remember(self, steps: Transitions) -> None:
         """Store logged steps, for `Agent.remember`. They count towards the first update."""
@@ -271,16 +273,17 @@ class Replay(Experience):
         if self._hindsight:
             self._hindsight.note_observed(step)
         with self._learner.placement.scope():
-            program = self._learner.runner.program("store", store, Jit.LEARNING)
+            program = self._learner.programs.get("store", store, Jit.LEARNING)
             program(tf.nest.map_structure(tf.constant, step))
 
     def train(self) -> None:
         def update() -> None:
             # An update with no new step counts as one, so that targets also move on old data.
-            self._pass_steps(tf.maximum(self._learner.steps - self._clock[0], 1))
-            self._update_if_ready(1)
+            self._move_targets(tf.maximum(self._learner.steps - self._clock[0], 1))
+            due = self._updates_due(1)
+            tf.while_loop(lambda left: left > 0, self._update_once, (due,), parallel_iterations=1)
 
-        self._learner.runner.program("update_once", update, Jit.LEARNING)()
+        self._learner.programs.get("update_once", update, Jit.LEARNING)()
 
     def state(self, replay: bool) -> State:
         steps = prefixed("replay", buffer_state(self.buffer)) if replay else {}
@@ -291,8 +294,7 @@ class Replay(Experience):
     def restore(self, stored: Stored) -> None:
         super().restore(stored)
         steps = int(self._learner.steps.numpy())
-        # In a file of format 1, a subclass's own `clock` may have taken its place.
-        clock, emptied = as_array(stored.state.get("state/clock", (steps, 0)))
+        clock, emptied = stored["state/clock"]
         new = self.buffer.layout
         old = Layout(new.task, new.action, stored.settings, new.state_size)
         sources = restore_buffer(self.buffer, stored.under("replay"), old)

@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite import ops
-from tfagents_lite.compute.placement import Jit
+from tfagents_lite.compiling import Jit
 from tfagents_lite.experience.base import Experience, Rollout, extras_of
-from tfagents_lite.ops import stream_key
-from tfagents_lite.preprocessing import Tensors
+from tfagents_lite.ops import Tensors, stream_key
 from tfagents_lite.recurrent import Outcomes, Sequences
+from tfagents_lite.settings import GradientSettings
 from tfagents_lite.spaces.task import STATE
 from tfagents_lite.state import State, Stored, prefixed
 
@@ -65,7 +65,7 @@ class Steps(NamedTuple):
         return tf.reshape(ops.gae(*by_time, gamma, trace_decay), [-1])  # type: ignore[call-arg]
 
 
-class Rollouts(Experience):
+class Rollouts(Experience[GradientSettings]):
     """Makes one batch of each rollout, and updates from it in shuffled parts.
 
     Args:
@@ -188,13 +188,13 @@ class Rollouts(Experience):
             steps = _map(lambda *x: np.concatenate(x)[:, 0], *unnoted)
             inputs = {**steps.observation, "_action": steps.action}
             inputs |= {STATE: steps.extras["state"]} if self.policy.memory else {}
-            self._acted = np.append(self._acted, self._call("log_prob", log_prob, inputs)[""])
+            self._acted = np.append(self._acted, self._actor.call("log_prob", log_prob, inputs)[""])
 
     def train(self) -> None:
         length = self.settings.rollout_length
 
         def learn(rollout: Rollout) -> None:
-            self._pass_steps(length)
+            self._move_targets(length)
             self.learn(rollout)
 
         while len(self._pending) >= length and self.settings.num_envs == 1:
@@ -205,7 +205,7 @@ class Rollouts(Experience):
             rollout = _map(
                 tf.constant, rollout._replace(extras=rollout.extras | {"log_prob": acted})
             )
-            self._learner.runner.program("learn_from", learn, Jit.LEARNING)(rollout)
+            self._learner.programs.get("learn_from", learn, Jit.LEARNING)(rollout)
             self._pending, self._acted = self._pending[length:], self._acted[length:]
 
     def state(self, replay: bool) -> State:
@@ -252,7 +252,7 @@ class Advantages(Rollouts):
         self._gae_lambda, self._normalize = gae_lambda, normalize
 
     def _with_advantages(self, steps: Steps) -> RolloutBatch:
-        policy, estimate = self.policy, self._learner.algorithm.estimate_value
+        policy, estimate = self.policy, self._context.estimate_value
         features = policy.encoder(steps.observation, training=False)
         next_features = policy.encoder(steps.next_observation, training=False)
         value = estimate(features, steps.action_mask)

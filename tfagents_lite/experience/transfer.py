@@ -9,8 +9,7 @@ from tfagents_lite.experience.base import Rollout
 from tfagents_lite.experience.buffer import Buffer, Layout
 from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.experience.transitions import Transitions, arguments_of
-from tfagents_lite.policies.actor import Actor
-from tfagents_lite.policies.policy import Policy
+from tfagents_lite.policy import Actor, Policy
 from tfagents_lite.state import MisfitError, Rows, State, Stored
 
 # Where envs' steps are dealt anew, this many stay in a row. Each cut shortens n-step windows.

@@ -2,9 +2,8 @@
 
 import dataclasses
 import itertools
-import secrets
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,7 +15,7 @@ from tfagents_lite.errors import SpaceError
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.running.reports import EpisodeProgress, to_stderr
 from tfagents_lite.spaces.task import Arrays, Memory, MemoryStates, Task
-from tfagents_lite.values import score_text, whole_number
+from tfagents_lite.values import read_seed, score_text, whole_number
 
 # Past the 27,000 steps at which Atari games stop themselves.
 ENDLESS_AFTER = 30_000
@@ -24,10 +23,25 @@ _SIDE_BY_SIDE = 20
 
 
 class Acting(NamedTuple):
-    """A policy, to those who play it. `act` gives its results: the best, or a numbered draw."""
+    """What evaluation needs from an agent or an export. `act` is as `Actor.act`."""
 
     act: Callable[[Arrays, int | None], Arrays]
     memory: Memory | None
+
+    def chooser(
+        self, envs: int, seed: int, deterministic: bool
+    ) -> Callable[[Observed], np.ndarray]:
+        """A function that gives the next actions of `envs` envs, and holds the policy's memory."""
+        states, draws = (
+            MemoryStates(self.memory, envs),
+            itertools.count(derive_seed(seed, "draws") << 31),
+        )
+
+        def choose(seen: Observed) -> np.ndarray:
+            fields = seen.observation | states.field(seen.reward, seen.first)
+            return states.keep(self.act(fields, None if deterministic else next(draws)))["action"]
+
+        return choose
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -70,14 +84,6 @@ class Best:
     mean_return: float
     steps: int
     weights: list[np.ndarray] = dataclasses.field(repr=False)
-
-
-def draws_for(seed: int, deterministic: bool) -> Iterator[int | None]:
-    return (
-        itertools.repeat(None)
-        if deterministic
-        else itertools.count(derive_seed(seed, "draws") << 31)
-    )
 
 
 def require_same_task(task: Task, maker: EnvMaker) -> Task:
@@ -124,7 +130,7 @@ class Evaluator:
     ) -> Evaluation:
         """As `Agent.evaluate`. It gives up if `stop()`, and gives `report` lines if it is slow."""
         episodes = whole_number("episodes", episodes)
-        seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
+        seed = read_seed(seed)
         limit = self._maker.time_limit or ENDLESS_AFTER
         if max_steps is not None:
             limit = whole_number("max_steps", max_steps)
@@ -136,11 +142,7 @@ class Evaluator:
             self._envs.pool.whole_info = self._envs.pool.only_scores = True
         seeds = [derive_seed(seed, "evaluate", episode) for episode in range(episodes)]
         progress = EpisodeProgress("evaluating", episodes, report)
-        draws, states = draws_for(seed, deterministic), MemoryStates(self._acting.memory, size)
-
-        def choose(turn: Observed) -> np.ndarray:
-            state = states.field(turn.reward, turn.first)
-            return states.keep(self._acting.act(turn.observation | state, next(draws)))["action"]
+        choose = self._acting.chooser(size, seed, deterministic)
 
         returns, lengths, capped, infos = play_episodes(
             self._envs, choose, seeds, limit, stop, progress

@@ -1,13 +1,15 @@
 """The hooks that `fit` calls, their order, and which Keras callbacks work with an agent."""
 
+import enum
 import importlib.util
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import keras
 
 from tfagents_lite.errors import DependencyError, SettingsError
+from tfagents_lite.optimizers import Optimizers
 
 EPISODE_TAGS = ("train/return", "train/length", "train/success")
 RATE_SETTERS = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
@@ -22,11 +24,22 @@ _INSTEAD = {
 }
 
 
+class Stage(enum.IntEnum):
+    """The order in which callbacks are called, whatever their order in the user's list."""
+
+    SCORE = enum.auto()
+    RECORD = enum.auto()
+    USER = enum.auto()
+    LOG = enum.auto()
+    EXPORT = enum.auto()
+    SAVE = enum.auto()
+    LAST = enum.auto()
+
+
 class Callback(keras.callbacks.Callback):
     """A Keras callback with the hooks that reinforcement learning adds."""
 
-    # Those that add logs run before Keras's and the user's, and those that store them after.
-    turn = 0
+    stage = Stage.USER
     # The steps between its actions, if the user chose them. Epochs are made to fit.
     every: int | None = None
     tags: Sequence[str] = ()
@@ -49,32 +62,32 @@ class Callback(keras.callbacks.Callback):
 class _SharedRate(Callback):
     """Moves every optimizer's rate, since Keras's callbacks know of one optimizer only."""
 
-    def __init__(self, parts: Any, setter: str) -> None:
+    def __init__(self, optimizers: Callable[[], Optimizers], setter: str) -> None:
         super().__init__()
-        self._parts, self._setter = parts, setter
-        parts.learner.optimizers.refuse_schedules(setter)
+        self._optimizers, self._setter = optimizers, setter
+        optimizers().refuse_schedules(setter)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         # A callback may have configured a schedule since.
-        self._parts.learner.optimizers.refuse_schedules(self._setter)
-        self._parts.learner.optimizers.follow(self.model.optimizer)
+        self._optimizers().refuse_schedules(self._setter)
+        self._optimizers().follow(self.model.optimizer)
 
     on_epoch_end = on_epoch_begin
 
 
 class Hooks:
-    """The callbacks of one `fit`, in their turns."""
+    """The callbacks of one `fit`, in the order of their stages."""
 
-    def __init__(self, callbacks: Any, parts: Any) -> None:
+    def __init__(self, callbacks: Any, optimizers: Callable[[], Optimizers]) -> None:
         given = _accepted(callbacks)
         if setters := [x for x in given if isinstance(x, RATE_SETTERS)]:
-            given.append(_SharedRate(parts, type(setters[0]).__name__))
-        self.all = sorted(given, key=lambda x: x.turn if isinstance(x, Callback) else 0)
+            given.append(_SharedRate(optimizers, type(setters[0]).__name__))
+        self.all = sorted(given, key=lambda x: x.stage if isinstance(x, Callback) else Stage.USER)
         self.ours = [callback for callback in self.all if isinstance(callback, Callback)]
         self.tags = [tag for callback in self.ours for tag in callback.tags]
         self.info_keys = tuple(key for callback in self.ours for key in callback.info_keys)
 
-    def tell(self, hook: str, *arguments: Any) -> None:
+    def call(self, hook: str, *arguments: Any) -> None:
         for callback in self.all:
             getattr(callback, hook)(*arguments)
 
@@ -90,7 +103,7 @@ class Hooks:
             )
             callback.on_epoch_end(epoch, blank | logs if needs_columns else logs)
 
-    def wind_up(self, hook: str, error: BaseException | None = None) -> None:
+    def call_despite_errors(self, hook: str, error: BaseException | None = None) -> None:
         """Call `hook` on each of ours, even if some fail.
 
         Failures become notes on `error`. Without an `error`, the first of them is raised.

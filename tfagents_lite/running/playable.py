@@ -95,16 +95,16 @@ class Playable:
             return Player(memory, self._act_from)
         return Player(None, lambda *given: (self.act(*given[:3]), None))
 
-    def _acting(self, task: Task) -> Acting:
+    def _acting_in(self, task: Task) -> Acting:
         return Acting(functools.partial(self._actions, task), self._policy_memory())
 
     def acting_on(self, dataset: Dataset) -> tuple[Transitions, Acting]:
         """For tools such as `tfl.estimate_return`: the checked log, and how to act on its rows."""
         steps = Transitions(dataset, self._own_task())
-        return steps, self._acting(steps.task)
+        return steps, self._acting_in(steps.task)
 
     def _evaluator(self, maker: EnvMaker, task: Task) -> Evaluator:
-        return Evaluator(maker, task, self._acting(task))
+        return Evaluator(maker, task, self._acting_in(task))
 
     def evaluator(
         self, env: Any = None, env_kwargs: Mapping[str, Any] | None = None, **shaping: Any
@@ -134,7 +134,7 @@ class Playable:
         maker, task = self._env_for(env, env_kwargs or {}, **shaping)
         options = {"max_steps": max_steps, "deterministic": deterministic, "epsilon": epsilon}
         theirs = require_same_task(task, maker)
-        return record_dataset(maker, theirs, self._acting(task), episodes, seed, options)
+        return record_dataset(maker, theirs, self._acting_in(task), episodes, seed, options)
 
     def recorder(
         self,
@@ -149,4 +149,4 @@ class Playable:
             return self._env_for(env, {**(env_kwargs or {}), **more}, **shaping)
 
         maker, task = renderable(make, env, mode)
-        return Recorder(maker, task, mode, self._acting(task))
+        return Recorder(maker, task, mode, self._acting_in(task))

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,12 +18,12 @@ from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.experience.transitions import arguments_of, observations_of
 from tfagents_lite.files import atomic_write
 from tfagents_lite.ops import derive_seed
-from tfagents_lite.running.evaluation import ENDLESS_AFTER, Acting, draws_for, require_same_task
+from tfagents_lite.running.evaluation import ENDLESS_AFTER, Acting, require_same_task
 from tfagents_lite.running.reports import EpisodeProgress, to_stderr
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.fields import MASK
-from tfagents_lite.spaces.task import Arrays, MemoryStates, Task
-from tfagents_lite.values import whole_number
+from tfagents_lite.spaces.task import Arrays, Task
+from tfagents_lite.values import read_seed, whole_number
 
 _SIDE_BY_SIDE = 20
 # Browsers slow down a GIF whose frames are shorter than 20 ms.
@@ -36,8 +35,8 @@ def random_actions(task: Task, fields: Arrays, random: np.random.Generator) -> n
     """A legal action for each row, as a policy would send it."""
     count, actions, parts = len(next(iter(fields.values()))), task.actions, []
     if choices := actions.choices:
-        luck = (1 + random.random((count, choices.mask_size))) * fields.get(MASK, 1)
-        each = np.split(luck, np.cumsum(choices.counts)[:-1], axis=1)
+        scores = (1 + random.random((count, choices.mask_size))) * fields.get(MASK, 1)
+        each = np.split(scores, np.cumsum(choices.counts)[:-1], axis=1)
         parts.append(np.stack([x.argmax(axis=1) for x in each], axis=1) + choices.starts)
     if levels := actions.levels:
         size = (count, levels.size)
@@ -77,27 +76,25 @@ def record_dataset(
 ) -> Dataset:
     """`options` has `max_steps`, `deterministic` and `epsilon`. Without `acting` it is random."""
     episodes, epsilon = whole_number("episodes", episodes), options["epsilon"]
-    seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
+    seed = read_seed(seed)
     if not (isinstance(epsilon, int | float) and 0 <= epsilon <= 1):
         raise SettingsError(f"epsilon must be from 0 to 1, not {epsilon!r}.")
     limit = options["max_steps"]
     limit = whole_number("max_steps", maker.time_limit or ENDLESS_AFTER if limit is None else limit)
     size = maker.fixed_size or min(episodes, widest)
     random = np.random.default_rng(derive_seed(seed, "record"))
-    draws = draws_for(seed, options["deterministic"])
-    states = MemoryStates(acting and acting.memory, size)
+    policy = acting and acting.chooser(size, seed, options["deterministic"])
     log: list[dict[str, Any]] = []
 
-    def choose(turn: Observed) -> np.ndarray:
-        actions = random_actions(task, turn.observation, random)
-        if acting is not None:
-            fields = turn.observation | states.field(turn.reward, turn.first)
-            chosen = states.keep(acting.act(fields, next(draws)))["action"]
+    def choose(seen: Observed) -> np.ndarray:
+        actions = random_actions(task, seen.observation, random)
+        if policy is not None:
+            chosen = policy(seen)
             by_policy = random.random(size) >= epsilon
             actions[by_policy] = chosen[by_policy]
-        rows = np.flatnonzero(turn.playing)
-        log.append({"rows": rows, "episode": turn.episode[rows], "sent": actions[rows]})
-        log[-1]["before"] = {name: x[rows] for name, x in turn.observation.items()}
+        rows = np.flatnonzero(seen.playing)
+        log.append({"rows": rows, "episode": seen.episode[rows], "sent": actions[rows]})
+        log[-1]["before"] = {name: x[rows] for name, x in seen.observation.items()}
         return actions
 
     def note(outcomes: Mapping[int, tuple[float, bool, bool]]) -> None:
@@ -190,7 +187,7 @@ class Recorder:
             raise EnvError(
                 f"To be shown, {maker.name} must be one Gymnasium env with render_mode={mode!r}."
             )
-        self._envs, self._env = Envs(pool, task), pool.steppers[0].env
+        self._envs, self._env = Envs(pool, task), pool.envs[0]
         self.fps = float(self._env.metadata.get("render_fps") or 30) / (4 if maker.atari else 1)
         self.returns: list[float] = []
 
@@ -198,16 +195,18 @@ class Recorder:
         self, episodes: int, seed: int, max_steps: int | None = None, deterministic: bool = True
     ) -> Iterator[Any]:
         """Play, and yield a picture before each step. `returns` has each episode's so far."""
-        self.returns, draws = [], draws_for(seed, deterministic)
+        self.returns, choose = [], self._acting.chooser(1, seed, deterministic)
         for episode in range(episodes):
             self._envs.start([derive_seed(seed, "evaluate", episode)])
             self.returns.append(0.0)
-            states, reward = MemoryStates(self._acting.memory, 1), 0.0
-            for _ in range(max_steps or self._maker.time_limit or ENDLESS_AFTER):
+            reward = 0.0
+            for step in range(max_steps or self._maker.time_limit or ENDLESS_AFTER):
                 yield self._env.render() if self._mode == "rgb_array" else None
-                state = states.field(np.array([reward], np.float32), np.zeros(1, np.float32))
-                results = self._acting.act(self._envs.observation | state, next(draws))
-                ((reward, *flags),) = self._envs.step([0], states.keep(results)["action"])
+                last = np.array([[reward], [step == 0]], np.float32)
+                seen = Observed(
+                    self._envs.observation, np.array([episode]), np.array([True]), *last
+                )
+                ((reward, *flags),) = self._envs.step([0], choose(seen))
                 self.returns[-1] += reward
                 if any(flags):
                     break

@@ -1,27 +1,27 @@
 """What people see of a run: its progress, its history and its learning curves."""
 
 import datetime
+import functools
 import os
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from tqdm.auto import tqdm
 
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.files import atomic_write
 from tfagents_lite.values import printable, score_text
 
+if TYPE_CHECKING:  # Matplotlib is slow to import, and most runs draw nothing.
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 _SECONDS_PER_LINE = 30
 _QUIET_SECONDS = 3.0
-_BAR_WIDTH = 24
 
 
 def to_stderr(text: str) -> None:
@@ -45,70 +45,49 @@ class EpisodeProgress:
             )
 
 
-class Display:
-    def __init__(self, title: str, first: int, last: int, plain: bool, unit: str = "steps") -> None:
-        self._first, self._last, self._unit = first, last, unit
-        self._notebook = not plain and "ipykernel" in sys.modules
-        self._started: tuple[float, int] | None = None
-        self._shown = (time.monotonic(), 0)
-        self._bar: Progress | None = None
-        print(printable(title, keep="\n"), flush=True)
-        if not plain and not self._notebook and sys.stdout.isatty():
-            self._bar = Progress(
-                BarColumn(bar_width=None),
-                TextColumn("{task.description}", markup=False),
-                console=Console(),
-                redirect_stdout=False,
-                redirect_stderr=False,
-                refresh_per_second=4,
-            )
-            self._task = self._bar.add_task("compiling", total=max(last - first, 1))
-            self._bar.start()
+class Progress:
+    """A bar on a terminal or in a notebook. Elsewhere, or if `plain`, a line for each tenth."""
 
-    def _describe(self, steps: int, score: float | None, now: float) -> str:
-        parts = [
-            f"{steps:,}/{self._last:,} {self._unit}",
-            f"return {'-' if score is None else score_text(score)}",
-        ]
+    def __init__(self, title: str, first: int, last: int, plain: bool, unit: str) -> None:
+        self._first, self._last, self._unit = first, last, unit
+        self._started: tuple[float, int] | None = None
+        self._printed_at, self._printed_tenth = time.monotonic(), 0
+        self._bar: tqdm | None = None
+        print(printable(title, keep="\n"), flush=True)
+        if not plain and (sys.stdout.isatty() or "ipykernel" in sys.modules):
+            total, layout = max(last - first, 1), "{bar} {desc}"
+            self._bar = tqdm(desc="compiling", total=total, bar_format=layout, file=sys.stdout)
+
+    def show(self, steps: int, score: float | None) -> None:
+        now, unit = time.monotonic(), self._unit
+        text = (
+            f"{steps:,}/{self._last:,} {unit}  return {'-' if score is None else score_text(score)}"
+        )
         # Timed from the first report, which comes after compiling.
         began, before = self._started = self._started or (now, steps)
         if steps > before and now > began:
             speed = (steps - before) / (now - began)
             left = datetime.timedelta(seconds=round(max(self._last - steps, 0) / speed))
-            parts += [f"{speed:,.0f} {self._unit}/s", f"{left} left"]
-        return "  ".join(parts)
-
-    def show(self, steps: int, score: float | None) -> None:
-        now = time.monotonic()
-        text = self._describe(steps, score, now)
-        share = min((steps - self._first) / max(self._last - self._first, 1), 1.0)
+            text += f"  {speed:,.0f} {unit}/s  {left} left"
+        done = min(steps, self._last) - self._first
+        tenth = 10 * done // max(self._last - self._first, 1)
         if self._bar is not None:
-            self._bar.update(self._task, completed=steps - self._first, description=text)
-        elif self._notebook:
-            if share == 1 or now - self._shown[0] > 0.2:
-                bar = ("\N{FULL BLOCK}" * round(share * _BAR_WIDTH)).ljust(
-                    _BAR_WIDTH, "\N{LIGHT SHADE}"
-                )
-                print(f"\r{bar} {text:<70}", end="", flush=True)
-                self._shown = (now, 0)
-        elif int(share * 10) > self._shown[1] or now - self._shown[0] > _SECONDS_PER_LINE:
+            self._bar.set_description_str(text, refresh=False)
+            self._bar.update(done - self._bar.n)
+        elif tenth > self._printed_tenth or now - self._printed_at > _SECONDS_PER_LINE:
             print(text, flush=True)
-            self._shown = (now, int(share * 10))
+            self._printed_at, self._printed_tenth = now, tenth
 
     def note(self, text: str) -> None:
         """Say what a callback is busy with, until the next `show`."""
-        if self._bar is not None:
-            self._bar.update(self._task, description=text)
-        elif self._notebook:
-            print(f"\r{text:<{_BAR_WIDTH + 71}}", end="", flush=True)
-        else:
+        if self._bar is None:
             print(text, flush=True)
+        else:
+            self._bar.set_description_str(text)
 
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.stop()
-        elif self._notebook:
-            print()
+            self._bar.close()
 
 
 class History:
@@ -124,7 +103,7 @@ class History:
             self.history.setdefault(tag, []).append(value)
             self.steps.setdefault(tag, []).append(step)
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draw the returns and the losses. Returns a Matplotlib figure, also saved to `path`."""
 
         return plot({"": [self]}, path)
@@ -136,7 +115,9 @@ def _running_mean(values: np.ndarray) -> np.ndarray:
     return np.asarray(sums / np.minimum(np.arange(1, len(values) + 1), window))
 
 
-def draw(axes: Axes, runs: Sequence[History], tag: str, smooth: bool = False, **style: Any) -> None:
+def draw(
+    axes: "Axes", runs: Sequence[History], tag: str, smooth: bool = False, **style: Any
+) -> None:
     """The median of the runs, with a band from the lowest to the highest."""
     curves = [(run.steps[tag], np.array(run.history[tag])) for run in runs if tag in run.history]
     if not curves:
@@ -153,13 +134,15 @@ def draw(axes: Axes, runs: Sequence[History], tag: str, smooth: bool = False, **
         axes.fill_between(grid, low, high, color=style["color"], alpha=0.15, linewidth=0)
 
 
-def style_axes(axes: Axes) -> None:
+def style_axes(axes: "Axes") -> None:
+    from matplotlib.ticker import EngFormatter
+
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def save_figure(figure: "Figure", path: Path) -> None:
     kind = path.suffix.lower().lstrip(".")
     if kind not in figure.canvas.get_supported_filetypes():
         raise SettingsError(f"Cannot draw to {path.name}: end the name in .png, .svg or .pdf.")
@@ -167,8 +150,10 @@ def save_figure(figure: Figure, path: Path) -> None:
         figure.savefig(file, format=kind, dpi=110)
 
 
-def plot(groups: Mapping[str, Sequence[History]], path: str | os.PathLike[str] | None) -> Figure:
+def plot(groups: Mapping[str, Sequence[History]], path: str | os.PathLike[str] | None) -> "Figure":
     """Returns above and losses below. The runs of a group differ only in their seeds."""
+    from matplotlib.figure import Figure
+
     tags = {tag for runs in groups.values() for run in runs for tag in run.history}
     if not tags:
         raise UsageError("Nothing has been logged yet, so there is nothing to plot.")
@@ -182,22 +167,9 @@ def plot(groups: Mapping[str, Sequence[History]], path: str | os.PathLike[str] |
         # A dollar sign would start Matplotlib's maths mode.
         name = printable(name).replace("$", r"\$") + f" ({len(runs)} seeds)" * (len(runs) > 1)
         color, lead = f"C{index}", "" if alone else f"{name}: "
-        draw(
-            panels[0],
-            runs,
-            "train/return",
-            color=color,
-            alpha=0.3,
-            label="training" if alone else None,
-        )
-        draw(
-            panels[0],
-            runs,
-            "train/return",
-            True,
-            color=color,
-            label=f"{lead}training, running mean",
-        )
+        training = functools.partial(draw, panels[0], runs, "train/return", color=color)
+        training(alpha=0.3, label="training" if alone else None)
+        training(smooth=True, label=f"{lead}training, running mean")
         dots: dict[str, Any] = {
             "marker": "o",
             "markersize": 3,

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.checkpoints.plain import from_json
 from tfagents_lite.checkpoints.settings import decode_settings
-from tfagents_lite.envs.secrets import ALL, Unsaved
 from tfagents_lite.envs.wrappers import EnvRecipe, read_wrappers
 from tfagents_lite.errors import FormatError
 from tfagents_lite.spaces.actions import Actions, Part
@@ -163,8 +163,9 @@ def read_card(version: Path) -> tuple[dict[str, Any], ExportSpec]:
             for key, kind in _CARD_TYPES.items():
                 if not isinstance(card[key], kind):
                     raise TypeError(f"{key} is {card[key]!r:.40}")
+            card = upgrade.card(card)
             env_kwargs_in(card), recipe_in(card)
-            return card, ExportSpec(Task.rebuild(card["spaces"]), _memory_in(card))
+            return card, ExportSpec(Task.rebuild(upgrade.task(card["spaces"])), _memory_in(card))
     except FileNotFoundError:
         raise FormatError(
             f"{version} was not exported by tfagents_lite: it has no {EXTRAS}/card.json."
@@ -188,17 +189,13 @@ def _memory_in(card: Mapping[str, Any]) -> Memory | None:
 
 
 def recipe_in(card: Mapping[str, Any]) -> EnvRecipe:
-    """How training shaped its env. Older cards have none."""
-    stored = from_json(dict(card.get("env_recipe", {})))
+    """How training shaped its env."""
+    stored = from_json(dict(card["env_recipe"]))
     options, keys = stored.get("reset_options"), stored.get("observation_keys")
-    return EnvRecipe(read_wrappers(stored.get("wrappers")), None, keys).but(options)
+    return EnvRecipe(read_wrappers(stored.get("wrappers")), None, keys).overridden(options)
 
 
 def env_kwargs_in(card: Mapping[str, Any]) -> dict[str, Any]:
     """The `env_kwargs` of training. Some may be `Unsaved`."""
-    if "env_kwargs" in card:
-        # This setting is decoded as plain data, never as a Keras object.
-        return dict(decode_settings({"env_kwargs": card["env_kwargs"]}, {})["env_kwargs"])
-    # Older cards have only the form that is meant for people.
-    readable = card["settings"]["env_kwargs"]
-    return readable if isinstance(readable, dict) else {ALL: Unsaved("they were not plain data")}
+    # This setting is decoded as plain data, never as a Keras object.
+    return dict(decode_settings({"env_kwargs": card["env_kwargs"]}, {})["env_kwargs"])

@@ -236,7 +236,7 @@ class ServedPolicy(ExportedPolicy):
         kwargs: Mapping[str, Any] | None = None,
         **shaping: Any,
     ) -> tuple[EnvMaker, Task]:
-        maker = EnvMaker(env, {**(kwargs or {}), **extra}, EnvRecipe().but(**shaping))
+        maker = EnvMaker(env, {**(kwargs or {}), **extra}, EnvRecipe().overridden(**shaping))
         wanted = {name: shape for name, (_, shape) in self._wanted.items()}
         if isinstance(space := maker.spaces[0], gymnasium.spaces.Dict):
             # Training may have left some keys out.
@@ -299,9 +299,9 @@ class _FolderPolicy(ExportedPolicy):
         kwargs: Mapping[str, Any] | None = None,
         **shaping: Any,
     ) -> tuple[EnvMaker, Task]:
-        same = is_same_task(env, self.card.get("env_maker", self.card["env"]))
+        same = is_same_task(env, self.card["env_maker"])
         trained, recipe = env_kwargs_in(self.card) if same else {}, recipe_in(self.card)
-        recipe = recipe.but(None if same else {}).but(**shaping)
+        recipe = recipe.overridden(None if same else {}).overridden(**shaping)
         if kwargs is None:
             kwargs = trained
         elif not isinstance(kwargs, Mapping):

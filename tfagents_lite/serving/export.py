@@ -10,11 +10,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.compute.placement import HOST
+from tfagents_lite.compiling import HOST
 from tfagents_lite.errors import ExportError, FormatError, SettingsError, SpaceError
 from tfagents_lite.files import os_errors, plain_path, storage_errors
 from tfagents_lite.networks import full_precision
-from tfagents_lite.policies.policy import Policy
+from tfagents_lite.policy import Policy
 from tfagents_lite.serving import versions
 from tfagents_lite.serving.card import write_card, write_requests
 from tfagents_lite.serving.onnx_conversion import write_onnx

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.errors import ExportError, FormatError
-from tfagents_lite.policies.policy import Policy
+from tfagents_lite.policy import Policy
 from tfagents_lite.serving.runtimes import (
     OnnxRuntime,
     distinct_names,

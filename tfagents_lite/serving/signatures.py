@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tfagents_lite.errors import ExportError
 from tfagents_lite.networks import layers_in
-from tfagents_lite.policies.policy import Policy
-from tfagents_lite.preprocessing import Tensors
+from tfagents_lite.ops import Tensors
+from tfagents_lite.policy import Policy
 from tfagents_lite.serving.card import ExportSpec
 from tfagents_lite.serving.graphs import all_nodes
 from tfagents_lite.spaces.fields import MASK, Field, MaskField

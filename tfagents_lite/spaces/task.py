@@ -165,8 +165,8 @@ class Task:
             actions = rebuild(description["action_space"], _MOST_ACTION_BYTES)
             observations = rebuild(description["observation_space"])
             task = cls(observations, actions, masked, stack, list(description.get("float64", ())))
-            if task.actions.nesting:  # Files without the key documented masks in sorted order.
-                task.actions.nesting.sorted_masks = description.get("sorted_masks") is not False
+            if task.actions.nesting:
+                task.actions.nesting.sorted_masks = description["sorted_masks"] is not False
             widths = (
                 f.categories[1].sum() * stack if f.categories else f.size for f in task.inputs
             )

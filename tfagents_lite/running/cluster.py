@@ -18,13 +18,11 @@ from typing import Any
 
 import psutil
 
-from tfagents_lite.distributed import reaper
 from tfagents_lite.errors import WorkerError, import_extra
 
 # Python finds the home folder by the first, or on Windows by the second.
 _HOME_VARIABLES = ("HOME", "USERPROFILE")
 _REAL_HOME = "TFAGENTS_LITE_REAL_HOME"
-
 _users = 0
 _private_home: tempfile.TemporaryDirectory[str] | None = None
 _reaper: subprocess.Popen[bytes] | None = None
@@ -114,7 +112,7 @@ def connect() -> Any:
             except ConnectionError as error:
                 raise WorkerError(f"Cannot reach the Ray cluster at {address}: {error}") from error
         if address == "local" and _private_home is not None:
-            _reaper = reaper.start(_agents(others), _private_home.name)
+            _reaper = _start_reaper(_agents(others), _private_home.name)
         _ours = True
     _users += 1
     return sys.modules["ray"]
@@ -139,3 +137,35 @@ def disconnect() -> None:
 
 def is_private() -> bool:
     return _ours and (os.environ.get("RAY_ADDRESS") or "local") == "local"
+
+
+def _start_reaper(processes: list[psutil.Process], folder: str) -> subprocess.Popen[bytes]:
+    """Start a process that kills `processes` and removes `folder` when this one ends in any way.
+
+    Ray ends most of its processes with the driver, but leaves its agents running.
+    """
+    command = [sys.executable, "-m", __name__, folder, *(str(x.pid) for x in processes)]
+    # Its own session keeps the terminal's Ctrl-C from it.
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+        cwd=Path(__file__).parents[2],
+    )
+
+
+def _reap(folder: Path, pids: list[int]) -> None:
+    processes = []
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            processes.append(psutil.Process(pid))
+    sys.stdin.read()
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()  # psutil refuses if the id has passed to another process.
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _reap(Path(sys.argv[1]), list(map(int, sys.argv[2:])))

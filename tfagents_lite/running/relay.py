@@ -1,24 +1,53 @@
-"""Running a traced program that needs Python at each step, on the right thread and safely."""
+"""Two threads taking turns, without waking a second core."""
 
+import ctypes
+import os
 import queue
 import re
 import threading
 import time
 from collections.abc import Callable
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.compute import bridge
-from tfagents_lite.compute.calls import holding
-from tfagents_lite.compute.handoff import Handoff
-from tfagents_lite.compute.placement import HOST
+from tfagents_lite import bridge
+from tfagents_lite.compiling import HOST, inside_xla
 from tfagents_lite.errors import UsageError
 
-# A waiting program holds its variables and one of TensorFlow's threads. A step that takes this
-# long may be waiting for either, so the program gives them up, and does so at once for a while.
-_PATIENCE_SECONDS, _WARY_SECONDS = 0.25, 5.0
+_CAN_PIN = hasattr(os, "sched_setaffinity")
+_current_core = ctypes.PyDLL(None).sched_getcpu if _CAN_PIN else None
+# A waiting program locks its variables and one of TensorFlow's threads, which a slow step may need.
+# So the program returns after `_WAIT_SECONDS`, and then for a while returns without waiting.
+_WAIT_SECONDS, _NO_WAITING_SECONDS = 0.25, 5.0
+
+
+class Handoff:
+    """Lets two threads take turns on one core.
+
+    Waking a thread on an idle core costs several times a small env's step. So both are pinned to
+    one core while they sleep, and get their usual cores back when they wake.
+    """
+
+    def __init__(self) -> None:
+        self._core = (_current_core(),) if _current_core else None
+
+    def exchange(
+        self, outbox: SimpleQueue[Any], item: Any, inbox: SimpleQueue[Any], timeout: float | None
+    ) -> Any:
+        """Send `item`, and wait for the answer."""
+        usual = os.sched_getaffinity(0) if self._core else ()
+        pinned = self._core is not None and len(usual) > 1 and self._core[0] in usual
+        try:
+            if pinned and self._core:
+                os.sched_setaffinity(0, self._core)
+            outbox.put(item)
+            return inbox.get(timeout=timeout)
+        finally:
+            if pinned:
+                os.sched_setaffinity(0, usual)
 
 
 class Relay:
@@ -46,7 +75,7 @@ class Relay:
         self._dtype, self._shape = np.dtype(given.dtype.as_numpy_dtype), tuple(given.shape)
         self._op = bridge.HostCall(self._answer, given, size + 1) if in_xla else None
         self._stop, self._go = bytes(4 * size + 4), np.float32(1).tobytes()
-        self._wary_until, self._inline = 0.0, inline
+        self._no_waiting_until, self._inline = 0.0, inline
         self._reset()
 
     def _reset(self) -> None:
@@ -54,33 +83,33 @@ class Relay:
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._handoff = Handoff()
         self._failure: BaseException | None = None
-        self._journal: list[tuple[bytes, bytes]] = []
+        self._answered: list[tuple[bytes, bytes]] = []
         self._caller, self._stopped, self._place = threading.get_ident(), False, 0
         self.rounds = 0
         """How many rounds the program has had all the steps of."""
-        self.touched = False
+        self.has_stepped = False
         """Whether `work` has been called in this `run`."""
 
-    def call(self, given: tf.Tensor, going: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """One step, as tensor code. `going` starts as 1.0, and becomes 0.0 to say stop."""
+    def call(self, given: tf.Tensor, running: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """One step, as tensor code. `running` starts as 1.0, and becomes 0.0 to say stop."""
         if self._op is not None:
-            result = self._op(given, going)
+            result = self._op(given, running)
         elif tf.executing_eagerly():
             result = tf.constant(self._answer_array(given.numpy()))
         else:
-            with tf.device(HOST), tf.control_dependencies([going]):
+            with tf.device(HOST), tf.control_dependencies([running]):
                 result = tf.numpy_function(self._answer_array, [given], tf.float32)
             result.set_shape([self._size + 1])
-        values, going = tf.split(result, [self._size, 1])
-        return values, tf.reshape(going, [])
+        values, running = tf.split(result, [self._size, 1])
+        return values, tf.reshape(running, [])
 
     def _answer_array(self, given: np.ndarray) -> np.ndarray:
         return np.frombuffer(self._answer(given.tobytes()), np.float32).copy()
 
-    def _do(self, given: bytes) -> bytes:
-        self.touched = True
+    def _step(self, given: bytes) -> bytes:
+        self.has_stepped = True
         result = self._work(np.frombuffer(given, self._dtype).reshape(self._shape)) + self._go
-        self._journal.append((given, result))
+        self._answered.append((given, result))
         return result
 
     def _answer(self, given: bytes) -> bytes:
@@ -93,32 +122,32 @@ class Relay:
             return self._stop
         here = self._any_thread or on_caller
         try:
-            if self._place < len(self._journal):
-                result = self._recall(given)
+            if self._place < len(self._answered):
+                result = self._answer_again(given)
             elif here:
-                holding.variables = self._op is not None
-                result = self._do(given)
+                inside_xla.active = self._op is not None
+                result = self._step(given)
             else:
-                wary = self._wary_until and time.monotonic() < self._wary_until
-                patience = 0 if wary else _PATIENCE_SECONDS
-                result = self._handoff.exchange(self._requests, given, self._replies, patience)
+                no_waiting = self._no_waiting_until and time.monotonic() < self._no_waiting_until
+                timeout = 0 if no_waiting else _WAIT_SECONDS
+                result = self._handoff.exchange(self._requests, given, self._replies, timeout)
         except BaseException as error:
             if here or not isinstance(error, queue.Empty):
                 self._failure = error
-            elif not wary:
-                self._wary_until = time.monotonic() + _WARY_SECONDS
+            elif not no_waiting:
+                self._no_waiting_until = time.monotonic() + _NO_WAITING_SECONDS
             self._stopped = True
             return self._stop
         finally:
-            holding.variables = False
+            inside_xla.active = False
         self._place += 1
         if self._place == self._period and result is not self._stop:
-            self._journal, self._place = [], 0
+            self._answered, self._place = [], 0
             self.rounds += 1
         return result
 
-    def _recall(self, given: bytes) -> bytes:
-        asked, result = self._journal[self._place]
+    def _answer_again(self, given: bytes) -> bytes:
+        asked, result = self._answered[self._place]
         if asked != given:
             raise UsageError("An env changed the agent in the middle of a step. Use a callback.")
         return result
@@ -164,7 +193,9 @@ class Relay:
             helper.start()
             given = self._requests.get()
             while given is not None:
-                given = self._handoff.exchange(self._replies, self._do(given), self._requests, None)
+                given = self._handoff.exchange(
+                    self._replies, self._step(given), self._requests, None
+                )
         except BaseException as error:
             self._failure = error
             self._replies.put(self._stop)

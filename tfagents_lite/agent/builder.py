@@ -1,39 +1,66 @@
-"""Making an agent's networks from its settings, and making them only once under `configure`."""
+"""What an algorithm's `build` works with: making networks from the settings, each only once."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfagents_lite.agent.output_checks import output_problem
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.heads import Head
 from tfagents_lite.networks import Chain, ModelSource, build_model, target_of
-from tfagents_lite.policies.named import NAMED
-from tfagents_lite.policies.policy import Policy
+from tfagents_lite.policy import Policy
 from tfagents_lite.preprocessing import Preprocessor
 from tfagents_lite.recurrent import Recurrent, Sequences, default_cell, own_cell
+from tfagents_lite.settings import AgentSettings
 from tfagents_lite.spaces.task import Task
 
 
-class ModelMaker:
-    def __init__(self, settings: Any, task: Task, reusable: Mapping[Any, Any]) -> None:
+class Builder:
+    def __init__(
+        self,
+        settings: AgentSettings,
+        task: Task,
+        reusable: Mapping[tuple[Hashable, int], Any],
+        checked: Collection[str],
+        loaded: bool,
+    ) -> None:
+        """`reusable` is what an earlier builder `made`. `checked` names the settings whose models
+        must have unbounded outputs. A `loaded` agent opens even if they do not.
+        """
         self._settings, self.reusable = settings, reusable
-        self.made: dict[Any, Any] = {}
+        self._checked, self._loaded = checked, loaded
+        self.made: dict[tuple[Hashable, int], Any] = {}
         self.given: dict[str, keras.Layer] = {}
         """The first model made from each setting that the user gave."""
-        self.objection: str | None = None
+        self.problem: str | None = None
         """Why a loaded agent, which can still act, cannot be trained with its models."""
+        self.open = False
+        """Whether the algorithm may assign its networks and parts now."""
+        self.attributes: set[str] = set()
+        """The agent's attributes that `build` has set."""
+        self.trainable_flags: list[tuple[keras.Layer | keras.Variable, bool]] | None = None
+        """Each layer and weight with its flag, as of when the optimizers were last made."""
         self._origins: dict[int, tuple[str, ModelSource, Any]] = {}
+        self._features: tf.Tensor | None = None
         takes_reward = settings.has_memory and "reward" in settings.memory_inputs
         how = (settings.normalize_observations, settings.unit_free, takes_reward)
         self.preprocessor: Preprocessor = self.once(
             "preprocessor", lambda: Preprocessor(task, *how)
         )
-        self._features: tf.Tensor | None = None
 
-    def once(self, name: Any, make: Callable[[], Any]) -> Any:
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        before, self.open = self.open, True
+        try:
+            yield
+        finally:
+            self.open = before
+
+    def once(self, name: Hashable, make: Callable[[], Any]) -> Any:
         """The result of `make`. Under `configure`, the object that it gave before."""
         key = (name, sum(made == name for made, _ in self.made))
         self.made[key] = self.reusable[key] if key in self.reusable else make()
@@ -48,8 +75,7 @@ class ModelMaker:
 
     def encoder(self, trunk: ModelSource | None) -> keras.Layer:
         example = self.preprocessor.apply(self.preprocessor.task.zeros(3))
-        names = filter(self._settings.is_built_in, ("center_binary", "input_scale"))
-        options = {name: getattr(self._settings, name) for name in names}
+        options = self._settings.encoder_options()
         default = functools.partial(self.preprocessor.default_encoder, **options)
         encoder = self.network("encoder", default, example)
         if trunk is not None:
@@ -69,6 +95,7 @@ class ModelMaker:
             given = settings.memory
             width = self.features.shape[1] + action_size + ("reward" in inputs)
             if isinstance(given, str):
+                assert settings.memory_units is not None
                 cell = default_cell(given, settings.memory_units, width)
             else:
                 made = given if isinstance(given, keras.Layer) else given()
@@ -88,18 +115,39 @@ class ModelMaker:
         self, name: str, default: ModelSource, inputs: Any, sizes: Sequence[int] = ()
     ) -> keras.Layer:
         given = getattr(self._settings, name, None)
-        recipe = default if given is None else given
-        model = self.once(name, lambda: build_model(name, recipe, inputs, sizes))
-        self._origins[id(model)] = (name, recipe, inputs)
+        source = default if given is None else given
+        model = self.once(name, lambda: build_model(name, source, inputs, sizes))
+        self._origins[id(model)] = (name, source, inputs)
         if given is not None:
             self.given.setdefault(name, model)
+        return model
+
+    def checked_network(
+        self,
+        name: str,
+        default: ModelSource,
+        outputs: Head | Sequence[int],
+        action_size: int | None,
+    ) -> keras.Layer:
+        """As `Agent.make_network`."""
+        inputs = features = self.features
+        if action_size is not None:
+            inputs = [features, tf.zeros((features.shape[0], action_size))]
+        sizes = [outputs.size] if isinstance(outputs, Head) else outputs
+        model = self.network(name, default, inputs, sizes)
+        known = isinstance(outputs, Head) or name in self._checked
+        if known and name in self.given and (self._loaded or not self.reusable):
+            problem = output_problem(name, model, inputs, outputs)
+            if problem and not self._loaded:
+                raise SettingsError(problem)
+            self.problem = self.problem or problem
         return model
 
     def twin(self, model: keras.Layer, agent: str) -> keras.Layer:
         if id(model) not in self._origins:
             raise UsageError("make_twin needs a model from make_network.")
-        name, recipe, inputs = self._origins[id(model)]
-        twin = self.network(name, recipe, inputs)
+        name, source, inputs = self._origins[id(model)]
+        twin = self.network(name, source, inputs)
         pairs = zip(model.trainable_weights, twin.trainable_weights, strict=False)
         if all(tf.reduce_all(tf.equal(a, b)) for a, b in pairs):
             raise SettingsError(
@@ -111,15 +159,14 @@ class ModelMaker:
     def target(self, model: keras.Layer) -> keras.Layer:
         if not model.built:
             raise UsageError("make_target needs a model that has been built or called.")
-        name, recipe, inputs = self._origins.get(id(model), ("model", model, None))
+        name, source, inputs = self._origins.get(id(model), ("model", model, None))
         if id(model) not in self._origins:
-            return target_of(name, model, recipe, inputs)
-        return self.once(f"target_{name}", lambda: target_of(name, model, recipe, inputs))
+            return target_of(name, model, source, inputs)
+        return self.once(f"target_{name}", lambda: target_of(name, model, source, inputs))
 
     def policy(self, encoder: keras.Layer, network: keras.Layer, head: Head) -> Policy:
         if self._settings.has_memory and not isinstance(encoder, Recurrent):
             raise SettingsError("memory needs a policy whose encoder is from make_encoder.")
-        kind = NAMED.get(type(head), Policy)
-        key = ("policy", id(encoder), id(network), type(head), repr(head.get_config()))
-        policy: Policy = self.once(key, lambda: kind(self.preprocessor, encoder, network, head))
+        key = ("policy", id(encoder), id(network), id(type(head)), repr(head.get_config()))
+        policy: Policy = self.once(key, lambda: Policy(self.preprocessor, encoder, network, head))
         return policy

@@ -5,24 +5,23 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.compute.calls import Calls
 from tfagents_lite.envs.batch import read_outcome
 from tfagents_lite.errors import SpaceError, UsageError
 from tfagents_lite.experience import Rollout
 from tfagents_lite.experience.base import extras_of
-from tfagents_lite.learning.learner import Learner
-from tfagents_lite.ops import stream_key
-from tfagents_lite.policies.actor import Actor
-from tfagents_lite.preprocessing import Tensors
+from tfagents_lite.learner import Learner
+from tfagents_lite.ops import Tensors, stream_key
+from tfagents_lite.policy import Actor
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import STATE, Arrays
 from tfagents_lite.state import State, Stored, prefixed
 
 
 class OwnLoop:
-    def __init__(self, learner: Learner, actor: Actor, call: Calls) -> None:
-        self._learner, self._actor, self._call, self._task = learner, actor, call, actor.policy.task
-        # The last action drawn, as `held` and as `sent`, and the `noise` after it.
+    def __init__(self, learner: Learner, actor: Actor, num_envs: int) -> None:
+        self._learner, self._actor, self._task = learner, actor, actor.policy.task
+        self._num_envs = num_envs
+        # The last action drawn, as the agent holds it and as the env got it, and the next noise.
         self._drawn: Arrays = {}
         self.previous: Arrays = {}
         """The last outcome taken in, unless its episode or `fit` has ended since."""
@@ -32,13 +31,13 @@ class OwnLoop:
 
         def step(inputs: Tensors) -> Tensors:
             key = stream_key(learner.seed, "act", inputs["_draw"])
-            draws = actor.draw(tf.reshape(learner.steps, [1, 1, 1]), key)
+            draws = actor.draw(learner.steps, 1, 1, key)
             draws = tf.nest.map_structure(lambda x: x[0], draws)
             return actor.explore_flat(inputs, inputs["_noise"], tf.zeros(1), draws)
 
         noise = self._drawn.get("noise", np.zeros((1, actor.noise_size), np.float32))
         inputs = {**fields, "_noise": noise, "_draw": np.array(learner.draws, np.int64)}
-        results = self._call("explore", step, inputs)
+        results = self._actor.call("explore", step, inputs)
         self._drawn = {
             "held": results["held"],
             "noise": results["noise"],
@@ -55,16 +54,16 @@ class OwnLoop:
             results = policy.results(inputs["_held"], policy.features_of(inputs)[1])
             return self._actor.carried(results, paid, tf.zeros_like(paid))
 
-        return self._call("remember", step, fields | {"_held": held, "_reward": reward})
+        return self._actor.call("remember", step, fields | {"_held": held, "_reward": reward})
 
     def read(
         self, observations: tuple[Any, Any], masks: tuple[Any, Any], action: Any, *outcome: Any
     ) -> Rollout:
         """Check one raw transition, and return it as a rollout of arrays."""
         task = self._task
-        if self._learner.settings.num_envs != 1:
+        if self._num_envs != 1:
             raise UsageError(
-                f"observe follows one env, but num_envs is {self._learner.settings.num_envs}. "
+                f"observe follows one env, but num_envs is {self._num_envs}. "
                 "Build the agent from observation_space and action_space, or with num_envs=1."
             )
         if not task.masked and any(mask is not None for mask in masks):
@@ -100,7 +99,7 @@ class OwnLoop:
         step: Rollout = tf.nest.map_structure(lambda x: np.array(x[None]), row)
         return step
 
-    def state(self) -> State:
+    def state(self, replay: bool) -> State:
         return prefixed("running/own", self._drawn) | prefixed("running/previous", self.previous)
 
     def restore(self, stored: Stored) -> None:

@@ -1,18 +1,24 @@
-"""What runs inside a Ray actor: some envs, and a copy of the policy."""
+"""What runs inside a Ray actor: some envs, and a copy of the policy.
+
+TensorFlow is imported late, so that its log level and threads can be set first.
+"""
 
 import functools
 import os
 import pickle
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfagents_lite.distributed.cluster import restore_home
-from tfagents_lite.envs.batch import Envs, EpisodeStream, Totals
 from tfagents_lite.envs.pools import SerialPool
+from tfagents_lite.files import plain_path
+from tfagents_lite.running.cluster import restore_home
 from tfagents_lite.spaces.task import Memory, MemoryStates, Task
+from tfagents_lite.values import Totals
 
 
 class WorkerSetup(NamedTuple):
@@ -30,6 +36,31 @@ class WorkerSetup(NamedTuple):
     noise_size: int
 
 
+class LoadedBundle:
+    """A `PolicyBundle` as a worker runs it."""
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        import tensorflow as tf
+
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in files.items():
+                (Path(folder) / name).parent.mkdir(exist_ok=True)
+                (Path(folder) / name).write_bytes(content)
+            with plain_path(Path(folder)) as plain:
+                self._module = tf.saved_model.load(str(plain))
+
+    def assign(self, values: Sequence[np.ndarray]) -> None:
+        self("assign", *values)
+
+    def __call__(self, name: str, *arguments: Any) -> Any:
+        import tensorflow as tf
+
+        # The concrete function skips the search for a matching trace.
+        (function,) = getattr(self._module, name).concrete_functions
+        results = function(*tf.nest.map_structure(tf.constant, arguments))
+        return tf.nest.map_structure(np.asarray, results)
+
+
 class Worker:
     def start(self, setup: WorkerSetup, index: int, episodes: int, changes: Sequence[Any]) -> None:
         """Make the envs of worker `index`, whose episodes are numbered on from `episodes`."""
@@ -38,7 +69,7 @@ class Worker:
         sys.path += [path for path in setup.paths if path not in sys.path]
         import tensorflow as tf
 
-        from tfagents_lite.distributed.shipping import LoadedBundle
+        from tfagents_lite.envs.batch import Envs
 
         tf.config.set_visible_devices([], "GPU")
         tf.config.threading.set_intra_op_parallelism_threads(1)
@@ -46,9 +77,8 @@ class Worker:
         self._policy = LoadedBundle(setup.files)
         make, size = pickle.loads(setup.factory), setup.sizes[index]
         pool = SerialPool([make() for _ in range(size)], setup.ask_for_mask, owned=True)
-        self._envs = Envs(pool, setup.task, first_env=sum(setup.sizes[:index]))
-        self._stream = EpisodeStream(self._envs, setup.seed, record=False)
-        self._stream.episodes = [episodes] * size
+        self._envs = Envs(pool, setup.task, sum(setup.sizes[:index]), setup.seed)
+        self._envs.episodes = [episodes] * size
         self._first: np.ndarray | None = None
         self._noise = np.zeros((size, setup.noise_size), np.float32)
         self._memory, self._states = setup.memory, MemoryStates(setup.memory, size)
@@ -73,7 +103,7 @@ class Worker:
         envs.pool.info_keys = info_keys
         self._policy.assign(weights)
         if self._first is None:
-            self._stream.start()
+            self._envs.start_training()
             self._first = np.ones(envs.size, np.float32)
         mine = range(envs.first_env, envs.first_env + envs.size)
         rows = []
@@ -85,24 +115,24 @@ class Worker:
             results = self._states.keep(
                 self._policy("explore", seen | state, self._noise, first, own)
             )
-            _, final, signals = self._stream.step(results["action"])
+            _, final, signals = self._envs.training_arrays(results["action"])
             self._noise, (self._reward, terminated, self._first) = results["noise"], signals.T
             rows.append(
                 (seen, results["held"], self._reward, terminated, final, first, extras_of(state))
             )
-        return tuple(map(_stack, zip(*rows, strict=True))), self._stream.drain()
+        return tuple(map(_stack, zip(*rows, strict=True))), self._envs.drain()
 
     def play(
         self, weights: Sequence[np.ndarray], info_keys: Sequence[str], *arguments: Any
     ) -> tuple[Any, Totals]:
         """Play some members of a population."""
-        from tfagents_lite.running.population import play_in_envs
+        from tfagents_lite.running.generations import play_in_envs
 
         self._envs.pool.info_keys = info_keys
         self._policy.assign(weights)
         act = functools.partial(self._policy, "act")
         played = play_in_envs(self._envs, act, self._memory, *arguments)
-        return played, self._envs.drain_info()
+        return played, self._envs.drain()
 
     def steps_taken(self) -> int:
         return sum(self._envs.steps) if hasattr(self, "_envs") else 0

@@ -1,34 +1,93 @@
-"""An agent's envs: what it was given, what that implies for its settings, and their lifetime."""
+"""The envs that an agent trains in: what it was given, what that implies, and their lifetime."""
 
+import contextlib
 import copy
 import dataclasses
+import json
 import warnings
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from typing import Any, NamedTuple, Self
 
 from gymnasium import Space
 
-from tfagents_lite.envs.batch import Envs, EpisodeStream
-from tfagents_lite.envs.changes import EnvChanges
+from tfagents_lite.checkpoints.plain import from_json, to_json
+from tfagents_lite.envs.batch import Envs
+from tfagents_lite.envs.goals import Codec, Goals
 from tfagents_lite.envs.identity import Identity, require_separate
 from tfagents_lite.envs.maker import EnvMaker, is_same_task, refuse_normalizers
-from tfagents_lite.envs.pools import SerialPool
+from tfagents_lite.envs.pools import EnvChange, SerialPool, access_attribute, copied
+from tfagents_lite.envs.relabelling import require_unchanged_goals
 from tfagents_lite.envs.secrets import fill_in
-from tfagents_lite.envs.wrappers import ENV_SETTINGS, EnvRecipe, select_keys
+from tfagents_lite.envs.stand_in import StandIns
+from tfagents_lite.envs.wrappers import ENV_SETTINGS, select_keys
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.running.evaluation import require_same_task
+from tfagents_lite.settings import AgentSettings, GradientSettings
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import Task
 
 # A change to one of these makes another task.
-OF_TASK = set(ENV_SETTINGS)
-_OF_ENVS = {*OF_TASK, "num_envs", "subprocess", "workers", "exact_resume", "seed"}
+_OF_TASK = set(ENV_SETTINGS)
+_OF_ENVS = {*_OF_TASK, "num_envs", "subprocess", "workers", "exact_resume", "seed"}
 _NORMALIZERS = ("NormalizeObservation", "NormalizeReward")
+_JSON = Codec(lambda value: json.dumps(to_json(value)), lambda text: from_json(json.loads(text)))
+
+
+@dataclasses.dataclass
+class EnvChanges:
+    done: list[EnvChange] = dataclasses.field(default_factory=list)
+    """In order. Pools that restart their envs share this list, so it changes in place."""
+    lost: set[str] = dataclasses.field(default_factory=set)
+    """The names of calls and values that earlier envs got and these have not."""
+    revision: int = 0
+
+    def add(self, kind: str, name: str, values: Sequence[Any]) -> None:
+        if kind == "set":  # An earlier value matters only if a call may have read it.
+            for index in reversed(range(len(self.done))):
+                if self.done[index][0] == "call":
+                    break
+                if self.done[index][1] == name:
+                    del self.done[index]
+        self.done.append((kind, name, copied(values)))
+        self.revision += 1
+
+    def forget(self, name: str) -> None:
+        if name not in self.lost and all(name != change[1] for change in self.done):
+            return
+        self.done[:] = [change for change in self.done if change[1] != name]
+        self.lost.discard(name)
+        self.revision += 1
+
+    @property
+    def values(self) -> dict[str, Sequence[Any]]:
+        """The last values of each attribute that was set."""
+        return {name: values for kind, name, values in self.done if kind == "set"}
+
+    @property
+    def missing(self) -> set[str]:
+        return self.lost - {name for _, name, _ in self.done}
+
+    def for_new_envs(self, overridden: Collection[str] = ()) -> Self:
+        """Values are set again, unless `overridden`. A call may have effects, so it is lost."""
+        kept: list[EnvChange] = [
+            ("set", k, x) for k, x in self.values.items() if k not in overridden
+        ]
+        calls = {name for kind, name, _ in self.done if kind == "call"}
+        return type(self)(kept, (self.missing | calls) - {*overridden}, self.revision)
+
+    def require_all(self, cause: str, way_out: str) -> None:
+        if names := sorted(self.missing):
+            raise UsageError(
+                f"agent.envs had called or set {', '.join(names)}, and {cause}. {way_out}, or "
+                f"use agent.envs.forget({names[0]!r}) if the envs do not need it."
+            )
 
 
 class StoredEnv(NamedTuple):
-    """What a checkpoint knows of an agent's env."""
+    """The `env` of an agent that is built again: what is known of the one that it trained on."""
 
+    given: Any
+    """The env to go on in, if the user has passed one."""
     task: Task
     env_id: str | None
     env_name: str | None
@@ -37,8 +96,7 @@ class StoredEnv(NamedTuple):
     changes: EnvChanges
     changed: Set[str]
     """The settings that have another value now."""
-    vouched: bool
-    """Whether `exact_resume` was given again."""
+    exact_resume_given: bool
     may_normalize: bool
     """Whether the agent may have been trained under a normalising wrapper, and must still open."""
 
@@ -52,37 +110,43 @@ class StoredEnv(NamedTuple):
         if (old := self.identity) is not None:
             new = maker.identity
             comparable = (old.classes and new.classes) or (old.spec_id and new.spec_id)
-            return old.differs(new, not self.changed & OF_TASK) or (retitled and not comparable)
+            return old.differs(new, not self.changed & _OF_TASK) or (retitled and not comparable)
+        # An env that was never made in this process may be known only by its name.
         if self.env_name == maker.name:
             return retitled and self.env_title is not None
         return retitled or not (self.env_id or maker.id)
 
 
-def _is_vouched(settings: Any) -> bool:
-    return getattr(settings, "exact_resume", None) is True
+def _exact_resume(settings: AgentSettings) -> bool | None:
+    return settings.exact_resume if isinstance(settings, GradientSettings) else False
 
 
 def _gymnasium_name(name: str) -> str:
     return name.removeprefix("tf/")
 
 
-class AgentEnvs:
-    """Makes envs when they are first needed, so that a loaded agent needs none to act."""
+class TrainingEnvs:
+    """Makes envs when they are first needed, so that a loaded agent needs none to act.
+
+    `settings` are those given, with the defaults that depend on the env filled in.
+    """
 
     def __init__(
         self,
         env: Any,
         spaces: tuple[Space | None, Space | None],
         masked: bool,
-        settings: Any,
-        stored: StoredEnv | None,
+        settings: AgentSettings,
+        seed: int,
     ) -> None:
+        stored, env = (env, env.given) if isinstance(env, StoredEnv) else (None, env)
+        self._seed = seed
         made = env is None or isinstance(env, EnvMaker)
         self._maker: EnvMaker | None = (
-            env if made else EnvMaker(env, settings.env_kwargs, EnvRecipe.of(settings))
+            env if made else EnvMaker(env, settings.env_kwargs, settings.env_recipe())
         )
-        self._batch: Envs | None = None
-        self._stream: EpisodeStream | None = None
+        self._stepped: Envs | None = None
+        self._goals: Goals | None = None
         self.id, self.name = (stored.env_id, stored.env_name) if stored else (None, None)
         self.title = stored and (stored.env_title or stored.env_name)
         self._identity = stored and stored.identity
@@ -90,9 +154,9 @@ class AgentEnvs:
         self.is_other = not made and stored is not None and stored.is_other(self.maker)
         """Whether the agent was trained on another env until now."""
         self.changes = EnvChanges() if stored is None or self.is_other else stored.changes
-        if self.is_other and not (stored and stored.vouched) and _is_vouched(settings):
+        if self.is_other and not (stored and stored.exact_resume_given) and _exact_resume(settings):
             settings = settings.model_copy(update={"exact_resume": None})
-        self.settings = settings
+        self.settings: AgentSettings = settings
         if self._maker is not None:
             if masked or any(space is not None for space in spaces):
                 raise SettingsError("Give an env, or observation_space and action_space; not both.")
@@ -177,7 +241,7 @@ class AgentEnvs:
                 "Gymnasium env. A TensorFlow env is faster inside the loop."
             )
 
-    def require_shares(self, take_turns: bool, resumed: bool) -> None:
+    def require_even_shares(self, take_turns: bool, resumed: bool) -> None:
         """Check that the workers can share the envs."""
         size, workers = self.settings.num_envs, self.settings.workers
         if take_turns:
@@ -195,7 +259,7 @@ class AgentEnvs:
             if self.id is None:
                 how = "tfl.load(path, env=...)" if self.name else "an env in its constructor"
                 raise UsageError(f"This agent has no env to step. It needs {how}.")
-            maker = EnvMaker(self.id, self.settings.env_kwargs, EnvRecipe.of(self.settings))
+            maker = EnvMaker(self.id, self.settings.env_kwargs, self.settings.env_recipe())
             require_same_task(self.task, maker)
             maker.changes, self._maker = self.changes.done, maker
         return self._maker
@@ -205,7 +269,7 @@ class AgentEnvs:
         return self._identity if self._maker is None else self._maker.identity
 
     @property
-    def at_hand(self) -> bool:
+    def is_given(self) -> bool:
         """Whether an env was given, rather than only named by a checkpoint."""
         return self._maker is not None
 
@@ -215,31 +279,46 @@ class AgentEnvs:
         return bool(choice == "any" or (choice == "auto" and self.maker.thread_free))
 
     @property
-    def batch(self) -> Envs:
-        """The Gymnasium envs that training steps."""
-        if self._batch is None:
-            pool = self.maker.pool(self.settings.num_envs, self.settings.subprocess)
-            self._batch = Envs(pool, self.task)
-        return self._batch
+    def stepped(self) -> Envs:
+        """The Gymnasium envs that training steps. They outlive the programs that step them."""
+        if self._stepped is None:
+            settings, exact = self.settings, _exact_resume(self.settings)
+            self._stepped = Envs(
+                self.maker.pool(settings.num_envs, settings.subprocess),
+                self.task,
+                seed=self._seed,
+                record=exact is not False,  # Also by default, so that `load` can still turn it on.
+                may_replay=exact or self.maker.is_simulator,
+            )
+        return self._stepped
 
     @property
     def local_envs(self) -> list[Any]:
         """The single envs that training steps in this process, once it has begun."""
-        pool = None if self._batch is None else self._batch.pool
-        return [x.env for x in pool.steppers] if isinstance(pool, SerialPool) else []
+        pool = None if self._stepped is None else self._stepped.pool
+        return pool.envs if isinstance(pool, SerialPool) else []
 
-    def stream(self, seed: int) -> EpisodeStream:
-        """Training's episodes in `batch`. They outlive the programs that step them."""
-        if self._stream is None:
-            # Actions are recorded unless it is off, so that a later load can vouch for the env.
-            record = self.settings.exact_resume is not False
-            may_replay = _is_vouched(self.settings) or self.maker.is_simulator
-            self._stream = EpisodeStream(self.batch, seed, record, may_replay)
-        return self._stream
+    def goals(self) -> Goals:
+        """The env's `compute_reward`, for hindsight."""
+        if self._goals is None:
+            if not self.is_given and self.id is None:
+                raise UsageError(
+                    "hindsight needs the agent to have an env, for its compute_reward."
+                )
+            goals = Goals(self.task, self.maker.title, _GoalEnv(self), _JSON)
+            require_unchanged_goals(goals)
+            self._goals = goals
+        return self._goals
 
     def successor(
-        self, env: Any, settings: Any, changed: Set[str], overridden: Set[str], vouched: bool
-    ) -> "AgentEnvs":
+        self,
+        env: Any,
+        settings: AgentSettings,
+        seed: int,
+        changed: Set[str],
+        overridden: Set[str],
+        exact_resume_given: bool,
+    ) -> "TrainingEnvs":
         """The envs under other settings. These are left as they are, and shared where they fit.
 
         `overridden` names the `env_kwargs` with new values, which win over `set_attr`'s.
@@ -249,14 +328,14 @@ class AgentEnvs:
             same.settings, same.is_other = settings, False
             return same
         if env is None and self._maker is not None:
-            env = self._maker.given if changed & OF_TASK else self._maker
+            env = self._maker.given if changed & _OF_TASK else self._maker
         mine, changes = self._maker, self.changes
         same_objects = mine is not None and env is mine.given and not mine.copyable
-        if not same_objects and (env is not mine or changed & OF_TASK):
+        if not same_objects and (env is not mine or changed & _OF_TASK):
             changes = changes.for_new_envs(overridden)
         known = self.task, self.id, self.name, self.title, self.identity
-        stored = StoredEnv(*known, changes, changed, vouched, self._may_normalize)
-        return AgentEnvs(env, (None, None), False, settings, stored)
+        stored = StoredEnv(env, *known, changes, changed, exact_resume_given, self._may_normalize)
+        return TrainingEnvs(stored, (None, None), False, settings, seed)
 
     def note_access(self, kind: str, name: str, values: Sequence[Any]) -> None:
         """Record what `agent.envs` has done, unless it only read."""
@@ -270,20 +349,20 @@ class AgentEnvs:
         if self.maker.tensor_env is not None and self.changes.done:
             self.maker.pool(1)  # Raises, since a TensorFlow env takes no values.
 
-    def hand_over(self, successor: Self) -> None:
+    def close_unshared(self, successor: Self) -> None:
         """Close what `successor` does not share."""
-        if self._batch is not None and self._batch is not successor._batch:
-            self._batch.pool.close()
+        if self._stepped is not None and self._stepped is not successor._stepped:
+            self._stepped.pool.close()
         if self._maker is not None and self._maker is not successor._maker:
             self._maker.close()
 
-    def separate(self, env: Any, extra: Mapping[str, Any], **shaping: Any) -> EnvMaker:
+    def for_evaluation(self, env: Any, extra: Mapping[str, Any], **shaping: Any) -> EnvMaker:
         """`env`, or else a new copy of the agent's own; never one that training steps.
 
         The env that was trained on gets training's arguments, and what `agent.envs` has set.
         """
         mine = None if self._maker is None else self._maker.given
-        kwargs, recipe = self.settings.env_kwargs, EnvRecipe.of(self.settings)
+        kwargs, recipe = self.settings.env_kwargs, self.settings.env_recipe()
         trained_on = env is None or env is mine or is_same_task(env, self.name)
         changes = self.changes.for_new_envs() if trained_on else EnvChanges()
         changes.require_all(
@@ -302,7 +381,9 @@ class AgentEnvs:
             env = self._maker.copy
         given = extra.keys() - {"render_mode"}
         maker = EnvMaker(
-            env, fill_in(kwargs, extra) if given else {**kwargs, **extra}, recipe.but(**shaping)
+            env,
+            fill_in(kwargs, extra) if given else {**kwargs, **extra},
+            recipe.overridden(**shaping),
         )
         if self._maker is not None:
             require_separate([*self._maker.layers, *self.local_envs], maker.layers)
@@ -313,8 +394,70 @@ class AgentEnvs:
         return maker
 
     def close(self) -> None:
-        if self._batch is not None:
-            self._batch.pool.close()
-            self._batch = self._stream = None
+        if self._stepped is not None:
+            self._stepped.pool.close()
+            self._stepped = None
         if self._maker is not None:
             self._maker.close()
+
+
+class LiveEnvs:
+    """The training envs, wherever they run, with the methods of a Gymnasium `VectorEnv`.
+
+    Values that are set here are set again in new envs: after `load` or `configure`, and for
+    evaluation. A call is not repeated there, so `fit` is refused until you have made it again.
+    """
+
+    def __init__(self, access: Callable[[str, str, Sequence[Any]], list[Any]], size: int) -> None:
+        self._access, self.num_envs = access, size
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of each env, and return the results. Other attributes are just read.
+
+        `render`, `action_masks` and methods named `get_*`, `is_*` or `has_*` count as reading.
+        """
+        return tuple(self._access("call", name, [(args, kwargs)]))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Each env's value of an attribute, from whichever wrapper has it."""
+        return tuple(self._access("get", name, [None]))
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute to one value, or to those of a list or a tuple with one per env."""
+        if isinstance(values, list | tuple) and len(values) != self.num_envs:
+            raise SettingsError(
+                f"set_attr takes a list or a tuple as one value per env, so it needs "
+                f"{self.num_envs}, not {len(values)}. To give each env the same list, use "
+                f"[value] * {self.num_envs}."
+            )
+        self._access("set", name, values if isinstance(values, list | tuple) else [values])
+
+    def forget(self, name: str) -> None:
+        """Declare that new envs do not need what `call` or `set_attr` did under this name."""
+        self._access("forget", name, [])
+
+
+class _GoalEnv:
+    """A stand-in for the first training env, or for a spare if those are in other processes."""
+
+    def __init__(self, envs: TrainingEnvs) -> None:
+        self._envs, settings = envs, envs.settings
+        self._remote = bool(settings.subprocess or settings.workers)
+        self._stand_ins = StandIns(share=self._remote)
+        self._source = self._spare = None
+        self._applied: dict[int, EnvChange] = {}
+
+    def __call__(self) -> Any:
+        maker = self._envs.maker
+        if maker.tensor_env is not None:
+            return maker.tensor_env  # It is pure.
+        if not self._remote:
+            played = self._envs.local_envs
+            return self._stand_ins.of(played[0] if played else maker.local_env())
+        if (source := maker.local_env()) is not self._source:
+            self._source, self._spare, self._applied = source, self._stand_ins.of(source), {}
+        for kind, name, values in (x for x in maker.changes if id(x) not in self._applied):
+            with contextlib.suppress(Exception):  # A call may need an episode, which this lacks.
+                access_attribute(self._spare, kind, name, copied(values[0]))
+        self._applied = {id(change): change for change in maker.changes}
+        return self._spare

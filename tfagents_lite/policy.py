@@ -1,15 +1,21 @@
-"""The model that holds everything between a raw observation and the env's action."""
+"""The model that turns a raw observation into an action, and the actor that plays it."""
 
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from tfagents_lite.checkpoints import upgrade
+from tfagents_lite.compiling import ArrayCalls
 from tfagents_lite.errors import FormatError, UsageError
+from tfagents_lite.exploration import Exploration
 from tfagents_lite.heads import Head, QValues, action_features, split_action
-from tfagents_lite.networks import serializable
-from tfagents_lite.ops import mask_values
-from tfagents_lite.preprocessing import Preprocessor, Tensors
+from tfagents_lite.networks import has_convolution, serializable
+from tfagents_lite.ops import Tensors, mask_values, stream_key
+from tfagents_lite.preprocessing import Preprocessor
 from tfagents_lite.recurrent import Recurrent
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import NEXT_STATE, STATE, Arrays, Memory
@@ -23,8 +29,6 @@ class Policy(keras.Model):
     take `fields`: one batch per leaf of the observation, by the export's input names.
     With memory they also hold the state, as in `zeros`.
     """
-
-    _implied_head: type[Head] | None = None
 
     def __init__(
         self,
@@ -148,14 +152,120 @@ class Policy(keras.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Policy":
         preprocessor, *networks, size = keras.saving.deserialize_keras_object(config["parts"])
-        kind = cls._implied_head or keras.saving.get_registered_object(config["head"])
+        kind = keras.saving.get_registered_object(config["head"])
         if not (isinstance(kind, type) and issubclass(kind, Head)):
             raise FormatError(
                 f"This policy has the head {config['head']}. Register that class with "
                 "keras.saving.register_keras_serializable, or pass it in custom_objects."
             )
-        head = kind(preprocessor.task.actions.space, **config.get("head_config", {}))
+        head = kind(preprocessor.task.actions.space, **config["head_config"])
         return cls(preprocessor, networks[0], networks[1], head, size, name=config["name"])
 
     def build_from_config(self, config: Any) -> None:
         """The parts are built from their own configs."""
+
+
+upgrade.register_policy_names(Policy)
+
+
+class Actor:
+    """Chooses every action: in the loop, on workers, in `act`, in evaluation and for PGPE.
+
+    Its methods take a policy's `fields` and give its `results`. All but `act` are tensor code,
+    which `call` runs on arrays. `noise` is the exploration's state.
+    """
+
+    def __init__(self, policy: Policy, exploration: Exploration, call: ArrayCalls) -> None:
+        self.policy, self.exploration, self._head, self.call = (
+            policy,
+            exploration,
+            policy.head,
+            call,
+        )
+        self._sizes = [x.shape[1] for x in tf.nest.flatten(self.initial_noise(1))]
+        self.noise_size = sum(self._sizes)
+        best = self._head.best(policy.output_of(policy.zeros(1))[0], None)
+        self.action_spec = tf.TensorSpec(best.shape[1:], best.dtype)
+        """One action, as the agent holds it."""
+
+    def act(self, fields: Arrays, draw: int | None = None) -> Arrays:
+        """The best action for each row, or a sample that the number `draw` determines."""
+        if draw is None:
+            return self.call("act", self.best, fields)
+        inputs = {**fields, "_draw": np.array(draw, np.int64)}
+        return self.call(
+            "sample", lambda x: self.sample(x, stream_key(0, "sample", x["_draw"])), inputs
+        )
+
+    def initial_noise(self, envs: int) -> Any:
+        return self.exploration.initial_state(self._head, envs)
+
+    def initial_memory(self, envs: int) -> Tensors:
+        """The field that holds the policy's state, if it has one."""
+        return {STATE: tf.zeros((envs, self.policy.memory.size))} if self.policy.memory else {}
+
+    def carried(self, results: Tensors, reward: tf.Tensor, ended: tf.Tensor) -> Tensors:
+        """That field for the next step, once the env has answered."""
+        memory = self.policy.memory
+        return {STATE: memory.carried(results[NEXT_STATE], reward, ended)} if memory else {}
+
+    def draw(self, first_step: Any, length: int, envs: int, key: tf.Tensor) -> Any:
+        """The exploration's random numbers for a rollout that starts at `first_step`."""
+        offsets = np.arange(length * envs).reshape(length, envs, 1)
+        return self.exploration.draw(self._head, tf.convert_to_tensor(first_step) + offsets, key)
+
+    def explore(
+        self, fields: Tensors, noise: Any, first: tf.Tensor, draws: Any
+    ) -> tuple[tf.Tensor, Tensors, Any]:
+        """An action as the agent holds it, the results, and the next noise."""
+        noise = tf.nest.map_structure(lambda x: x * (1.0 - first[:, None]), noise)
+        output, core = self.policy.output_of(fields)
+        mask = self.policy.mask_of(fields)
+        action, noise = self.exploration.choose(self._head, output, mask, noise, draws)
+        return action, self.policy.results(action, core), noise
+
+    def explore_flat(
+        self, fields: Tensors, noise: tf.Tensor, first: tf.Tensor, draws: Any
+    ) -> Tensors:
+        """`explore` as one dict, for callers that hold the noise as `[envs, noise_size]`."""
+        parts = tf.split(noise, self._sizes, axis=1) if self._sizes else []
+        nested = tf.nest.pack_sequence_as(self.initial_noise(1), parts)
+        action, results, nested = self.explore(fields, nested, first, draws)
+        noise = tf.concat(tf.nest.flatten(nested), axis=1) if parts else noise
+        return results | {"held": action, "noise": noise}
+
+    def best(self, fields: Tensors, weights: Sequence[tf.Tensor] | None = None) -> Tensors:
+        """The results of the deterministic action.
+
+        With `weights`, row `i` is acted on with row `i` of each as the trainable weights.
+        """
+        policy = self.policy
+        output, core = (
+            policy.output_of(fields) if weights is None else self._rowwise(fields, weights)
+        )
+        return policy.results(self._head.best(output, policy.mask_of(fields)), core)
+
+    def sample(self, fields: Tensors, key: tf.Tensor) -> Tensors:
+        """The results of a draw from a stochastic policy, with no other exploration."""
+        (output, core), mask = self.policy.output_of(fields), self.policy.mask_of(fields)
+        noise = self._head.noise([tf.shape(output)[0]], key)
+        return self.policy.results(self._head.sample(output, mask, noise), core)
+
+    def _rowwise(self, fields: Tensors, weights: Sequence[tf.Tensor]) -> Any:
+        policy = self.policy
+
+        def output(inputs: tuple[list[tf.Tensor], Tensors]) -> Any:
+            values, row = inputs
+            with keras.StatelessScope(list(zip(policy.trainable_weights, values, strict=True))):
+                batch = policy.output_of({name: x[None] for name, x in row.items()})
+            return tf.nest.map_structure(lambda x: x[0], batch)
+
+        names = [field.name for field in policy.task.inputs] + [STATE] * bool(policy.memory)
+        inputs = (list(weights), {name: fields[name] for name in names})
+        # Eagerly, vectorizing would trace at every step. Some layers cannot take a kernel per row.
+        if not (tf.executing_eagerly() or has_convolution([policy])):
+            with contextlib.suppress(ValueError, TypeError, NotImplementedError):
+                return tf.vectorized_map(output, inputs, fallback_to_while_loop=False)
+        return tf.map_fn(
+            output, inputs, fn_output_signature=(tf.float32, tf.float32 if policy.memory else ())
+        )

@@ -1,1 +1,0 @@
-"""Where tensor code runs, and how it is traced and compiled."""

@@ -1,1 +1,0 @@
-"""Collecting on Ray workers. Only a run with `workers` imports this."""

@@ -1,1 +1,0 @@
-"""An update and what it moves: optimizers, targets and counters."""
