@@ -11,9 +11,9 @@ from benchmarks.defaults import AGENTS_OF_PAGE, defaults_table, memory_table
 from benchmarks.pages import DOCS, filled
 from tests.helpers.agents import ALL, ROOT
 from tests.helpers.commands import run
-from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.runs import check_settings
+from tfagents_lite.cli.settings_file import SettingsFile
 from tools import stubs
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -32,7 +32,7 @@ def test_a_pages_code_runs(page):
             exec(compile(code, page.name, "exec"), names)
         elif language == "toml":
             Path("s.toml").write_text(code)
-            check_settings(Plan.gather(Config(Path("s.toml")), {}, use_preset=True))
+            check_settings(Plan.gather(SettingsFile(Path("s.toml")), {}, use_preset=True))
         else:
             for line in re.findall(r"^tfagents-lite (.*)", code, re.M):
                 line = line.replace(" savedmodels/", f" {shlex.quote(str(ROOT))}/savedmodels/")

@@ -54,25 +54,27 @@ class {name}({bases}):
 """
 
 
-def spelled(kind: Any, metadata: typing.Sequence[Any] = ()) -> str:
+def to_toml_values(kind: Any, metadata: typing.Sequence[Any] = ()) -> str:
     for mark in metadata:
         if takes := _TAKES.get(getattr(getattr(mark, "func", None), "__name__", "")):
             return takes
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is typing.Annotated:
-        return spelled(arguments[0], arguments[1:])
+        return to_toml_values(arguments[0], arguments[1:])
     if origin is typing.Literal:
         return "Literal[" + ", ".join(f'"{word}"' for word in arguments) + "]"
     if origin is dict:
         return "Mapping[str, Any]"
     if origin is not None:
-        return " | ".join(map(spelled, arguments))
+        return " | ".join(map(to_toml_values, arguments))
     return "None" if kind is type(None) else kind.__name__
 
 
 def keywords(name: str, base: str, settings: Any, known: typing.Collection[str]) -> str:
     fields = {key: field for key, field in settings.model_fields.items() if key not in known}
-    lines = [f"    {key}: {spelled(x.annotation, x.metadata)}\n" for key, x in fields.items()]
+    lines = [
+        f"    {key}: {to_toml_values(x.annotation, x.metadata)}\n" for key, x in fields.items()
+    ]
     return f"\nclass _{name}({base}, total=False):\n{''.join(lines)}"
 
 

@@ -15,9 +15,9 @@ from tests.helpers.agents import ALL, ROOT, replayed, train
 from tests.helpers.commands import JobsHere, run
 from tfagents_lite.checkpoints.plain import for_people
 from tfagents_lite.checkpoints.upgrade import ADDED_SETTINGS
-from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.runs import check_settings
+from tfagents_lite.cli.settings_file import SettingsFile
 
 FIXTURES = ROOT / "tests" / "fixtures"
 STATES = {path.stem: path for path in sorted(FIXTURES.glob("*/state/*.tfl"))}
@@ -121,7 +121,7 @@ def test_a_stored_agent_with_memory_acts_as_it_did_in_every_form_and_trains_on()
 
 def settings_of(text):
     Path("s.toml").write_text(text)
-    return check_settings(Plan.gather(Config(Path("s.toml")), {}, use_preset=False))
+    return check_settings(Plan.gather(SettingsFile(Path("s.toml")), {}, use_preset=False))
 
 
 @pytest.mark.parametrize(

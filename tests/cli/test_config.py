@@ -9,10 +9,9 @@ import pytest
 
 import tfagents_lite as tfl
 from tfagents_lite.agent.presets import AGENTS, presets_of
-from tfagents_lite.cli.assignments import parse_assignments
-from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.runs import check_settings
+from tfagents_lite.cli.settings_file import SettingsFile, parse_assignments
 from tfagents_lite.cli.sweeps import parse_grid, parse_seeds
 
 HEAD = 'agent = "DQN"\nenv = "CartPole-v1"\n'
@@ -20,7 +19,7 @@ HEAD = 'agent = "DQN"\nenv = "CartPole-v1"\n'
 
 def read(content, use_preset=False, **given):
     Path("s.toml").write_bytes(content if isinstance(content, bytes) else content.encode())
-    plan = Plan.gather(Config(Path("s.toml")), given, use_preset)
+    plan = Plan.gather(SettingsFile(Path("s.toml")), given, use_preset)
     return plan, check_settings(plan)
 
 
@@ -29,7 +28,7 @@ def read(content, use_preset=False, **given):
     [
         HEAD + "steps = 100_000\n[settings]\nhidden_units = [64, 32]\n",
         "\ufeffAgent = dqn\r\nenv = CartPole-v1\r\nsteps = 1e5\r\nHidden Units = 64,32\r\n",
-        (HEAD + "steps: 100k # many\nhidden-units = '64, 32'").encode("utf-16"),
+        HEAD + "steps:\u00a0100k # many\nhidden-units = '64, 32'",
     ],
 )
 def test_settings_as_people_type_them(content):
@@ -74,8 +73,13 @@ def test_a_mistake_names_its_line_and_cause(line, message):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("#" * 70_000, "64 KiB"), ("a = 1\n" * 501, "500 lines"), ("format_version = 4", "upgrade")],
-    ids=["size", "lines", "version"],
+    [
+        ("#" * 70_000, "64 KiB"),
+        ("a = 1\n" * 501, "500 lines"),
+        ("format_version = 4", "upgrade"),
+        (HEAD.encode("utf-16"), "Save it as UTF-8"),
+    ],
+    ids=["size", "lines", "version", "encoding"],
 )
 def test_a_file_past_the_limits_is_refused(content, message):
     with pytest.raises(tfl.Error, match=message):
@@ -111,6 +115,12 @@ def test_arguments_are_as_strict_as_files():
     assert parse_assignments(["env_kwargs.file=3#2.csv"]) == {"env_kwargs": {"file": "3#2.csv"}}
     unset = parse_assignments(["max_gradient_norm=null"])
     assert read(HEAD, **unset)[1].max_gradient_norm is None
+
+
+def test_lines_inside_a_list_are_not_taken_for_settings():
+    lists = 'env_kwargs.x = [\n"a: b",\n07:32:00,\n"""\nc = d\n""",\n]\nenv_kwargs.y = [[1],\n[2]]'
+    kwargs = read(HEAD + lists)[1].env_kwargs
+    assert kwargs == {"x": ["a: b", datetime.time(7, 32), "c = d\n"], "y": [[1], [2]]}
 
 
 @pytest.mark.parametrize(
@@ -157,7 +167,7 @@ def test_a_record_is_toml_and_keeps_every_env_kwarg():
     kwargs = {"start": day, "limit": math.inf, "word": "inf", "gaps": [None], "cap": None}
     Plan("DQN", "CartPole-v1", settings={"env_kwargs": kwargs}).write(Path("record.toml"), {})
     assert tomllib.loads(Path("record.toml").read_text())["settings"]["env_kwargs"]["start"] == day
-    assert Config(Path("record.toml")).values["env_kwargs"] == kwargs
+    assert SettingsFile(Path("record.toml")).values["env_kwargs"] == kwargs
 
 
 @pytest.mark.filterwarnings("ignore")

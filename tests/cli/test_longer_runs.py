@@ -8,10 +8,10 @@ import tfagents_lite as tfl
 from tests.helpers.agents import same_weights
 from tests.helpers.commands import SMALL, run
 from tfagents_lite.agent.presets import AGENTS, presets_of
-from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.plan import Plan, stretched
 from tfagents_lite.cli.run_files import read_changes
 from tfagents_lite.cli.runs import check_settings
+from tfagents_lite.cli.settings_file import SettingsFile
 from tfagents_lite.schedules import Linear
 
 
@@ -57,5 +57,5 @@ def test_no_preset_stops_learning_before_a_longer_run_ends(agent):
 def test_a_files_schedule_follows_more_steps_and_an_arguments_does_not():
     Path("s.toml").write_text("agent=dqn\nenv=E\nsteps=50k\nlearning_rate=linear(0.1, 0, 50k)")
     given = {"steps": "70k", "epsilon": "linear(1, 0, 50k)"}
-    settings = check_settings(Plan.gather(Config(Path("s.toml")), given, use_preset=False))
+    settings = check_settings(Plan.gather(SettingsFile(Path("s.toml")), given, use_preset=False))
     assert (settings.learning_rate.steps, settings.epsilon.steps) == (70_000, 50_000)

@@ -7,8 +7,8 @@ import pytest
 
 import tfagents_lite as tfl
 from tests.helpers.agents import ROOT
-from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.plan import Plan
+from tfagents_lite.cli.settings_file import SettingsFile
 from tfagents_lite.cli.sweeps import record_command
 
 V2 = ROOT / "tests" / "fixtures" / "v2"
@@ -22,7 +22,7 @@ def a_default_has_changed(monkeypatch):
 
 
 def read(path, **given):
-    return Plan.gather(Config(Path(path)), given, use_preset=False)
+    return Plan.gather(SettingsFile(Path(path)), given, use_preset=False)
 
 
 def test_only_an_earlier_format_implies_the_earlier_defaults():

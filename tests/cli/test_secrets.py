@@ -9,9 +9,8 @@ import pytest
 import tfagents_lite as tfl
 from tests.helpers.commands import JobsHere, run
 from tfagents_lite.cli import runs, tuning
-from tfagents_lite.cli.assignments import parse_assignments
-from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.run_files import read_changes
+from tfagents_lite.cli.settings_file import SettingsFile, parse_assignments
 
 ENV = """
 import gymnasium
@@ -115,7 +114,7 @@ def test_a_search_keeps_a_secret_out_of_its_journal_even_when_the_env_tells_it(c
 def test_a_refusal_does_not_quote_a_secret(line):
     Path("s.toml").write_text(f"[env_kwargs]\n{line}")
     with pytest.raises(tfl.Error, match="line 2") as in_file:
-        Config(Path("s.toml"))
+        SettingsFile(Path("s.toml"))
     with pytest.raises(tfl.Error, match="env_kwargs") as in_argument:
         parse_assignments([f"env_kwargs={{{line}"])
     assert "hunter" not in f"{in_file.value}{in_argument.value}"

@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tfagents_lite.cli.assignments import TABLES, toml_text, unspelled
 from tfagents_lite.cli.names import names_code
+from tfagents_lite.cli.settings_file import TABLES, from_toml_values, toml_text
 from tfagents_lite.envs.secrets import (
     SECRET,
     Unsaved,
@@ -42,7 +42,7 @@ def showable(name: str, value: Any, env: str) -> Any:
 
 
 def _wrappers(given: Any) -> list[dict[str, Any]]:
-    return [unspelled(dict(wrapper)) for wrapper in checked_wrappers(given)]
+    return [from_toml_values(dict(wrapper)) for wrapper in checked_wrappers(given)]
 
 
 def _wrapper_flag(wrapper: Mapping[str, Any]) -> str:

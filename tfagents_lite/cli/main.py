@@ -12,9 +12,8 @@ import typer
 from typer import Argument, Option
 
 import tfagents_lite
-from tfagents_lite.cli.assignments import TABLES, parse_assignments
-from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.process import prepare_process
+from tfagents_lite.cli.settings_file import TABLES, SettingsFile, parse_assignments
 from tfagents_lite.errors import Error, SettingsError, import_extra
 from tfagents_lite.values import printable
 
@@ -93,7 +92,7 @@ def _given(sets: list[str] | None, **flags: Any) -> dict[str, Any]:
 def _plan(config: Path | None, sets: list[str] | None, preset: bool, **flags: Any) -> "Plan":
     from tfagents_lite.cli.plan import Plan
 
-    return Plan.gather(Config(config) if config else None, _given(sets, **flags), preset)
+    return Plan.gather(SettingsFile(config) if config else None, _given(sets, **flags), preset)
 
 
 def _env_settings(sets: list[str] | None, *more: str) -> dict[str, Any]:

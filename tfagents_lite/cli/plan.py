@@ -13,10 +13,9 @@ import tomli_w
 
 from tfagents_lite.agent import presets
 from tfagents_lite.checkpoints import upgrade
-from tfagents_lite.cli.assignments import TABLES, spelled
-from tfagents_lite.cli.config import FORMAT_VERSION, Config
 from tfagents_lite.cli.hiding import filled_table, filled_wrappers, storable
 from tfagents_lite.cli.names import names_code
+from tfagents_lite.cli.settings_file import FORMAT_VERSION, TABLES, SettingsFile, to_toml_values
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.files import atomic_write
 from tfagents_lite.values import parse_number, parse_whole, whole_number
@@ -114,7 +113,7 @@ class Plan:
     @classmethod
     def gather(
         cls,
-        config: Config | None,
+        config: SettingsFile | None,
         given: Mapping[str, Any],
         use_preset: bool,
         resuming: bool = False,
@@ -212,7 +211,7 @@ class Plan:
         record = {
             "format_version": self.format_version,
             **run,
-            "settings": spelled(settings),
+            "settings": to_toml_values(settings),
             "versions": dict(versions),
         }
         try:

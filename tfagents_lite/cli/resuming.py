@@ -19,12 +19,11 @@ from tfagents_lite.checkpoints.archive import (
 from tfagents_lite.checkpoints.plain import for_people, to_json
 from tfagents_lite.checkpoints.settings import decode_settings, readable
 from tfagents_lite.cli import runs
-from tfagents_lite.cli.assignments import TABLES
-from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.hiding import showable, storable
 from tfagents_lite.cli.names import data_has_changed, names_code
 from tfagents_lite.cli.plan import RUN_KEYS, Plan, stretched
 from tfagents_lite.cli.run_files import Change, read_changes, write_changes
+from tfagents_lite.cli.settings_file import TABLES, SettingsFile
 from tfagents_lite.envs.maker import canonical_id
 from tfagents_lite.envs.wrappers import ENV_SETTINGS
 from tfagents_lite.errors import DataError, Error, NotFoundError, SettingsError
@@ -55,7 +54,7 @@ def _require_effect(names: set[str], plan: Plan, agent: Any, complete: bool) -> 
 def _read(run: Path, given: Mapping[str, Any]) -> tuple[Plan, Plan]:
     """The plan as it was last carried out, and as it is now."""
     plan = runs.read_plan(run, **given)
-    if not Config(run / runs.SETTINGS).is_record:
+    if not SettingsFile(run / runs.SETTINGS).is_record:
         raise NotFoundError(
             f"{run} is not a run: train did not write its {runs.SETTINGS}, which has no "
             f"format_version. Start one with: tfagents-lite train --config "
@@ -72,7 +71,7 @@ def _read(run: Path, given: Mapping[str, Any]) -> tuple[Plan, Plan]:
             f"{runs.resume_command(run, plan)}"
         )
     last = run / (runs.APPLIED if (run / runs.APPLIED).is_file() else runs.SETTINGS)
-    before = Plan.gather(Config(last), {}, use_preset=False, resuming=True)
+    before = Plan.gather(SettingsFile(last), {}, use_preset=False, resuming=True)
     kept = {
         name: value
         for name, value in before.settings.items()

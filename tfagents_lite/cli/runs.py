@@ -15,8 +15,6 @@ from typing import Any
 import tfagents_lite as tfl
 from tfagents_lite.agent.saving import versions
 from tfagents_lite.checkpoints.settings import readable
-from tfagents_lite.cli.assignments import TABLES, Patch
-from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.hiding import require_given, unrecorded_flags
 from tfagents_lite.cli.names import (
     absolute_name,
@@ -30,6 +28,7 @@ from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.process import explain_missing_gpu, set_threads, threads_for
 from tfagents_lite.cli.run_files import PROGRESS as PROGRESS
 from tfagents_lite.cli.run_files import ProgressFile, read_changes, read_history
+from tfagents_lite.cli.settings_file import TABLES, Patch, SettingsFile
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.errors import Error, NotFoundError, SettingsError, StorageError
 from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
@@ -49,7 +48,7 @@ _EVALUATIONS = 25
 def read_plan(run: Path, /, **given: Any) -> Plan:
     if not (run / SETTINGS).is_file():
         raise NotFoundError(f"{run} is not a run: it has no {SETTINGS}.")
-    config = Config(run / SETTINGS)
+    config = SettingsFile(run / SETTINGS)
     for name in TABLES:
         if name in given and not isinstance(given[name], Patch):
             config.values.pop(name, None)

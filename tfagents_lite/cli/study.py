@@ -20,10 +20,9 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 
 from tfagents_lite.cli import runs
-from tfagents_lite.cli.assignments import TABLES, plain_name
-from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.hiding import scrubbed
 from tfagents_lite.cli.plan import Plan
+from tfagents_lite.cli.settings_file import TABLES, SettingsFile, plain_name
 from tfagents_lite.cli.sweeps import PLAN, parse_grid, varied
 from tfagents_lite.errors import DivergedError, SettingsError
 from tfagents_lite.files import storage_errors
@@ -315,7 +314,7 @@ def _train(plan: Plan, trial: optuna.Trial, episodes_seed: int) -> float | None:
 
 def run_trials(out: Path, worker: str, ticket: str, given: Mapping[str, Any]) -> None:
     """The work of one process of a search. `given` has the code and secrets that no file holds."""
-    plan = Plan.gather(Config(out / PLAN), given, use_preset=False)
+    plan = Plan.gather(SettingsFile(out / PLAN), given, use_preset=False)
     space = SearchSpace(plan, json.loads((out / RECORD).read_text("utf-8"))["space"])
     seed = plan.seed or 0
     study = Study(out, space, seed)

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import tfagents_lite as tfl
-from tfagents_lite.cli.assignments import TABLES
-from tfagents_lite.cli.config import Config
 from tfagents_lite.cli.hiding import filled_table, showable
 from tfagents_lite.cli.names import require_new_data, resolve_env, resolve_wrappers, write_data
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.process import has_display
 from tfagents_lite.cli.run_files import read_changes, read_history
 from tfagents_lite.cli.runs import APPLIED, SETTINGS, read_plan
+from tfagents_lite.cli.settings_file import TABLES, SettingsFile
 from tfagents_lite.envs.maker import is_same_task
 from tfagents_lite.envs.secrets import gaps, only_fills_gaps
 from tfagents_lite.errors import SettingsError
@@ -50,7 +49,7 @@ def _with_run_text(source: str, policy: Any, place: Mapping[str, Any]) -> dict[s
     run = next((x for x in (path, *path.parents[:2]) if (x / APPLIED).is_file()), None)
     if run is None or not card or not is_same_task(place["env"], card.get("env_maker")):
         return dict(place)
-    recorded, filled = Config(run / APPLIED).values, dict(place)
+    recorded, filled = SettingsFile(run / APPLIED).values, dict(place)
     changed = {x.setting for x in read_changes(run) if x.step >= card["steps"]}
     for name, argument, trained in (
         ("env_kwargs", "env_kwargs", env_kwargs_in(card)),

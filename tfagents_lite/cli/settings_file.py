@@ -1,16 +1,20 @@
-"""One value, or one `NAME=VALUE`, as people type it."""
+"""Settings as people type them: one `NAME=VALUE`, or a file of them.
+
+A value that is not TOML is text, for the type of its setting to read.
+"""
 
 import json
 import re
 import shlex
 import tomllib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from tfagents_lite.envs.secrets import SECRET, TEXT, Unsaved
-from tfagents_lite.errors import SettingsError
+from tfagents_lite.errors import FormatError, NotFoundError, SettingsError
 from tfagents_lite.values import DottedNumber, parse_number, read_float
 
 MAX_DEPTH = 16
@@ -33,6 +37,18 @@ _WORDS = {
     **dict.fromkeys(("-inf", "-infinity"), "-inf for the number"),
     "nan": "nan for the number",
 }
+FORMAT_VERSION = 3
+MAX_BYTES = 64 * 1024
+MAX_LINES = 500
+_KEY = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')"""
+_NAME = rf"(?!\d){_KEY}(?:(?:\.|[^\S\n])++{_KEY})*+"
+_LONG_TEXT = "|".join(f"{quotes}(?s:.*?){quotes}" for quotes in ('"""', "'''"))
+# A table's header, or a name and its value. Text of several lines is matched whole, to skip it.
+_STATEMENT = re.compile(
+    rf"^[^\S\n]*+(?:{_LONG_TEXT}|\[(?P<table>{_NAME})\]"
+    rf"|(?P<name>{_NAME})[^\S\n]*+[=:][^\S\n]*+(?P<value>{_LONG_TEXT}|.*))",
+    re.MULTILINE,
+)
 
 
 class Patch(dict[str, Any]):
@@ -65,26 +81,28 @@ def toml_value(text: str) -> Any:
         return None
 
 
-def spelled(value: Any) -> Any:
+def to_toml_values(value: Any) -> Any:
     """`value` with something that TOML can hold for each None, and each value left out."""
     if isinstance(value, dict):
-        return {key: spelled(item) for key, item in value.items()}
+        return {key: to_toml_values(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(spelled, value))
+        return list(map(to_toml_values, value))
     return NONE if value is None else repr(value) if isinstance(value, Unsaved) else value
 
 
-def unspelled(value: Any) -> Any:
+def from_toml_values(value: Any) -> Any:
     if isinstance(value, dict):
-        return None if value == NONE else {key: unspelled(item) for key, item in value.items()}
+        return (
+            None if value == NONE else {key: from_toml_values(item) for key, item in value.items()}
+        )
     if isinstance(value, list):
-        return list(map(unspelled, value))
+        return list(map(from_toml_values, value))
     return _GAPS.get(value, value) if isinstance(value, str) else value
 
 
 def toml_text(value: Any) -> str:
     """`value` in TOML, on one line."""
-    value = spelled(value)
+    value = to_toml_values(value)
     if isinstance(value, dict):
         pairs = (tomli_w.dumps({key: 0})[:-2] + toml_text(item) for key, item in value.items())
         return "{" + ", ".join(pairs) + "}"
@@ -177,7 +195,99 @@ def parse_assignments(assignments: Sequence[str], flag: str = "--set") -> dict[s
         table[key] = parse_value(text)
         if head in TABLES:
             where, typed = f"{flag} {name.strip()}", text if dot else ""
-            table[key] = unspelled(env_value(table[key], where, typed, key))
+            table[key] = from_toml_values(env_value(table[key], where, typed, key))
             if not dot and isinstance(table[key], str) and holds_secret("", text):
                 raise SettingsError(f'{where}: expected a table, such as {{name = "text"}}.')
     return values
+
+
+# Where any text is a valid value, so that a # may belong to it.
+_FREE_TEXT = (*TABLES, "env", "data", "info_keys")
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise NotFoundError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+    if len(text) > MAX_BYTES or len(re.findall(r"(?m)^[ \t]*+[^#\s]", text)) > MAX_LINES:
+        raise SettingsError(
+            f"{path} is over {MAX_BYTES // 1024} KiB or {MAX_LINES} lines, too large for settings."
+        )
+    require_shallow(text, str(path))
+    return text + "\n"
+
+
+class SettingsFile:
+    """A settings file: its `values`, in one flat table, and the line on which each is set."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lines: dict[str, int] = {}
+        self._table: list[str] = []
+        text = _read_text(path)
+        try:
+            tables = tomllib.loads(_STATEMENT.sub(self._as_toml, text), parse_float=read_float)
+        except SettingsError:
+            raise
+        except ValueError as error:
+            cause = re.sub("Cannot (overwrite|declare).*(?= .at)", "this is set twice", str(error))
+            found = re.fullmatch(r"(.*) \(at line (\d+).*", cause)
+            line, cause = (f", line {found[2]}", found[1]) if found else ("", cause)
+            raise SettingsError(f"{path}{line}: {cause.lower()[:100]}.") from None
+        self.values: dict[str, Any] = {}
+        for key, value in tables.items():
+            nested = plain_name(key) == "settings" and isinstance(value, dict)
+            for name, item in value.items() if nested else [(key, value)]:
+                self._take(plain_name(name), item)
+        self.values.pop("versions", None)
+        self.is_record = "format_version" in self.values
+        version = self.values.pop("format_version", FORMAT_VERSION)
+        if str(version).removesuffix(".0") not in map(str, range(1, FORMAT_VERSION + 1)):
+            raise FormatError(
+                f"{self.where('format_version')}: the format is {version!r}, and this release "
+                f"reads up to {FORMAT_VERSION}. If the file is newer, upgrade tfagents_lite."
+            )
+        self.version = int(float(version))
+
+    def _as_toml(self, match: re.Match[str]) -> str:
+        """Note a statement's line, and rewrite one such as `Batch size: 1k` as TOML."""
+        name = re.sub(r"(?<=\w)\s+(?=\w)", "_", match["table"] or match["name"] or "")
+        keys = [key.strip("\"' ") for key in name.split(".")]
+        if match["table"]:
+            self._table, keys = keys, []
+        path = self._table + keys
+        setting, key, *_ = [*path[plain_name(path[0]) == "settings" :], "", ""]
+        setting, line = plain_name(setting), match.string.count("\n", 0, match.start()) + 1
+        self._lines[setting] = self._lines[f"{setting}.{key}"] = line
+        if not match["name"]:
+            return match[0]
+        typed = match["value"].strip()
+        goes_on = typed[:1] in ("", '"', "'", "{") or typed.count("[") > typed.count("]")
+        if goes_on or toml_value(typed) is not None:
+            return f"{name} = {typed}"
+        text, sign, comment = typed.partition("#")
+        value, where = parse_value(text), f"{self.path}, line {line}"
+        free_text = sign and setting in _FREE_TEXT and isinstance(value, str)
+        if free_text and (comment[:1].isdigit() or not text[-1:].isspace()):
+            raise SettingsError(
+                f"{where}: the # could start a comment or belong to the value; "
+                "put the value in quotes."
+            )
+        if setting in TABLES and key:
+            value = env_value(value, where, text, key)
+        return f"{name} = {toml_text(value)}"
+
+    def _take(self, name: str, value: Any) -> None:
+        if name in self.values:
+            raise SettingsError(f"{self.where(name)}: {name} is set twice.")
+        if name in TABLES and isinstance(value, dict):
+            value = {key: env_value(x, self.where(f"{name}.{key}")) for key, x in value.items()}
+        self.values[name] = from_toml_values(value)
+
+    def where(self, name: str) -> str:
+        line = self._lines.get(name) or self._lines.get(name.partition(".")[0])
+        return f"{self.path}, line {line}" if line else str(self.path)
