@@ -29,6 +29,7 @@ from tfagents_lite.values import (
     Sizes,
     Whole,
     Word,
+    cause_of,
 )
 
 __all__ = [
@@ -319,12 +320,12 @@ class AgentSettings(pydantic.BaseModel):
                 else f"It has: {', '.join(cls.model_fields)}."
             )
             return f"{agent} has no setting {name!r}. {hint}"
-        cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        cause = cause_of(error)
         if error["type"].startswith(("greater", "less")):
             cause = _range(cls.model_fields[name]) or cause
         shown = redacted(name, values.get(name), None)
         subject = f"{name}={shown!r:.80}" if name else f"{agent}'s settings"
-        return f"{subject}: {cause.rstrip('.')}."
+        return f"{subject}: {cause}."
 
 
 def _range(field: Any) -> str | None:

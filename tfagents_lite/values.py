@@ -3,6 +3,7 @@
 import numbers
 import re
 import secrets
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -95,6 +96,12 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     if not isinstance(number, int | float) or number % 1 != 0 or number < least:
         raise SettingsError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return int(number)
+
+
+def cause_of(error: Mapping[str, Any]) -> str:
+    """One of a `pydantic.ValidationError`'s errors, as the end of a sentence."""
+    cause = str(error["msg"]).removeprefix("Value error, ")
+    return cause.replace("Input should", "it should").rstrip(".")
 
 
 def printable(text: str, keep: str = "") -> str:

@@ -56,7 +56,7 @@ def test_settings_as_people_type_them(content):
         ("info_keys = hits#1", "put the value in quotes"),
         ("stop_at = nan", "finite"),
         ("stop_at = -inf", "finite"),
-        ("stop_at = '1e999'", "finite"),
+        ("stop_at = '1e999'", "valid number"),
         ("gamma = 2\n[env_kwargs]\ngamma = 1", "from 0 to 1"),
         ("gamma = 2", "from 0 to 1"),
         ("gama = 0.9", "Did you mean 'gamma'"),

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import difflib
-import math
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, cast
 
+import pydantic
 import tomli_w
+from pydantic import BeforeValidator
 
 from tfagents_lite.agent import presets
 from tfagents_lite.checkpoints import upgrade
@@ -18,12 +19,16 @@ from tfagents_lite.cli.names import names_code
 from tfagents_lite.cli.settings_file import FORMAT_VERSION, TABLES, SettingsFile, to_toml_values
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.files import atomic_write
-from tfagents_lite.values import parse_number, parse_whole, whole_number
+from tfagents_lite.values import (
+    Count,
+    Flag,
+    Real,
+    cause_of,
+    parse_number,
+    parse_whole,
+)
 
 _DEFAULT_STEPS = 100_000
-_COUNTS = {"steps": 1, "seed": 0, "eval_every": 1, "eval_episodes": 1, "checkpoint_every": 1}
-_BEST_BY = ("return", "success", "length", "return_std")
-_OPTIONAL = ("seed", "eval_every", "checkpoint_every", "stop_at", "data")
 # Without an env nothing is evaluated, so these could not take effect.
 _NEED_ENV = ("eval_every", "eval_episodes", "stop_at", "video", "sample", "best_by", "info_keys")
 # Read here, since `tfagents_lite.schedules` would import TensorFlow before the process is set up.
@@ -39,16 +44,6 @@ def agent_name(text: Any) -> str:
     return name
 
 
-def _return(value: Any) -> float:
-    try:
-        number = float(parse_number(value))
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not math.isfinite(number):
-        raise SettingsError(f"stop_at must be a finite number, or none, not {value!r:.80}.")
-    return number
-
-
 def _keys(value: Any) -> list[str]:
     """Text is a list with commas. A key that itself has a comma goes in a real list."""
     if isinstance(value, str):
@@ -57,49 +52,49 @@ def _keys(value: Any) -> list[str]:
         value = [key for part in re.split("[,;]", text) if (key := part.strip().strip("\"'"))]
     keys = value if isinstance(value, list) else [value]
     if any(key is None or isinstance(key, list | dict) for key in keys):
-        raise SettingsError(f'info_keys must be a list such as ["a", "b"], not {value!r:.80}.')
+        raise ValueError('expected a list such as ["a", "b"]')
     return [str(key) for key in keys]
 
 
+def _tag(value: Any) -> str:
+    return str(value).strip().lower().removeprefix("eval/")
+
+
+_Text = Annotated[str, BeforeValidator(lambda value: str(value).strip())]
+_Seed = Annotated[int, pydantic.Field(ge=0), BeforeValidator(parse_whole)]
+
+
 def _run_value(name: str, value: Any) -> Any:
-    if name in _OPTIONAL and str(value).strip().lower() in ("none", "null"):
+    """Check a value by the type of its field in `Plan`."""
+    field = next(field for field in dataclasses.fields(Plan) if field.name == name)
+    if field.default is None and str(value).strip().lower() in ("none", "null"):
         return None
-    if name in _COUNTS:
-        return whole_number(name, value, _COUNTS[name])
-    if name == "agent":
-        return agent_name(value)
-    if name == "stop_at":
-        return _return(value)
-    if name == "info_keys":
-        return _keys(value)
-    if name == "best_by":
-        tag = str(value).strip().lower().removeprefix("eval/")
-        if tag not in _BEST_BY:
-            raise SettingsError(f"best_by is one of {', '.join(_BEST_BY)}, not {value!r}.")
-        return tag
-    if name in ("video", "sample", "imitate"):
-        if str(value).strip().lower() not in ("true", "false"):
-            raise SettingsError(f"{name} must be true or false, not {value!r}.")
-        return str(value).strip().lower() == "true"
-    return str(value).strip()
+    try:
+        return pydantic.TypeAdapter(cast(Any, field.type)).validate_python(value)
+    except pydantic.ValidationError as error:
+        raise SettingsError(f"{name}={value!r:.80}: {cause_of(error.errors()[0])}.") from None
 
 
 @dataclasses.dataclass
 class Plan:
-    agent: str
-    env: str = ""
-    steps: int = _DEFAULT_STEPS
-    seed: int | None = None
-    eval_every: int | None = None
-    eval_episodes: int = 20
-    checkpoint_every: int | None = None
-    stop_at: float | None = None
-    video: bool = False
-    sample: bool = False
-    best_by: str = "return"
-    data: str | None = None
-    imitate: bool = False
-    info_keys: list[str] = dataclasses.field(default_factory=list)
+    agent: Annotated[str, BeforeValidator(agent_name)]
+    env: _Text = ""
+    steps: Count = _DEFAULT_STEPS
+    seed: _Seed | None = None
+    eval_every: Count | None = None
+    eval_episodes: Count = 20
+    checkpoint_every: Count | None = None
+    stop_at: Real | None = None
+    video: Flag = False
+    sample: Flag = False
+    best_by: Annotated[
+        Literal["return", "success", "length", "return_std"], BeforeValidator(_tag)
+    ] = "return"
+    data: _Text | None = None
+    imitate: Flag = False
+    info_keys: Annotated[list[str], BeforeValidator(_keys)] = dataclasses.field(
+        default_factory=list
+    )
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Says which release's defaults a record of this plan implies.
     format_version: int = FORMAT_VERSION
