@@ -19,7 +19,6 @@ from tfagents_lite.running.fit import EnvTrainer
 from tfagents_lite.running.relay import Relay
 from tfagents_lite.running.training_envs import TrainingEnvs
 from tfagents_lite.settings import GradientSettings, ReplaySettings
-from tfagents_lite.spaces.fields import Field
 from tfagents_lite.spaces.task import Arrays, Task
 from tfagents_lite.state import State, Stored, prefixed
 from tfagents_lite.values import Totals
@@ -27,8 +26,6 @@ from tfagents_lite.values import Totals
 if TYPE_CHECKING:
     from tfagents_lite.running.workers import RemoteLoop, WorkerPool
 
-# Each tensor in a loop costs time to compile, so more fields than this travel joined.
-_MOST_SEPARATE_FIELDS = 4
 # Outside XLA, a graph loop costs as much per turn as a small policy does.
 _UNROLL_UP_TO = 8
 
@@ -44,13 +41,9 @@ class Carry(NamedTuple):
 
 
 class CarryVariables:
-    """Keeps a `Carry` between calls. Many small fields are joined into one tensor per dtype."""
+    """Keeps a `Carry` between calls."""
 
-    def __init__(self, task: Task, start: Carry) -> None:
-        self._groups: dict[str, list[Field]] = {}
-        for field in task.fields if len(task.fields) > _MOST_SEPARATE_FIELDS else ():
-            self._groups.setdefault(field.dtype.name, []).append(field)
-        start = start._replace(observation=self.join(start.observation))
+    def __init__(self, start: Carry) -> None:
         self._start = tf.nest.map_structure(tf.convert_to_tensor, start)
 
         def variable(x: tf.Tensor) -> tf.Variable:
@@ -58,22 +51,6 @@ class CarryVariables:
             return tf.Variable(tf.cast(x, tf.int64) if x.dtype == tf.int32 else x, trainable=False)
 
         self.variables: Carry = tf.nest.map_structure(variable, self._start)
-
-    def join(self, fields: Tensors) -> Tensors:
-        return {
-            dtype: tf.concat([tf.reshape(fields[f.name], [-1, f.size]) for f in group], axis=1)
-            for dtype, group in self._groups.items()
-        } or fields
-
-    def split(self, joined: Tensors) -> Tensors:
-        """Undo `join`, under any leading axes."""
-        return {
-            field.name: tf.reshape(x, [*x.shape[:-1], *field.shape])
-            for dtype, group in self._groups.items()
-            for field, x in zip(
-                group, tf.split(joined[dtype], [f.size for f in group], -1), strict=True
-            )
-        } or joined
 
     def read(self) -> Carry:
         carry: Carry = tf.nest.map_structure(
@@ -91,7 +68,6 @@ class CarryVariables:
     def _named(self) -> tuple[Carry, Carry]:
         """Each leaf's name in a checkpoint, and its value."""
         carry = self.read()
-        carry = carry._replace(observation=self.split(carry.observation))
 
         def names(prefix: str, part: Any) -> Any:
             count = len(tf.nest.flatten(part))
@@ -116,8 +92,7 @@ class CarryVariables:
             present |= {
                 k: x for k, x in saved.items() if k in present and x.shape == present[k].shape
             }
-            carry = tf.nest.map_structure(present.get, self._named()[0])
-            self.write(carry._replace(observation=self.join(carry.observation)))
+            self.write(tf.nest.map_structure(present.get, self._named()[0]))
         return mine == theirs
 
 
@@ -289,7 +264,7 @@ class LocalLoop:
         one_program = plan.bridged if gymnasium else plan.jit == Jit.LOOP
         self._level = Jit.LOOP if one_program else None
         self._unroll = _UNROLL_UP_TO if gymnasium and not one_program else 1
-        self._carry = CarryVariables(actor.policy.task, self._start())
+        self._carry = CarryVariables(self._start())
         source.resume(
             saved, self._carry.variables if self._carry.load(saved) else None, self._steps
         )
@@ -314,8 +289,7 @@ class LocalLoop:
         if isinstance(program, Traced):
             program.prepare(tf.constant(0))  # Here, since the relay may call it on another thread.
         if not source.in_sync:
-            start = self._start()
-            self._carry.write(start._replace(observation=self._carry.join(start.observation)))
+            self._carry.write(self._start())
 
         def run_rest(done: int) -> bool:
             with self._learner.placement.scope():
@@ -353,27 +327,21 @@ class LocalLoop:
 
     def _collect(self) -> tuple[Rollout, Carry, tf.Tensor]:
         """The next rollout. No variable changes until it is known to be valid."""
-        rollout, carry, running = self._collect_joined()
-        before, after = map(self._carry.split, (rollout.observation, rollout.next_observation))
-        return rollout._replace(observation=before, next_observation=after), carry, running
-
-    def _collect_joined(self) -> tuple[Rollout, Carry, tf.Tensor]:
-        actor, length, kept, steps = self._actor, self._length, self._carry, self._learner.steps
+        actor, length, steps = self._actor, self._length, self._learner.steps
         key = stream_key(self._learner.seed, "collect", steps)
         draws = actor.draw(steps, length, self._num_envs, key)
 
         def advance(time: Any, carry: Carry, running: Any) -> tuple[Rollout, Carry, tf.Tensor]:
-            seen = kept.split(carry.observation)
+            seen = carry.observation
             drawn = tf.nest.map_structure(lambda x: tf.gather(x, time), draws)
             fields = seen | carry.memory
             action, results, noise = actor.explore(fields, carry.noise, carry.first, drawn)
             sent = results["action"]
             env, step, running = self._source.step(carry.env, seen, sent, key, time, running)
-            final, following = kept.join(step.final), kept.join(step.observation)
             paid, extras = (step.reward, step.terminated), extras_of(carry.memory)
-            row = Rollout(carry.observation, action, *paid, final, carry.first, extras)
+            row = Rollout(seen, action, *paid, step.final, carry.first, extras)
             memory = actor.carried(results, step.reward, step.ended)
-            return row, Carry(env, following, step.ended, noise, memory), running
+            return row, Carry(env, step.observation, step.ended, noise, memory), running
 
         carry, running = self._carry.read(), tf.constant(1.0)
         if length <= self._unroll or tf.executing_eagerly():
