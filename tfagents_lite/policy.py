@@ -1,8 +1,8 @@
 """The model that turns a raw observation into an action, and the actor that plays it."""
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -19,6 +19,13 @@ from tfagents_lite.preprocessing import Preprocessor
 from tfagents_lite.recurrent import Recurrent
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import NEXT_STATE, STATE, Arrays, Memory
+
+# From the network's output, the mask and the action taken, to a value for each row.
+ActorColumn: TypeAlias = Callable[[tf.Tensor, tf.Tensor | None, tf.Tensor], tf.Tensor]
+# In an actor's results, a column's name follows this.
+_COLUMN = "column/"
+
+_EXAMPLE_ROWS = 3
 
 
 @serializable
@@ -175,18 +182,42 @@ class Actor:
     which `call` runs on arrays. `noise` is the exploration's state.
     """
 
-    def __init__(self, policy: Policy, exploration: Exploration, call: ArrayCalls) -> None:
-        self.policy, self.exploration, self._head, self.call = (
-            policy,
-            exploration,
-            policy.head,
-            call,
-        )
+    def __init__(
+        self,
+        policy: Policy,
+        exploration: Exploration,
+        call: ArrayCalls,
+        columns: Mapping[str, ActorColumn],
+    ) -> None:
+        self.policy, self.exploration, self._head = policy, exploration, policy.head
+        self.call, self._columns = call, columns
         self._sizes = [x.shape[1] for x in tf.nest.flatten(self.initial_noise(1))]
         self.noise_size = sum(self._sizes)
-        best = self._head.best(policy.output_of(policy.zeros(1))[0], None)
+        fields = policy.zeros(_EXAMPLE_ROWS)
+        output, mask = policy.output_of(fields)[0], policy.mask_of(fields)
+        best = self._head.best(output, mask)
         self.action_spec = tf.TensorSpec(best.shape[1:], best.dtype)
         """One action, as the agent holds it."""
+        self.column_shapes: dict[str, tuple[int, ...]] = {}
+        for name, values in self._column_values(output, mask, best).items():
+            if values.shape[:1] != [_EXAMPLE_ROWS]:
+                raise UsageError(f"The column {name!r} needs a row for each row of the output.")
+            self.column_shapes[name] = tuple(values.shape[1:])
+
+    def _column_values(
+        self, output: tf.Tensor, mask: tf.Tensor | None, action: tf.Tensor
+    ) -> Tensors:
+        return {k: tf.cast(x(output, mask, action), tf.float32) for k, x in self._columns.items()}
+
+    def columns_for(self, fields: Arrays, action: np.ndarray) -> Arrays:
+        """The columns of steps whose actions, as the agent holds them, were chosen elsewhere."""
+
+        def columns(x: Tensors) -> Tensors:
+            return self._column_values(
+                self.policy.output_of(x)[0], self.policy.mask_of(x), x["_action"]
+            )
+
+        return self.call("columns", columns, fields | {"_action": action}) if self._columns else {}
 
     def act(self, fields: Arrays, draw: int | None = None) -> Arrays:
         """The best action for each row, or a sample that the number `draw` determines."""
@@ -217,12 +248,13 @@ class Actor:
     def explore(
         self, fields: Tensors, noise: Any, first: tf.Tensor, draws: Any
     ) -> tuple[tf.Tensor, Tensors, Any]:
-        """An action as the agent holds it, the results, and the next noise."""
+        """An action as the agent holds it, the results with any columns, and the next noise."""
         noise = tf.nest.map_structure(lambda x: x * (1.0 - first[:, None]), noise)
         output, core = self.policy.output_of(fields)
         mask = self.policy.mask_of(fields)
         action, noise = self.exploration.choose(self._head, output, mask, noise, draws)
-        return action, self.policy.results(action, core), noise
+        columns = {_COLUMN + k: x for k, x in self._column_values(output, mask, action).items()}
+        return action, self.policy.results(action, core) | columns, noise
 
     def explore_flat(
         self, fields: Tensors, noise: tf.Tensor, first: tf.Tensor, draws: Any
@@ -269,3 +301,9 @@ class Actor:
         return tf.map_fn(
             output, inputs, fn_output_signature=(tf.float32, tf.float32 if policy.memory else ())
         )
+
+
+def extras_of(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A rollout's `extras`, from a policy's fields and an actor's results."""
+    columns = {k.removeprefix(_COLUMN): x for k, x in values.items() if k.startswith(_COLUMN)}
+    return columns | ({"state": values[STATE]} if STATE in values else {})

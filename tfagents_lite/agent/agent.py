@@ -28,18 +28,20 @@ from tfagents_lite.learner import Algorithm, Learner
 from tfagents_lite.networks import ModelSource, seeded
 from tfagents_lite.ops import Tensors, derive_seed
 from tfagents_lite.optimizers import Trainable, as_list, safe_step
-from tfagents_lite.policy import Actor, Policy
+from tfagents_lite.policy import Actor, ActorColumn, Policy
 from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator
 from tfagents_lite.running.fit import EnvTrainer, Fit, Trainer
 from tfagents_lite.running.generations import GenerationTrainer
 from tfagents_lite.running.offline import DatasetTrainer, Offline, accept_log
 from tfagents_lite.running.own_loop import OwnLoop
 from tfagents_lite.running.playable import Playable
+from tfagents_lite.running.recording import RecordOptions
 from tfagents_lite.running.reports import History
 from tfagents_lite.running.steps import StepTrainer
 from tfagents_lite.running.training_envs import LiveEnvs, StoredEnv, TrainingEnvs
 from tfagents_lite.settings import AgentSettings, Kind, ReplaySettings
 from tfagents_lite.spaces.actions import UnfitActionsError
+from tfagents_lite.spaces.fields import InfoColumn
 from tfagents_lite.spaces.task import NEXT_STATE, Arrays, Memory, Task, read_state
 from tfagents_lite.startup import require_own_threads
 from tfagents_lite.state import Stateful
@@ -302,10 +304,14 @@ class Agent(Playable):
         truncated: bool,
         action_mask: Any = None,
         next_action_mask: Any = None,
+        info: Mapping[str, Any] | None = None,
     ) -> None:
-        """Take in one raw transition from your own loop. `update` learns from it."""
+        """Take in one raw transition from your own loop. `update` learns from it.
+
+        The step's `info` is needed only by an algorithm that takes a column from it.
+        """
         seen, masks = (observation, next_observation), (action_mask, next_action_mask)
-        step = self._own_loop.read(seen, masks, action, reward, terminated, truncated)
+        step = self._own_loop.read(seen, masks, action, (reward, terminated, truncated), info)
         if step.first.any():
             self._trainer.mark_break()
         self.experience.add(step)
@@ -380,6 +386,16 @@ class Agent(Playable):
 
     def _own_task(self) -> Task:
         return self._envs.task
+
+    def _with_own_columns(self, options: RecordOptions) -> RecordOptions:
+        head = self.policy.head
+
+        def actor_columns(fields: Arrays, sent: np.ndarray) -> Arrays:
+            encoded, _ = head.actions.encode_rows(sent.reshape(len(sent), -1))
+            return self._acting.columns_for(fields, head.from_encoded(encoded))
+
+        info_columns = {**options.info_columns, **self._builder.info_columns}
+        return options._replace(info_columns=info_columns, actor_columns=actor_columns)
 
     def _actions(self, task: Task, fields: Arrays, draw: int | None) -> Arrays:
         if draw is not None and not self.policy.head.stochastic:
@@ -574,6 +590,25 @@ class Agent(Playable):
         """A new optimizer of the kind in the settings, ready for a model or a list of them."""
         return self._learner.optimizers.make(as_list(model), learning_rate)
 
+    def add_info_column(
+        self, name: str, shape: Sequence[int] = (), default: float | None = None
+    ) -> None:
+        """Store `info[name]` with each step, and give it to `train_step` as `batch.extras[name]`.
+
+        A step whose `info` lacks it gets `default`. Without one, that is an error.
+        """
+        self._builder.require_new_column(name)
+        sizes = tuple(whole_number("A column's shape", n) for n in np.ravel(shape).tolist())
+        self._builder.info_columns[name] = InfoColumn(sizes, default)
+
+    def add_actor_column(self, name: str, function: ActorColumn) -> None:
+        """Store `function(output, mask, action)` as each action is taken, as `batch.extras[name]`.
+
+        It is tensor code, given the policy network's output and the action as a batch holds it.
+        """
+        self._builder.require_new_column(name)
+        self._builder.actor_columns[name] = function
+
     def minimize(
         self,
         loss_function: Callable[[], Any],
@@ -660,9 +695,19 @@ class Agent(Playable):
         )
         settings, plan, models = envs.settings, learner.programs.plan, self._attributes().models()
         exploration = getattr(self, "exploration", None) or Exploration()
-        self._acting = actor = Actor(self.policy, exploration, ArrayCalls(plan, models))
+        self._acting = actor = Actor(
+            self.policy, exploration, ArrayCalls(plan, models), builder.actor_columns
+        )
         experience.attach(
-            Context(settings, learner, actor, self.estimate_value, builder.once, envs.goals)
+            Context(
+                settings,
+                learner,
+                actor,
+                self.estimate_value,
+                builder.once,
+                envs.goals,
+                builder.info_columns,
+            )
         )
         learner.programs.limit_to(min(experience.jit_limit, plan.limit_for(models)))
         if (
@@ -673,7 +718,7 @@ class Agent(Playable):
             envs.goals()  # Fails now if the env lacks a part.
         resumed = self._record.loaded or bool(builder.reusable)
         envs.require_even_shares(experience.staleness is not None, resumed)
-        self._own_loop = own_loop = OwnLoop(learner, actor, settings.num_envs)
+        self._own_loop = own_loop = OwnLoop(learner, actor, settings.num_envs, builder.info_columns)
         self._offline: Offline | None = None
         self._trainer: EnvTrainer
         if isinstance(experience, Generations):

@@ -12,10 +12,11 @@ from tfagents_lite.agent.output_checks import output_problem
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.heads import Head
 from tfagents_lite.networks import Chain, ModelSource, build_model, target_of
-from tfagents_lite.policy import Policy
+from tfagents_lite.policy import ActorColumn, Policy
 from tfagents_lite.preprocessing import Preprocessor
 from tfagents_lite.recurrent import Recurrent, Sequences, default_cell, own_cell
 from tfagents_lite.settings import AgentSettings
+from tfagents_lite.spaces.fields import InfoColumn
 from tfagents_lite.spaces.task import Task
 
 
@@ -44,6 +45,8 @@ class Builder:
         """The agent's attributes that `build` has set."""
         self.trainable_flags: list[tuple[keras.Layer | keras.Variable, bool]] | None = None
         """Each layer and weight with its flag, as of when the optimizers were last made."""
+        self.info_columns: dict[str, InfoColumn] = {}
+        self.actor_columns: dict[str, ActorColumn] = {}
         self._origins: dict[int, tuple[str, ModelSource, Any]] = {}
         self._features: tf.Tensor | None = None
         takes_reward = settings.has_memory and "reward" in settings.memory_inputs
@@ -59,6 +62,16 @@ class Builder:
             yield
         finally:
             self.open = before
+
+    def require_new_column(self, name: str) -> None:
+        if not self.open or self.attributes:
+            raise UsageError("A column can only be added in build.")
+        if not isinstance(name, str) or name in ("", "state") or name.startswith("_"):
+            raise UsageError(
+                f"A column's name is text, but not 'state' and with no leading _. Got {name!r}."
+            )
+        if name in self.info_columns or name in self.actor_columns:
+            raise UsageError(f"This agent already has a column {name!r}.")
 
     def once(self, name: Hashable, make: Callable[[], Any]) -> Any:
         """The result of `make`. Under `configure`, the object that it gave before."""

@@ -13,7 +13,7 @@ from tfagents_lite.envs.wrappers import LIFE_LOST, success_in, success_rate
 from tfagents_lite.errors import EnvError, SpaceError
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.spaces.actions import FLOAT32_MAX
-from tfagents_lite.spaces.fields import MASK
+from tfagents_lite.spaces.fields import MASK, InfoColumn
 from tfagents_lite.spaces.task import Arrays, Task
 from tfagents_lite.values import Totals
 
@@ -95,6 +95,10 @@ class Envs:
         """The `info` of each env's last step."""
         self.watch_info: Callable[[int, Any], None] | None = None
         """Gets each step's row and `info`, before a reset can change it."""
+        self.columns: Arrays = {}
+        """Each env's values of the columns that `read_columns` named, from its last step."""
+        self._info_columns: Mapping[str, InfoColumn] = {}
+        self._log_keys: Sequence[str] = ()
         self._lost_life: list[int] = []
         self._logged: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
 
@@ -107,6 +111,16 @@ class Envs:
         self._finished: list[tuple[float, int, bool | None]] = []
         self._has_success = False
         self._signals = struct.Struct(f"{3 * self.size}f")
+
+    def log_info(self, keys: Sequence[str]) -> None:
+        """Sum these keys of each step's `info`, for `drain`."""
+        self._log_keys, self.pool.info_keys = keys, (*keys, *self._info_columns)
+
+    def read_columns(self, columns: Mapping[str, InfoColumn]) -> None:
+        """Put these keys of each step's `info` in `columns`."""
+        self._info_columns = columns
+        self.columns = {k: np.zeros((self.size, *x.shape), np.float32) for k, x in columns.items()}
+        self.log_info(self._log_keys)
 
     def _error(self, row: int, problem: Any, resetting: bool) -> EnvError:
         when = "the reset after step" if resetting else "step"
@@ -177,8 +191,10 @@ class Envs:
             try:
                 outcome = read_outcome(reward, terminated, truncated)
                 self._write(row, observation, info, outcome[1])
-                for key in self.pool.info_keys:
-                    self._log_info(key, info)
+                for key in self._log_keys:
+                    self._add_to_logs(key, info)
+                for key in self._info_columns:
+                    self.columns[key][row] = self._info_columns[key].read(key, info)
             except SpaceError as error:
                 raise self._error(row, error, False) from None
             if info and LIFE_LOST in info:
@@ -192,7 +208,7 @@ class Envs:
         if (rate := success_rate(infos)) is not None:
             self._logged["train/success"] = [rate * len(infos), len(infos)]
 
-    def _log_info(self, key: str, info: dict[str, Any]) -> None:
+    def _add_to_logs(self, key: str, info: dict[str, Any]) -> None:
         if key in info:
             try:
                 value = float(np.mean(info[key]))
@@ -218,9 +234,10 @@ class Envs:
         return self.observation
 
     def training_step(self, actions: np.ndarray) -> bytes:
-        """As float32s: the observation to act on, the step's true outcome, and three signals.
+        """Step every env, and restart those that end. Returns the bytes of float32s.
 
-        These are each env's reward, then whether its episode terminated, then whether it ended.
+        They are the observations to act on, those before any reset, each env's reward, whether its
+        episode terminated, whether it ended, and then `columns`.
         """
         outcomes = self.step(self._rows, actions)
         following = final = self.packed.tobytes()
@@ -246,12 +263,15 @@ class Envs:
             if ended:
                 self.reset(ended, self._new_episodes(ended))
             following = self.packed.tobytes()
-        return following + final + self._signals.pack(*rewards, *terminals, *ends)
+        signals = self._signals.pack(*rewards, *terminals, *ends)
+        return b"".join(
+            [following, final, signals, *map(np.ndarray.tobytes, self.columns.values())]
+        )
 
     def training_arrays(self, actions: np.ndarray) -> tuple[Arrays, Arrays, np.ndarray]:
-        """`training_step` as arrays, with the signals as `[envs, 3]`."""
+        """`training_step` as arrays, with the reward and the flags as `[envs, 3]`."""
         result, half = np.frombuffer(self.training_step(actions), np.float32), self.packed.size
-        following, final, signals = np.split(result, [half, 2 * half])
+        following, final, signals, _ = np.split(result, np.cumsum([half, half, 3 * self.size]))
         task, size = self.task, self.size
         return views(task, size, following), views(task, size, final), signals.reshape(3, -1).T
 

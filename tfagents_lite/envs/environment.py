@@ -106,6 +106,7 @@ class FlatStep(NamedTuple):
     reward: tf.Tensor
     terminated: tf.Tensor
     ended: tf.Tensor
+    columns: Tensors = {}  # noqa: RUF012 - a tuple's field is never changed
 
 
 def unpack(task: Task, size: int, packed: tf.Tensor) -> Tensors:

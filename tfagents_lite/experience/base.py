@@ -1,6 +1,7 @@
 """What every way of learning from steps has in common: rollouts, and scaling their rewards."""
 
-from collections.abc import Callable, Hashable
+import json
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -14,8 +15,9 @@ from tfagents_lite.ops import linear_scan
 from tfagents_lite.policy import Actor
 from tfagents_lite.preprocessing import CLIP, RewardUnit, floored_mean_and_scale, moments
 from tfagents_lite.settings import AgentSettings, GradientSettings
-from tfagents_lite.spaces.task import STATE
-from tfagents_lite.state import State, Stored, prefixed
+from tfagents_lite.spaces.fields import InfoColumn
+from tfagents_lite.spaces.task import STATE, ColumnShapes
+from tfagents_lite.state import MisfitError, State, Stored, prefixed
 
 _LONGEST_HORIZON = 100
 
@@ -28,8 +30,7 @@ class Rollout(NamedTuple):
 
     `next_observation` is the true outcome of the step, never a reset. `first` is 1 where a
     step does not follow from the one before it: at a new episode, or after any other break.
-    `extras` holds whatever else was known as the steps were taken, by name: with memory,
-    the `state` that the policy acted from.
+    `extras` holds the columns that `build` added and, with memory, the `state` acted from.
     """
 
     observation: dict[str, tf.Tensor]
@@ -39,11 +40,6 @@ class Rollout(NamedTuple):
     next_observation: dict[str, tf.Tensor]
     first: tf.Tensor
     extras: dict[str, tf.Tensor] = {}  # noqa: RUF012 - a tuple's field is never changed
-
-
-def extras_of(fields: dict[str, Any]) -> dict[str, Any]:
-    """What a rollout keeps of a policy's `fields`, beside the observation."""
-    return {"state": fields[STATE]} if STATE in fields else {}
 
 
 class RewardScaler:
@@ -140,6 +136,7 @@ class Context(NamedTuple):
     reuse: Callable[[Hashable, Callable[[], Any]], Any]
     """Given a key and a function, calls the function, unless `configure` has kept its result."""
     goals: Callable[[], Goals]
+    info_columns: Mapping[str, InfoColumn]
 
 
 class Experience(Generic[_Settings]):
@@ -172,6 +169,10 @@ class Experience(Generic[_Settings]):
         self.policy = context.actor.policy
         self.scale_reward = RewardScaler(context.settings, self.policy.preprocessor.reward_unit)
         self.variables: dict[str, tf.Variable] = {}
+        self.info_columns = context.info_columns
+        shapes = {name: x.shape for name, x in self.info_columns.items()}
+        self.columns: ColumnShapes = dict(sorted((shapes | self._actor.column_shapes).items()))
+        """The names and shapes of all the columns that the agent has added."""
         self.build()
 
     def build(self) -> None:
@@ -222,9 +223,21 @@ class Experience(Generic[_Settings]):
     def state(self, replay: bool) -> State:
         """Its variables and arrays by name. Without `replay`, stored steps may be left out."""
         rewards = prefixed("rewards", self.scale_reward.variables)
-        return rewards | prefixed("experience", self.variables)
+        names = {"columns": np.array(json.dumps(self.columns))} if self.columns else {}
+        return rewards | prefixed("experience", self.variables) | names
 
     def restore(self, stored: Stored) -> None:
         """Take what `state` gave, which may have been under other settings."""
+        theirs, mine = (
+            str(stored["columns"]) if "columns" in stored else "{}",
+            json.dumps(self.columns),
+        )
+        has_steps = "running/pending/0" in stored or (
+            "replay/span" in stored and stored["replay/span"][1]
+        )
+        if has_steps and theirs != mine:
+            raise MisfitError(
+                f"its stored steps have the columns {theirs}, not {mine} (replay=False drops them)"
+            )
         self.scale_reward.restore(stored.under("rewards"))
         stored.under("experience").assign(self.variables)

@@ -14,7 +14,7 @@ from tfagents_lite.errors import CapacityError
 from tfagents_lite.experience.base import Rollout
 from tfagents_lite.ops import select
 from tfagents_lite.spaces.fields import Field
-from tfagents_lite.spaces.task import Task
+from tfagents_lite.spaces.task import ColumnShapes, Task
 
 _LEAST_PRIORITY = 1e-6
 _SHARE_FROM_BYTES = 1024
@@ -33,6 +33,7 @@ class Sample(NamedTuple):
     next_observation: dict[str, tf.Tensor]
     slot: tf.Tensor
     priority: tf.Tensor | None
+    extras: dict[str, tf.Tensor]
 
 
 class Returns(NamedTuple):
@@ -61,8 +62,15 @@ def free_bytes() -> int:
 
 
 class Layout:
+    """The sizes of a buffer's arrays, known before any is allocated."""
+
     def __init__(
-        self, task: Task, action: tf.TensorSpec, settings: Mapping[str, Any], state_size: int = 0
+        self,
+        task: Task,
+        action: tf.TensorSpec,
+        settings: Mapping[str, Any],
+        state_size: int = 0,
+        columns: ColumnShapes | None = None,
     ) -> None:
         capacity, num_envs = settings["replay_capacity"], settings["num_envs"]
         rollout_length = settings["rollout_length"]
@@ -78,16 +86,17 @@ class Layout:
         }
         for field in task.fields:
             if field not in self.shared:
-                columns = self.tables.setdefault(field.dtype.name, {})
-                columns[f"before/{field.name}"] = columns[f"after/{field.name}"] = field.shape
-        self.state_size = state_size
-        if state_size:
-            self.tables["float32"]["state"] = (state_size,)
+                shapes = self.tables.setdefault(field.dtype.name, {})
+                shapes[f"before/{field.name}"] = shapes[f"after/{field.name}"] = field.shape
+        self.state_size, self.columns = state_size, columns or {}
+        self.extras = ({"state": (state_size,)} if state_size else {}) | dict(self.columns)
+        self.tables["float32"] |= {f"extras/{name}": shape for name, shape in self.extras.items()}
 
     @property
     def key(self) -> tuple[Any, ...]:
         """Equal for two layouts of one task if their replays can take each other's variables."""
-        return self.num_envs, self.rows, self.frames * bool(self.shared), self.priority_exponent
+        sizes = self.num_envs, self.rows, self.frames * bool(self.shared)
+        return *sizes, self.priority_exponent, *self.columns.items()
 
     def column(self, name: str) -> int:
         """Where a value starts in a row of the float32 table."""
@@ -278,7 +287,7 @@ class Buffer:
         length = rollout.reward.shape[0]
         oldest, start = self.span()
         slots = self._row_slots(start, length)
-        values = rollout._asdict() | rollout.extras
+        values = rollout._asdict() | {f"extras/{name}": x for name, x in rollout.extras.items()}
         values |= {f"before/{name}": x for name, x in rollout.observation.items()}
         values |= {f"after/{name}": x for name, x in rollout.next_observation.items()}
         for table in self._tables.values():
@@ -346,7 +355,7 @@ class Buffer:
             reward, discount, ahead = returns.summed(window["reward"], window["terminated"], cut)
             finish = self.steps(row + tf.cast(ahead, tf.int64), env)
         before, after, slot = start.observation, finish.next_observation, self.slots(row, env)
-        sample = Sample(before, start.action, reward, discount, after, slot, None)
+        sample = Sample(before, start.action, reward, discount, after, slot, None, start.extras)
         return sample, tf.cast(ahead, tf.int32)
 
     def breaks(self, rows: tf.Tensor, env: tf.Tensor) -> tf.Tensor:
@@ -367,7 +376,7 @@ class Buffer:
             for side in ("before", "after")
         )
         action = tf.cast(held["action"], self.layout.action.dtype)
-        extras = {"state": held["state"]} if "state" in held else {}
+        extras = {name: held[f"extras/{name}"] for name in self.layout.extras}
         return Rollout(
             before, action, held["reward"], held["terminated"], after, held["first"], extras
         )

@@ -26,10 +26,18 @@ from tfagents_lite.spaces.description import describe, rebuild
 from tfagents_lite.spaces.task import Task
 
 _NESTED = ("observations", "actions", "next_observations", "action_masks", "next_action_masks")
-FORMAT_VERSION = 1
+# Format 2 adds `extras`. A dataset without any is still written as format 1.
+FORMAT_VERSION = 2
 _SPACES = ("observation_space", "action_space")
 _DAMAGE = (ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile, zlib.error)
 _KINDS: dict[str, Any] = {"table": Table, "dict": dict, "tuple": lambda x: tuple(dict(x).values())}
+
+
+def _read_extras(given: Any, count: int) -> dict[str, np.ndarray]:
+    found = {} if given is None else tables.read(given, "extras", count)
+    if not (isinstance(found, dict) and all(isinstance(name, str) for name in found)):
+        raise DataError("extras must be a dict or a DataFrame of columns, each named by text.")
+    return {name: tables.part_of(found, (name,), slice(None), "extras") for name in found}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -51,6 +59,8 @@ class Dataset:
     next_action_masks: Any = None
     observation_space: gymnasium.Space | None = None
     action_space: gymnasium.Space | None = None
+    extras: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """Further columns by name, for an algorithm that adds them in its `build`."""
 
     @classmethod
     def from_arrays(
@@ -66,11 +76,13 @@ class Dataset:
         *,
         observation_space: gymnasium.Space | None = None,
         action_space: gymnasium.Space | None = None,
+        extras: Any = None,
     ) -> "Dataset":
         """From arrays, lists or pandas columns, each with a row per step. Arrays are not copied.
 
         With the two spaces, the rows are checked against them now. Otherwise that happens
         when an agent takes the dataset. Without `next_action_masks`, each is the next row's.
+        `extras` is a dict or a DataFrame of further columns.
         """
         paid = tables.single(rewards, "rewards")
         if not len(paid):
@@ -92,6 +104,7 @@ class Dataset:
             truncated=tables.flags(truncated, "truncated", len(paid)),
             observation_space=observation_space,
             action_space=action_space,
+            extras=_read_extras(extras, len(paid)),
             **nested,
         )
         dataset.starts  # noqa: B018 - fails now if the two observations differ in form
@@ -107,6 +120,7 @@ class Dataset:
         observation_keys: Sequence[Any] | None = None,
         masked: bool = True,
         clip_actions: bool = False,
+        info_keys: Sequence[str] = (),
     ) -> "Dataset":
         """From a Minari dataset, or the id of one on this machine. Needs the `minari` extra.
 
@@ -116,8 +130,9 @@ class Dataset:
                 names a part further down.
             masked: False leaves out any `action_mask`, for a log whose actions did not obey it.
             clip_actions: Moves actions into the bounds of their Box, for an env that did so too.
+            info_keys: The keys of each step's `info` to keep, as `extras`.
         """
-        arguments = minari.read(id_or_dataset, observation_keys, masked, clip_actions)
+        arguments = minari.read(id_or_dataset, observation_keys, masked, clip_actions, info_keys)
         try:
             return cls.from_arrays(**arguments)
         except MaskError as error:
@@ -140,7 +155,7 @@ class Dataset:
         """Store it under a new Minari id, such as `"shop/rule-v0"`, with lossless images.
 
         `metadata` goes to `minari.create_dataset_from_buffers`. Returns the Minari dataset.
-        If it fails, nothing is left behind.
+        `extras` become keys of `info`. If it fails, nothing is left behind.
         """
         return minari.write(Transitions(self), id, metadata)
 
@@ -161,7 +176,7 @@ class Dataset:
     @functools.cached_property
     def order(self) -> RowOrder:
         """How its rows follow one another, as the library reads them."""
-        return RowOrder(self)
+        return RowOrder(self.observations, self.next_observations, self.terminated, self.truncated)
 
     @property
     def starts(self) -> np.ndarray:
@@ -196,7 +211,7 @@ class Dataset:
             if mine is not None and theirs is not None and mine != theirs:
                 raise DataError(f"Cannot join datasets whose {name} is {mine} and {theirs}.")
             joined[name] = theirs if mine is None else mine
-        for name in (*_NESTED, "rewards", "terminated", "truncated"):
+        for name in (*_NESTED, "rewards", "terminated", "truncated", "extras"):
             pair = [getattr(self, name), getattr(other, name)]
             forms = [x is not None and {k: v.shape[1:] for k, v in tables.leaves(x)} for x in pair]
             if forms[0] != forms[1]:
@@ -256,8 +271,10 @@ def _write_file(values: Mapping[str, Any], path: Path) -> Path:
         return [type(column).__name__.lower(), parts]
 
     given = {name: x for name, x in values.items() if x is not None}
+    if not given["extras"]:
+        del given["extras"]
     header = {
-        "format_version": FORMAT_VERSION,
+        "format_version": FORMAT_VERSION if "extras" in given else 1,
         "columns": {name: outline(x) for name, x in given.items() if name not in _SPACES},
         "spaces": {
             name: describe(x, ordered=name == "action_space")

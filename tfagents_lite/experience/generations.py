@@ -51,6 +51,8 @@ class Generations(Experience[PopulationSettings]):
     def build(self) -> None:
         if len(self._learner.placement.devices) > 1:
             raise SettingsError("A population is not split over replicas. Use workers for that.")
+        if self.columns:
+            raise UsageError("A generation has no steps, so it cannot hold columns.")
         self._searched: list[int] = []
         self._seen = np.zeros((3, self.policy.preprocessor.width))
         self._allocate_members()

@@ -217,5 +217,12 @@ class Hindsight:
             self._with_goal(x, goal, chosen) for x in (start.observation, finish.next_observation)
         )
         return Sample(
-            before, start.action, total, discount, after, buffer.slots(row, env), priority
+            before,
+            start.action,
+            total,
+            discount,
+            after,
+            buffer.slots(row, env),
+            priority,
+            start.extras,
         )

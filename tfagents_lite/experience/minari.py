@@ -116,8 +116,21 @@ def _masks(episodes: list[Any]) -> list[Any] | None:
     return masks
 
 
+def _info_column(episodes: list[Any], key: str) -> np.ndarray:
+    """An episode's first info is its reset's, which belongs to no step."""
+    for index, episode in enumerate(episodes):
+        values = (episode.infos or {}).get(key)
+        if not (isinstance(values, np.ndarray) and len(values) == len(episode.rewards) + 1):
+            raise DataError(f"Episode {index:,} lacks an info[{key!r}] for each of its steps.")
+    return np.concatenate([episode.infos[key][1:] for episode in episodes])
+
+
 def read(
-    source: Any, observation_keys: Sequence[Any] | None, masked: bool, clip_actions: bool
+    source: Any,
+    observation_keys: Sequence[Any] | None,
+    masked: bool,
+    clip_actions: bool,
+    info_keys: Sequence[str],
 ) -> dict[str, Any]:
     """The arguments of `Dataset.from_arrays`."""
     if isinstance(source, str):
@@ -151,6 +164,8 @@ def read(
     for side, rows in (("", slice(-1)), ("next_", slice(1, None))):
         found[f"{side}observations"] = _joined([values for _, values in selected], rows)
         found[f"{side}action_masks"] = masks and _joined(masks, rows)
+    keys = [info_keys] if isinstance(info_keys, str) else info_keys
+    found["extras"] = {key: _info_column(episodes, key) for key in keys}
     return found | {"observation_space": space, "action_space": source.action_space}
 
 
@@ -165,13 +180,17 @@ def _episode(steps: Transitions, rows: np.ndarray) -> dict[str, Any]:
         frames[MASK] = np.concatenate([steps.frames(*side)[MASK] for side in sides])
     truncated = dataset.truncated[rows]
     truncated[-1] |= not dataset.terminated[rows[-1]]
+    # Minari also wants an info for the reset.
+    infos = {k: np.concatenate([np.zeros_like(x[:1]), x[rows]]) for k, x in dataset.extras.items()}
+    if dataset.action_masks is not None:
+        infos[MASK] = frames[MASK].astype(np.int8)
     return {
         "observations": observations_of(task, frames),
         "actions": actions_of(task.actions, steps.raw_actions(rows)),
         "rewards": dataset.rewards[rows],
         "terminations": dataset.terminated[rows],
         "truncations": truncated,
-        "infos": {} if dataset.action_masks is None else {MASK: frames[MASK].astype(np.int8)},
+        "infos": infos,
     }
 
 

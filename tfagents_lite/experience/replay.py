@@ -1,6 +1,6 @@
 """Learning from a replay of past transitions, and drawing its batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,6 +102,7 @@ class ReplayBatch(NamedTuple):
 
     `reward` sums up to `n_step` steps, and `discount` is the factor for the value of
     `next_observation`: zero after a termination. `weight` corrects for priorities.
+    `extras` has the columns that `build` added, as they were at the first of those steps.
     With memory the two observations are `Sequences`, and the rest has a row for each step.
     """
 
@@ -113,6 +114,7 @@ class ReplayBatch(NamedTuple):
     weight: tf.Tensor
     action_mask: tf.Tensor | None
     next_action_mask: tf.Tensor | None
+    extras: Mapping[str, tf.Tensor] = {}
 
 
 class Drawn(NamedTuple):
@@ -145,9 +147,10 @@ class Sampler(NamedTuple):
                 policy.preprocessor.apply, (sample.observation, sample.next_observation)
             )
             weight = _importance(sample, importance_exponent)
-        masks = map(policy.mask_of, (sample.observation, sample.next_observation))
+        mask, next_mask = map(policy.mask_of, (sample.observation, sample.next_observation))
         outcome = (sample.action, sample.reward, sample.discount, after)
-        batch = ReplayBatch(before, *outcome, weight, *masks)
+        extras = {name: sample.extras[name] for name in buffer.layout.columns}
+        batch = ReplayBatch(before, *outcome, weight, mask, next_mask, extras)
         return Drawn(batch, sample, windows.errors if policy.memory else tf.identity)
 
 
@@ -192,7 +195,9 @@ class Replay(Experience[ReplaySettings]):
             )
             placement.require_even_split("The number of sequences", sizes.rows // sizes.length)
         state_size = memory.size if memory else 0
-        layout = Layout(self.policy.task, self._actor.action_spec, dict(settings), state_size)
+        layout = Layout(
+            self.policy.task, self._actor.action_spec, dict(settings), state_size, self.columns
+        )
         self.buffer: Buffer = self._context.reuse(
             ("replay", layout.key), lambda: new_buffer(layout, placement)
         )
@@ -250,6 +255,7 @@ class Replay(Experience[ReplaySettings]):
     def remember(self, steps: Transitions) -> None:
         """Store logged steps, for `Agent.remember`. They count towards the first update."""
         rows = np.arange(len(steps.dataset))
+        steps.require_columns(self.columns)
         if (needed := log_capacity(steps, rows)) > self.settings.replay_capacity:
             raise CapacityError(
                 f"This dataset needs a replay_capacity of {needed:,}, not "
@@ -296,7 +302,7 @@ class Replay(Experience[ReplaySettings]):
         steps = int(self._learner.steps.numpy())
         clock, emptied = stored["state/clock"]
         new = self.buffer.layout
-        old = Layout(new.task, new.action, stored.settings, new.state_size)
+        old = Layout(new.task, new.action, stored.settings, new.state_size, new.columns)
         sources = restore_buffer(self.buffer, stored.under("replay"), old)
         if self._hindsight:
             self._hindsight.restore(stored, sources)

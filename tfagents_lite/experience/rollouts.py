@@ -9,12 +9,16 @@ import tensorflow as tf
 
 from tfagents_lite import ops
 from tfagents_lite.compiling import Jit
-from tfagents_lite.experience.base import Experience, Rollout, extras_of
+from tfagents_lite.experience.base import Experience, Rollout
 from tfagents_lite.ops import Tensors, stream_key
+from tfagents_lite.policy import extras_of
 from tfagents_lite.recurrent import Outcomes, Sequences
 from tfagents_lite.settings import GradientSettings
 from tfagents_lite.spaces.task import STATE
 from tfagents_lite.state import State, Stored, prefixed
+
+# In `extras`: the log-probability of an observed action, noted before the policy changed.
+_ACTED = "_log_prob"
 
 
 def _map(function: Any, *batches: Any) -> Any:
@@ -202,9 +206,7 @@ class Rollouts(Experience[GradientSettings]):
                 self.before_policy_changes()
             acted = np.append(self._acted, np.full(length, np.nan, np.float32))[:length, None]
             rollout = _map(lambda *x: np.concatenate(x), *self._pending[:length])
-            rollout = _map(
-                tf.constant, rollout._replace(extras=rollout.extras | {"log_prob": acted})
-            )
+            rollout = _map(tf.constant, rollout._replace(extras=rollout.extras | {_ACTED: acted}))
             self._learner.programs.get("learn_from", learn, Jit.LEARNING)(rollout)
             self._pending, self._acted = self._pending[length:], self._acted[length:]
 
@@ -217,7 +219,8 @@ class Rollouts(Experience[GradientSettings]):
     def restore(self, stored: Stored) -> None:
         super().restore(stored)
         fields = self.policy.task.zeros(1)
-        shape = Rollout(fields, 0, 0, 0, fields, 0, extras_of(self.policy.zeros(1)))
+        extras = extras_of(self.policy.zeros(1)) | dict.fromkeys(self.columns, 0)
+        shape = Rollout(fields, 0, 0, 0, fields, 0, extras)
         rows = zip(*stored.under("running/pending").arrays().values(), strict=True)
         self._pending = [tf.nest.pack_sequence_as(shape, row) for row in rows]
         if "running/acted" in stored:
@@ -228,6 +231,7 @@ class RolloutBatch(NamedTuple):
     """Steps of the latest rollout. Observations are preprocessed, ready for the encoder.
 
     `log_prob` is that of `action` under the policy that chose it.
+    `extras` has the columns that `build` added.
     """
 
     observation: Any
@@ -236,6 +240,7 @@ class RolloutBatch(NamedTuple):
     advantage: tf.Tensor
     value_target: tf.Tensor
     action_mask: tf.Tensor | None
+    extras: Mapping[str, tf.Tensor] = {}
 
 
 class Advantages(Rollouts):
@@ -260,7 +265,7 @@ class Advantages(Rollouts):
         advantage = steps.advantages(value, next_value, self.settings.gamma, self._gae_lambda)
         output = policy.network(features, training=False)
         log_prob = policy.distribution(output, steps.action_mask).log_prob(steps.action)
-        if (acted := steps.extras.get("log_prob")) is not None:
+        if (acted := steps.extras.get(_ACTED)) is not None:
             log_prob = tf.where(tf.math.is_nan(acted), log_prob, acted)
         return RolloutBatch(
             steps.observation,
@@ -269,6 +274,7 @@ class Advantages(Rollouts):
             advantage,
             advantage + value,
             steps.action_mask,
+            {name: steps.extras[name] for name in self.columns},
         )
 
     def update(self, batch: RolloutBatch) -> dict[str, tf.Tensor]:

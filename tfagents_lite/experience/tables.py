@@ -276,9 +276,11 @@ class RowOrder:
     continued, the last row aside.
     """
 
-    def __init__(self, dataset: Any) -> None:
-        self._leaves = _leaves(dataset.observations, dataset.next_observations)
-        self._terminated, self._truncated = dataset.terminated, dataset.truncated
+    def __init__(
+        self, before: Any, after: Any, terminated: np.ndarray, truncated: np.ndarray
+    ) -> None:
+        self._leaves = _leaves(before, after)
+        self._terminated, self._truncated = terminated, truncated
         ended = self._terminated | self._truncated
         differs = np.zeros(len(ended) - 1, bool)
         for leaf in self._leaves:

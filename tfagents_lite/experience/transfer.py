@@ -10,6 +10,7 @@ from tfagents_lite.experience.buffer import Buffer, Layout
 from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.experience.transitions import Transitions, arguments_of
 from tfagents_lite.policy import Actor, Policy
+from tfagents_lite.spaces.task import ColumnShapes
 from tfagents_lite.state import MisfitError, Rows, State, Stored
 
 # Where envs' steps are dealt anew, this many stay in a row. Each cut shortens n-step windows.
@@ -146,11 +147,13 @@ def _restore_on_device(replay: Buffer, stored: Stored, old: Layout) -> np.ndarra
     return slots
 
 
-def log_layout(actor: Actor, capacity: int) -> Layout:
+def log_layout(actor: Actor, capacity: int, columns: ColumnShapes | None = None) -> Layout:
     """One env wide, and without priorities."""
     sizes = {"replay_capacity": capacity, "num_envs": 1, "rollout_length": 1, "prioritized": False}
     memory = actor.policy.memory
-    return Layout(actor.policy.task, actor.action_spec, sizes, memory.size if memory else 0)
+    return Layout(
+        actor.policy.task, actor.action_spec, sizes, memory.size if memory else 0, columns
+    )
 
 
 def log_capacity(steps: Transitions, rows: np.ndarray) -> int:
@@ -164,13 +167,18 @@ def _first(steps: Transitions, rows: np.ndarray) -> np.ndarray:
     return np.asarray(steps.first[rows] | (np.diff(rows, axis=0, prepend=-2) != 1))
 
 
-def _rollout(steps: Transitions, policy: Policy, rows: np.ndarray, first: np.ndarray) -> Rollout:
+def _rollout(
+    steps: Transitions, policy: Policy, rows: np.ndarray, first: np.ndarray, columns: ColumnShapes
+) -> Rollout:
     flat, dataset = rows.ravel(), steps.dataset
 
     def held(rows: np.ndarray) -> np.ndarray:
         return policy.head.from_encoded(steps.actions(rows))
 
-    extras = {}
+    extras = {
+        name: dataset.extras[name][flat].reshape(-1, *shape).astype(np.float32)
+        for name, shape in columns.items()
+    }
     if policy.memory:
         # A log has no states of the core, so each sequence's burn-in starts from zero.
         last = np.maximum(flat - 1, 0)
@@ -191,14 +199,21 @@ def _rollout(steps: Transitions, policy: Policy, rows: np.ndarray, first: np.nda
 
 
 def logged_rollouts(
-    steps: Transitions, policy: Policy, rows: np.ndarray, envs: int = 1, longest: int = 2**30
+    steps: Transitions,
+    policy: Policy,
+    rows: np.ndarray,
+    envs: int = 1,
+    longest: int = 2**30,
+    columns: ColumnShapes | None = None,
 ) -> Iterator[Rollout]:
     """`rows` dealt to `envs` columns. The first few are repeated, if the last column needs it."""
     dealt = np.resize(rows, (envs, -(-len(rows) // envs))).T
     first = _first(steps, dealt)
     length = max(1, min(longest, len(next(steps.blocks(rows))) // envs))
     for at in range(0, len(dealt), length):
-        yield _rollout(steps, policy, dealt[at : at + length], first[at : at + length])
+        yield _rollout(
+            steps, policy, dealt[at : at + length], first[at : at + length], columns or {}
+        )
 
 
 def add_logged(buffer: Buffer, steps: Transitions, policy: Policy, rows: np.ndarray) -> None:
@@ -206,7 +221,9 @@ def add_logged(buffer: Buffer, steps: Transitions, policy: Policy, rows: np.ndar
     # One write must not go round the ring of frames, even if each step starts an episode.
     longest = layout.frames // (2 * layout.stack + 2) if layout.shared else layout.rows
     with tf.device(buffer.variables["span"].device):
-        for rollout in logged_rollouts(steps, policy, rows, layout.num_envs, longest):
+        for rollout in logged_rollouts(
+            steps, policy, rows, layout.num_envs, longest, layout.columns
+        ):
             buffer.add(rollout)
 
 
@@ -224,5 +241,6 @@ def buffer_as_dataset(buffer: Buffer, policy: Policy) -> Dataset:
         rewards=found.reward,
         terminated=found.terminated,
         truncated=cut & (found.terminated == 0),
+        extras={name: found.extras[name] for name in buffer.layout.columns},
         **arguments_of(policy.task, found.observation, sent, found.next_observation),
     )

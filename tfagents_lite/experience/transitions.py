@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +12,10 @@ from tfagents_lite.experience import tables
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.description import KeyPath, label, nest_like, space_leaves
 from tfagents_lite.spaces.fields import MASK, Field, names_as_text
-from tfagents_lite.spaces.task import Arrays, Task
+from tfagents_lite.spaces.task import Arrays, ColumnShapes, Task
+
+if TYPE_CHECKING:
+    from tfagents_lite.experience.dataset import Dataset
 
 
 class OutsideSpaceError(DataError):
@@ -29,7 +32,7 @@ class Transitions:
     `fingerprint` tells it from other data. `first` marks the dataset's `starts`.
     """
 
-    def __init__(self, dataset: Any, task: Task | None = None) -> None:
+    def __init__(self, dataset: "Dataset", task: Task | None = None) -> None:
         if not hasattr(dataset, "starts"):
             raise DataError(f"This needs a tfl.Dataset, not {dataset!r:.60}.")
         self.dataset = dataset
@@ -49,6 +52,8 @@ class Transitions:
                 digest.update(np.ascontiguousarray(values).data)
             for values in dataset.order.lost_in_float32(rows):
                 digest.update(values.tobytes())
+        for name, values in sorted(dataset.extras.items()):
+            digest.update(name.encode() + values.astype(np.float32).tobytes())
         self.fingerprint = digest.hexdigest()
 
     def _require_same_kind(self) -> None:
@@ -61,6 +66,21 @@ class Transitions:
             raise DataError("This task has action masks, so the dataset needs action_masks.")
         if not task.masked and dataset.action_masks is not None:
             raise DataError("The dataset has action_masks, so build the agent with masked=True.")
+
+    def require_columns(self, wanted: ColumnShapes) -> None:
+        """Refuse a dataset that lacks one of the columns which `train_step` is going to get."""
+        for name, shape in wanted.items():
+            if name not in self.dataset.extras:
+                raise DataError(
+                    f"The agent needs the column {name!r}, which this dataset lacks. Record it "
+                    f"with this agent, or give Dataset.from_arrays extras={{{name!r}: ...}}."
+                )
+            if (found := self.dataset.extras[name][0]).squeeze().shape != np.empty(
+                shape
+            ).squeeze().shape:
+                raise DataError(
+                    f"Each row of extras[{name!r}] has shape {found.shape}, not {shape}."
+                )
 
     def blocks(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         size = 8 * sum(field.size for field in self.task.fields)

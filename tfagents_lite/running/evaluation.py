@@ -28,20 +28,20 @@ class Acting(NamedTuple):
     act: Callable[[Arrays, int | None], Arrays]
     memory: Memory | None
 
-    def chooser(
-        self, envs: int, seed: int, deterministic: bool
-    ) -> Callable[[Observed], np.ndarray]:
-        """A function that gives the next actions of `envs` envs, and holds the policy's memory."""
-        states, draws = (
-            MemoryStates(self.memory, envs),
-            itertools.count(derive_seed(seed, "draws") << 31),
-        )
 
-        def choose(seen: Observed) -> np.ndarray:
-            fields = seen.observation | states.field(seen.reward, seen.first)
-            return states.keep(self.act(fields, None if deterministic else next(draws)))["action"]
+class Chooser:
+    """Gives the next actions of several envs, and holds the policy's memory of their episodes."""
 
-        return choose
+    def __init__(self, acting: Acting, envs: int, seed: int, deterministic: bool) -> None:
+        self._act, self._states = acting.act, MemoryStates(acting.memory, envs)
+        self._draws = None if deterministic else itertools.count(derive_seed(seed, "draws") << 31)
+        self.fields: Arrays = {}
+        """What the policy was last given."""
+
+    def __call__(self, seen: Observed) -> np.ndarray:
+        self.fields = seen.observation | self._states.field(seen.reward, seen.first)
+        draw = None if self._draws is None else next(self._draws)
+        return self._states.keep(self._act(self.fields, draw))["action"]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -142,7 +142,7 @@ class Evaluator:
             self._envs.pool.whole_info = self._envs.pool.only_scores = True
         seeds = [derive_seed(seed, "evaluate", episode) for episode in range(episodes)]
         progress = EpisodeProgress("evaluating", episodes, report)
-        choose = self._acting.chooser(size, seed, deterministic)
+        choose = Chooser(self._acting, size, seed, deterministic)
 
         returns, lengths, capped, infos = play_episodes(
             self._envs, choose, seeds, limit, stop, progress

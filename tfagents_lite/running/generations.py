@@ -255,7 +255,7 @@ class GenerationTrainer(EnvTrainer):
             played, totals = self._workers().play(size, seeds, self._max_steps, info_keys)
         else:
             envs = self._envs.stepped
-            envs.pool.info_keys = info_keys
+            envs.log_info(info_keys)
             if learner.programs.plan.bridged:
                 played = self._bridged().play(seeds, self._max_steps, self._stop)
             else:

@@ -343,7 +343,8 @@ class Offline:
             return
         placement, settings = self.learner.placement, self.experience.settings
         parts = [rows for rows in _split_rows(steps, validation_split or 0) if len(rows)]
-        layouts = [log_layout(self._actor, log_capacity(steps, rows)) for rows in parts]
+        columns = {} if cloning else self.experience.columns
+        layouts = [log_layout(self._actor, log_capacity(steps, rows), columns) for rows in parts]
         self._switch_to(None, None)  # Frees the last dataset's buffers first.
         if any(needs_host(layout, placement) for layout in layouts):
             self.learner.programs.limit_to(Jit.UPDATE)
@@ -404,6 +405,8 @@ class DatasetTrainer(Trainer):
                 "fit_offline cannot use prioritized, since conservatism relies on the data's own "
                 "proportions. Set prioritized=False."
             )
+        if not self._cloning:
+            self._steps.require_columns(self._offline.experience.columns)
         accept_log(self._steps, settings, self._cloning)
 
     def begin(self, last: int, info_keys: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
 """Exploring and taking in steps one at a time, for a loop that the user writes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,19 +9,20 @@ import tensorflow as tf
 from tfagents_lite.envs.batch import read_outcome
 from tfagents_lite.errors import SpaceError, UsageError
 from tfagents_lite.experience import Rollout
-from tfagents_lite.experience.base import extras_of
 from tfagents_lite.learner import Learner
 from tfagents_lite.ops import Tensors, stream_key
-from tfagents_lite.policy import Actor
-from tfagents_lite.spaces.fields import MASK
+from tfagents_lite.policy import Actor, extras_of
+from tfagents_lite.spaces.fields import MASK, InfoColumn
 from tfagents_lite.spaces.task import STATE, Arrays
 from tfagents_lite.state import State, Stored, prefixed
 
 
 class OwnLoop:
-    def __init__(self, learner: Learner, actor: Actor, num_envs: int) -> None:
+    def __init__(
+        self, learner: Learner, actor: Actor, num_envs: int, info_columns: Mapping[str, InfoColumn]
+    ) -> None:
         self._learner, self._actor, self._task = learner, actor, actor.policy.task
-        self._num_envs = num_envs
+        self._num_envs, self._info_columns = num_envs, info_columns
         # The last action drawn, as the agent holds it and as the env got it, and the next noise.
         self._drawn: Arrays = {}
         self.previous: Arrays = {}
@@ -57,7 +59,12 @@ class OwnLoop:
         return self._actor.call("remember", step, fields | {"_held": held, "_reward": reward})
 
     def read(
-        self, observations: tuple[Any, Any], masks: tuple[Any, Any], action: Any, *outcome: Any
+        self,
+        observations: tuple[Any, Any],
+        masks: tuple[Any, Any],
+        action: Any,
+        outcome: tuple[Any, Any, Any],
+        info: Mapping[str, Any] | None,
     ) -> Rollout:
         """Check one raw transition, and return it as a rollout of arrays."""
         task = self._task
@@ -70,6 +77,7 @@ class OwnLoop:
             raise UsageError("To learn with action masks, build the agent with masked=True.")
         try:
             reward, terminated, truncated = read_outcome(*outcome)
+            extras = {name: x.read(name, info)[None] for name, x in self._info_columns.items()}
         except SpaceError as error:
             raise SpaceError(f"Cannot use this transition: {error}.") from None
         before = task.read(observations[0], masks[0], batched=False)
@@ -92,10 +100,11 @@ class OwnLoop:
         if memory := self._actor.policy.memory:
             state = {STATE: self.previous[STATE] if follows else memory.zeros(1)}
             following = self._state_after(before | state, held[None], paid)
+        extras |= extras_of(state) | self._actor.columns_for(before | state, held[None])
         self.previous = {k: x.copy() for k, x in after.items()} | following
         if terminated or truncated:
             self._drawn, self.previous = {}, {}
-        row = Rollout(before, held[None], paid, ended, after, first, extras_of(state))
+        row = Rollout(before, held[None], paid, ended, after, first, extras)
         step: Rollout = tf.nest.map_structure(lambda x: np.array(x[None]), row)
         return step
 

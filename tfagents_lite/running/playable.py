@@ -1,7 +1,7 @@
 """Acting through an episode with a policy that may have memory."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,13 @@ from tfagents_lite.errors import UsageError
 from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.experience.transitions import Transitions
 from tfagents_lite.running.evaluation import Acting, Evaluator, require_same_task
-from tfagents_lite.running.recording import Recorder, record_dataset, renderable
+from tfagents_lite.running.recording import (
+    Recorder,
+    RecordOptions,
+    number_columns,
+    record_dataset,
+    renderable,
+)
 from tfagents_lite.spaces.task import Arrays, Memory, Task, read_state
 
 # From an observation, its mask, `deterministic` and the state's field, to an action and any state.
@@ -125,16 +131,22 @@ class Playable:
         deterministic: bool = True,
         epsilon: float = 0.0,
         env_kwargs: Mapping[str, Any] | None = None,
+        info_keys: Sequence[str] = (),
         **shaping: Any,
     ) -> Dataset:
         """Play as `evaluate` does, and return the steps. Its training is not touched.
 
-        In the share `epsilon` of the steps, it takes a random legal action instead.
+        In the share `epsilon` of the steps, it takes a random legal action instead. The dataset's
+        `extras` get the numbers under `info_keys`, and any columns that an agent has added.
         """
         maker, task = self._env_for(env, env_kwargs or {}, **shaping)
-        options = {"max_steps": max_steps, "deterministic": deterministic, "epsilon": epsilon}
+        columns = number_columns(info_keys)
+        options = RecordOptions(episodes, seed, max_steps, epsilon, deterministic, columns)
         theirs = require_same_task(task, maker)
-        return record_dataset(maker, theirs, self._acting_in(task), episodes, seed, options)
+        return record_dataset(maker, theirs, self._acting_in(task), self._with_own_columns(options))
+
+    def _with_own_columns(self, options: RecordOptions) -> RecordOptions:
+        return options
 
     def recorder(
         self,

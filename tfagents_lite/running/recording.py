@@ -2,9 +2,9 @@
 
 import contextlib
 import io
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -18,10 +18,10 @@ from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.experience.transitions import arguments_of, observations_of
 from tfagents_lite.files import atomic_write
 from tfagents_lite.ops import derive_seed
-from tfagents_lite.running.evaluation import ENDLESS_AFTER, Acting, require_same_task
+from tfagents_lite.running.evaluation import ENDLESS_AFTER, Acting, Chooser, require_same_task
 from tfagents_lite.running.reports import EpisodeProgress, to_stderr
 from tfagents_lite.spaces.actions import Actions
-from tfagents_lite.spaces.fields import MASK
+from tfagents_lite.spaces.fields import MASK, InfoColumn
 from tfagents_lite.spaces.task import Arrays, Task
 from tfagents_lite.values import read_seed, whole_number
 
@@ -65,25 +65,40 @@ def acting_by(rule: Callable[..., Any], task: Task) -> Acting:
     return Acting(act, None)
 
 
+class RecordOptions(NamedTuple):
+    """The arguments of `record`, and the columns to store with each step."""
+
+    episodes: int
+    seed: int | None
+    max_steps: int | None
+    epsilon: float
+    deterministic: bool
+    info_columns: Mapping[str, InfoColumn]
+    actor_columns: Callable[[Arrays, np.ndarray], Arrays] | None = None
+    """From the policy's fields and the actions that the envs got."""
+
+
+def number_columns(info_keys: Sequence[str]) -> dict[str, InfoColumn]:
+    return dict.fromkeys([info_keys] if isinstance(info_keys, str) else info_keys, InfoColumn())
+
+
 def record_dataset(
     maker: EnvMaker,
     task: Task,
     acting: Acting | None,
-    episodes: Any,
-    seed: Any,
-    options: Mapping[str, Any],
+    options: RecordOptions,
     widest: int = _SIDE_BY_SIDE,
 ) -> Dataset:
-    """`options` has `max_steps`, `deterministic` and `epsilon`. Without `acting` it is random."""
-    episodes, epsilon = whole_number("episodes", episodes), options["epsilon"]
-    seed = read_seed(seed)
+    """Play episodes, up to `widest` at a time. Without `acting` the actions are random."""
+    episodes, epsilon = whole_number("episodes", options.episodes), options.epsilon
+    seed = read_seed(options.seed)
     if not (isinstance(epsilon, int | float) and 0 <= epsilon <= 1):
         raise SettingsError(f"epsilon must be from 0 to 1, not {epsilon!r}.")
-    limit = options["max_steps"]
+    limit = options.max_steps
     limit = whole_number("max_steps", maker.time_limit or ENDLESS_AFTER if limit is None else limit)
     size = maker.fixed_size or min(episodes, widest)
     random = np.random.default_rng(derive_seed(seed, "record"))
-    policy = acting and acting.chooser(size, seed, options["deterministic"])
+    policy = acting and Chooser(acting, size, seed, options.deterministic)
     log: list[dict[str, Any]] = []
 
     def choose(seen: Observed) -> np.ndarray:
@@ -95,15 +110,21 @@ def record_dataset(
         rows = np.flatnonzero(seen.playing)
         log.append({"rows": rows, "episode": seen.episode[rows], "sent": actions[rows]})
         log[-1]["before"] = {name: x[rows] for name, x in seen.observation.items()}
+        log[-1]["extras"] = {}
+        if policy is not None and options.actor_columns is not None:
+            columns = options.actor_columns(policy.fields, actions)
+            log[-1]["extras"] = {name: x[rows] for name, x in columns.items()}
         return actions
 
     def note(outcomes: Mapping[int, tuple[float, bool, bool]]) -> None:
         rows = log[-1]["rows"]
         log[-1]["outcome"] = np.array([outcomes[row] for row in rows])
         log[-1]["after"] = {name: x[rows] for name, x in envs.observation.items()}
+        log[-1]["extras"] |= {name: x[rows] for name, x in envs.columns.items()}
 
     with contextlib.closing(maker), contextlib.closing(maker.pool(size)) as pool:
         envs, progress = Envs(pool, task), EpisodeProgress("recording", episodes, to_stderr)
+        envs.read_columns(options.info_columns)
         seeds = [derive_seed(seed, "record", episode) for episode in range(episodes)]
         lengths = play_episodes(envs, choose, seeds, limit, lambda: False, progress, note)[1]
     order = np.argsort(np.concatenate([x["episode"] for x in log]), kind="stable")
@@ -115,6 +136,7 @@ def record_dataset(
         rewards=rewards.copy(),
         terminated=terminated,
         truncated=truncated,
+        extras=steps["extras"],
         **arguments_of(task, steps["before"], steps["sent"], steps["after"]),
     )
 
@@ -127,6 +149,7 @@ def record(
     max_steps: int | None = None,
     epsilon: float = 0.0,
     env_kwargs: Mapping[str, Any] | None = None,
+    info_keys: Sequence[str] = (),
 ) -> Dataset:
     """Play any policy, and return its steps.
 
@@ -139,10 +162,12 @@ def record(
         max_steps: Cuts each episode, as in `Agent.evaluate`.
         epsilon: The share of steps that take a random legal action instead.
         env_kwargs: Arguments for the env.
+        info_keys: Numbers in each step's `info` to keep, as the dataset's `extras`.
     """
-    options = {"max_steps": max_steps, "epsilon": epsilon, "deterministic": True}
     if hasattr(policy, "evaluator"):
-        dataset: Dataset = policy.record(episodes, env, seed, env_kwargs=env_kwargs, **options)
+        dataset: Dataset = policy.record(
+            episodes, env, seed, max_steps, True, epsilon, env_kwargs, info_keys
+        )
         return dataset
     if not (policy is None or callable(policy)):
         raise SettingsError(
@@ -153,7 +178,8 @@ def record(
         raise SettingsError("A function acts in one env at a time, so it takes no vector env.")
     task = maker.task(1)
     acting = None if policy is None else acting_by(policy, task)
-    return record_dataset(maker, task, acting, episodes, seed, options, 1)
+    options = RecordOptions(episodes, seed, max_steps, epsilon, True, number_columns(info_keys))
+    return record_dataset(maker, task, acting, options, widest=1)
 
 
 def renderable(
@@ -195,7 +221,7 @@ class Recorder:
         self, episodes: int, seed: int, max_steps: int | None = None, deterministic: bool = True
     ) -> Iterator[Any]:
         """Play, and yield a picture before each step. `returns` has each episode's so far."""
-        self.returns, choose = [], self._acting.chooser(1, seed, deterministic)
+        self.returns, choose = [], Chooser(self._acting, 1, seed, deterministic)
         for episode in range(episodes):
             self._envs.start([derive_seed(seed, "evaluate", episode)])
             self.returns.append(0.0)

@@ -10,11 +10,11 @@ import tensorflow as tf
 from tfagents_lite.compiling import CompilePlan, Jit, Traced
 from tfagents_lite.envs.batch import Envs
 from tfagents_lite.envs.environment import FlatEnvironment, FlatStep, unpack
-from tfagents_lite.errors import EnvError
-from tfagents_lite.experience.base import Experience, Rollout, extras_of
+from tfagents_lite.errors import EnvError, SettingsError
+from tfagents_lite.experience.base import Experience, Rollout
 from tfagents_lite.learner import Learner
 from tfagents_lite.ops import Tensors, fold_key, stream_key
-from tfagents_lite.policy import Actor
+from tfagents_lite.policy import Actor, extras_of
 from tfagents_lite.running.fit import EnvTrainer
 from tfagents_lite.running.relay import Relay
 from tfagents_lite.running.training_envs import TrainingEnvs
@@ -182,9 +182,16 @@ class GymnasiumSource:
         self.inline = plan.eager or (plan.placement.on_host and not plan.bridged)
         """Whether the loop runs on the calling thread."""
         sent = tf.TensorSpec((envs.size, *actions.shape), actions.export_dtype)
-        size = 2 * envs.packed.size + 3 * envs.size
+        self._sizes = [envs.packed.size] * 2 + [envs.size] * 3
+        self._sizes += [values.size for values in envs.columns.values()]
         self._relay = Relay(
-            envs.training_step, sent, size, length, plan.bridged, any_thread, self.inline
+            envs.training_step,
+            sent,
+            sum(self._sizes),
+            length,
+            plan.bridged,
+            any_thread,
+            self.inline,
         )
         self.in_sync = False
         """Whether the envs are where the loop's carry says. If not, they must `start` again."""
@@ -218,16 +225,18 @@ class GymnasiumSource:
         self, state: Any, seen: Tensors, action: tf.Tensor, key: tf.Tensor, time: Any, running: Any
     ) -> tuple[Any, FlatStep, tf.Tensor]:
         packed, running = self._relay.call(action, running)
-        size, half = self._envs.size, self._envs.packed.size
-        following, final, *signals = tf.split(packed, [half, half, size, size, size])
-        fields = (unpack(self._envs.task, size, x) for x in (following, final))
-        return state, FlatStep(*fields, *signals), running
+        envs = self._envs
+        following, final, reward, terminated, ended, *more = tf.split(packed, self._sizes)
+        following, final = (unpack(envs.task, envs.size, x) for x in (following, final))
+        pairs = zip(envs.columns.items(), more, strict=True)
+        columns = {name: tf.reshape(x, like.shape) for (name, like), x in pairs}
+        return state, FlatStep(following, final, reward, terminated, ended, columns), running
 
     def is_valid(self, rollout: Rollout, running: tf.Tensor) -> tf.Tensor:
         return running > 0
 
     def run(self, program: Callable[[int], bool], info_keys: Sequence[str]) -> bool:
-        self._envs.pool.info_keys = info_keys
+        self._envs.log_info(info_keys)
         try:
             self._relay.run(program)
         except BaseException:
@@ -338,7 +347,8 @@ class LocalLoop:
             action, results, noise = actor.explore(fields, carry.noise, carry.first, drawn)
             sent = results["action"]
             env, step, running = self._source.step(carry.env, seen, sent, key, time, running)
-            paid, extras = (step.reward, step.terminated), extras_of(carry.memory)
+            paid = step.reward, step.terminated
+            extras = extras_of(carry.memory | results) | step.columns
             row = Rollout(seen, action, *paid, step.final, carry.first, extras)
             memory = actor.carried(results, step.reward, step.ended)
             return row, Carry(env, step.observation, step.ended, noise, memory), running
@@ -358,9 +368,12 @@ class LocalLoop:
 
         seen, flag, one = carry.observation, carry.first, actor.action_spec
         action = tf.TensorSpec((self._num_envs, *one.shape), one.dtype)
+        columns = {
+            k: tf.TensorSpec((self._num_envs, *x)) for k, x in self._experience.columns.items()
+        }
         arrays = tf.nest.map_structure(
             lambda x: tf.TensorArray(x.dtype, length, element_shape=x.shape),
-            Rollout(seen, action, flag, flag, seen, flag, extras_of(carry.memory)),
+            Rollout(seen, action, flag, flag, seen, flag, extras_of(carry.memory) | columns),
         )
         start = (tf.constant(0), arrays, carry, running)
         _, arrays, carry, running = tf.while_loop(
@@ -413,9 +426,14 @@ class StepTrainer(EnvTrainer):
                 warn_of_new_episodes("episodes are not recorded on workers")
             return loop
         if envs.maker.tensor_env is not None:
+            for name in self._experience.info_columns:
+                raise SettingsError(
+                    f"The column {name!r} needs a Gymnasium env: a TensorFlow env has no info."
+                )
             env = FlatEnvironment(envs.maker.tensor_env.batched(settings.num_envs), envs.task)
             return LocalLoop(*parts, TensorSource(env, self.learner.seed), self._saved)
         envs.stepped.watch_info = None
+        envs.stepped.read_columns(self._experience.info_columns)
         if isinstance(settings, ReplaySettings) and settings.hindsight:
             envs.goals().watch(envs.stepped, settings.rollout_length)
         plan = self.learner.programs.plan

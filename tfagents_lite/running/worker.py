@@ -17,6 +17,7 @@ import numpy as np
 from tfagents_lite.envs.pools import SerialPool
 from tfagents_lite.files import plain_path
 from tfagents_lite.running.cluster import restore_home
+from tfagents_lite.spaces.fields import InfoColumn
 from tfagents_lite.spaces.task import Memory, MemoryStates, Task
 from tfagents_lite.values import Totals
 
@@ -34,6 +35,7 @@ class WorkerSetup(NamedTuple):
     sizes: list[int]
     seed: int
     noise_size: int
+    info_columns: Mapping[str, InfoColumn]
 
 
 class LoadedBundle:
@@ -78,6 +80,7 @@ class Worker:
         make, size = pickle.loads(setup.factory), setup.sizes[index]
         pool = SerialPool([make() for _ in range(size)], setup.ask_for_mask, owned=True)
         self._envs = Envs(pool, setup.task, sum(setup.sizes[:index]), setup.seed)
+        self._envs.read_columns(setup.info_columns)
         self._envs.episodes = [episodes] * size
         self._first: np.ndarray | None = None
         self._noise = np.zeros((size, setup.noise_size), np.float32)
@@ -97,10 +100,10 @@ class Worker:
         self, weights: Sequence[np.ndarray], step: int, length: int, info_keys: Sequence[str]
     ) -> tuple[tuple[Any, ...], Totals]:
         """The fields of one rollout, with these envs' share of the draws for `step`."""
-        from tfagents_lite.experience.base import extras_of
+        from tfagents_lite.policy import extras_of
 
         envs = self._envs
-        envs.pool.info_keys = info_keys
+        envs.log_info(info_keys)
         self._policy.assign(weights)
         if self._first is None:
             self._envs.start_training()
@@ -117,9 +120,8 @@ class Worker:
             )
             _, final, signals = self._envs.training_arrays(results["action"])
             self._noise, (self._reward, terminated, self._first) = results["noise"], signals.T
-            rows.append(
-                (seen, results["held"], self._reward, terminated, final, first, extras_of(state))
-            )
+            extras = extras_of(state | results) | {k: x.copy() for k, x in envs.columns.items()}
+            rows.append((seen, results["held"], self._reward, terminated, final, first, extras))
         return tuple(map(_stack, zip(*rows, strict=True))), self._envs.drain()
 
     def play(
@@ -128,7 +130,7 @@ class Worker:
         """Play some members of a population."""
         from tfagents_lite.running.generations import play_in_envs
 
-        self._envs.pool.info_keys = info_keys
+        self._envs.log_info(info_keys)
         self._policy.assign(weights)
         act = functools.partial(self._policy, "act")
         played = play_in_envs(self._envs, act, self._memory, *arguments)

@@ -32,6 +32,7 @@ from tfagents_lite.policy import Actor, Policy
 from tfagents_lite.running import cluster
 from tfagents_lite.running.worker import Worker, WorkerSetup
 from tfagents_lite.settings import GradientSettings
+from tfagents_lite.spaces.fields import InfoColumn
 from tfagents_lite.spaces.task import Arrays
 from tfagents_lite.values import Totals, add_totals
 
@@ -152,6 +153,7 @@ class WorkerPool:
         seed: int = 0,
         noise_size: int = 0,
         steps: int = 0,
+        info_columns: Mapping[str, InfoColumn] | None = None,
     ) -> None:
         self.size, self._timeout, self._steps = len(sizes), timeout, steps
         factory = pickle_factory(maker.factory)
@@ -165,6 +167,7 @@ class WorkerPool:
             sizes,
             seed,
             noise_size,
+            info_columns or {},
         )
         maker.close()
         self._changes = maker.changes
@@ -383,6 +386,7 @@ class RemoteLoop:
             learner.seed,
             actor.noise_size,
             self._started,
+            experience.info_columns,
         )
         self._queue: collections.deque[_Piece] = collections.deque()
         self._version = self._dropped = 0

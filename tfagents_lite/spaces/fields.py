@@ -1,8 +1,8 @@
 """One leaf of an observation: where to find it, how to store it, and what may be in it."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -166,6 +166,31 @@ class MaskField(Field):
     def empty_rows(self, batch: np.ndarray) -> np.ndarray:
         """Which rows leave some choice without a legal value."""
         return np.asarray(~np.maximum.reduceat(batch, self.offsets, axis=-1).all(axis=-1))
+
+
+class InfoColumn(NamedTuple):
+    """A key of each step's `info` that is stored with the step, as float32s of `shape`."""
+
+    shape: tuple[int, ...] = ()
+    default: float | None = None
+    """Fills the column where `info` lacks the key. Without one, that is an error."""
+
+    def read(self, name: str, info: Mapping[str, Any] | None) -> np.ndarray:
+        if name not in (info or {}) and self.default is None:
+            raise SpaceError(f"info has no {name!r}, which the agent stores as a column")
+        value = info[name] if info and name in info else np.full(self.shape, self.default)
+        try:
+            values = np.asarray(value)
+        except ValueError:
+            raise SpaceError(f"info[{name!r}] is ragged") from None
+        if (
+            values.dtype.kind not in "fiub"
+            or not (np.abs(values, dtype=float) <= FLOAT32_MAX).all()
+        ):
+            raise SpaceError(f"info[{name!r}] is {value!r:.60}, which is not a finite float32")
+        if values.squeeze().shape != tuple(n for n in self.shape if n != 1):
+            raise SpaceError(f"info[{name!r}] has shape {values.shape}, not {self.shape}")
+        return values.reshape(self.shape).astype(np.float32)
 
 
 class RoundingWatch:

@@ -29,6 +29,9 @@ from tfagents_lite.spaces.fields import (
 )
 
 Arrays = dict[str, np.ndarray]
+
+# The shape of one step's value in each named column.
+ColumnShapes = Mapping[str, tuple[int, ...]]
 # Limits on a stored task. `Actions` keeps several wide arrays per element of its space.
 _MOST_ACTION_BYTES = 2**23
 _MOST_FRAMES = 2**16
