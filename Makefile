@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
-.PHONY: setup demo test lint docs defaults bench results test-slow test-examples test-ray test-types test-lowest test-old-server test-wheel pins
+.PHONY: setup demo test coverage lint docs defaults bench results test-slow test-examples test-ray test-types test-lowest test-old-server test-wheel pins
 
 setup: .venv/ready
 
@@ -16,11 +16,15 @@ demo: setup
 	$(BIN)/tfagents-lite train dqn CartPole-v1 --seed 0
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow" --ignore tests/distributed --ignore tests/test_examples.py --ignore tests/typing
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow and not ray" --ignore tests/test_examples.py --ignore tests/typing
 
 # These take every agent through whole jobs, settings, devices and crashes.
 test-slow: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "slow and not ray"
+
+# Lists the lines of the package that no test reaches. It runs the slow and the Ray tests too.
+coverage: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/test_examples.py --ignore tests/typing --cov --cov-report term-missing:skip-covered
 
 # These train every example to its score.
 test-examples: setup
@@ -28,7 +32,7 @@ test-examples: setup
 
 # These start real Ray clusters, which takes minutes.
 test-ray: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/distributed
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m ray
 
 # Runs mypy and pyright on a user's program.
 test-types: setup
@@ -66,7 +70,7 @@ test-old-server: .venv-old/ready
 
 test-lowest: .venv-lowest/ready
 	.venv-lowest/bin/pytest --numprocesses 2 --dist worksteal tests/test_whole_job.py \
-		tests/checkpoints/test_format.py tests/checkpoints/test_released_files.py tests/test_savedmodels.py
+		tests/checkpoints/test_format.py tests/checkpoints/test_upgrade.py tests/test_savedmodels.py
 
 # Installs the wheel away from the checkout and runs the README there. Try PYTHON=python3.13.
 test-wheel: setup

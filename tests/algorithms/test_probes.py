@@ -9,11 +9,18 @@ import pytest
 from gymnasium import spaces
 
 import tfagents_lite as tfl
-from tests.helpers.agents import CONTINUOUS, GRADIENT, XLA, actions_for, replayed, small, train
+from tests.helpers.agents import (
+    CONTINUOUS,
+    GRADIENT,
+    XLA,
+    actions_for,
+    matrix,
+    replayed,
+    small,
+    train,
+)
 from tests.helpers.envs import Bandit, Constant
 from tfagents_lite.schedules import Linear
-
-pytestmark = pytest.mark.slow
 
 QUICK = {
     "DQN": {"tau": 0.2},
@@ -24,23 +31,25 @@ QUICK = {
 }
 
 
-@pytest.mark.parametrize(("terminates", "length", "expected"), [(False, 5, 10), (True, 1, 1)])
+@pytest.mark.parametrize(
+    ("terminates", "length", "expected"),
+    [(False, 5, 10), pytest.param(True, 1, 1, marks=pytest.mark.slow)],
+)
 @pytest.mark.parametrize("name", GRADIENT)
 def test_time_limits_bootstrap_and_terminations_do_not(name, terminates, length, expected):
     env = functools.partial(Constant, length, terminates, actions_for(name))
     rate = Linear(0.05, 0, 4000)
-    agent = small(
-        name, env, gamma=0.9, learning_rate=rate, jit_compile=not terminates, **QUICK.get(name, {})
-    )
+    jit = False if terminates else "auto"  # Each agent takes the default path once, and the other.
+    agent = small(name, env, gamma=0.9, learning_rate=rate, jit_compile=jit, **QUICK.get(name, {}))
     train(agent, 4000)
     # Batch-norm's statistics of 8 rows move DDPG's value by 5%. With no bootstrap it is below 4.
     assert agent.value([[1.0]]) == pytest.approx([expected], rel=0.1 if name == "DDPG" else 0.03)
 
 
-@pytest.mark.parametrize("name", ["DQN", "A2C", "PPO", "PGPE"])
+@pytest.mark.parametrize("name", matrix(["DQN", "A2C", "PPO", "PGPE"], quick=["PGPE"]))
 def test_the_paying_action_is_found_from_a_negative_start(name):
     env = Bandit(spaces.Discrete(3, start=-1), lambda action: action == -1)
-    agent = small(name, env, learning_rate=0.02)
+    agent = small(name, env, learning_rate=0.02, jit_compile="auto")
     train(agent, 400)
     assert set(env.actions) == {-1, 0, 1}
     agent.save("agent.tfl")
@@ -49,6 +58,7 @@ def test_the_paying_action_is_found_from_a_negative_start(name):
     assert agent.act([1.0], action_mask=[0, 0, 1]) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*CONTINUOUS, "A2C", "PPO", "PGPE"])
 def test_the_best_action_is_found_inside_lopsided_bounds(name):
     box = spaces.Box(np.float32([0, -3]), np.float32([10, -1]))
@@ -67,6 +77,7 @@ def test_the_best_action_is_found_inside_lopsided_bounds(name):
     assert (agent.act([1.0]) - [2, -2.5]) / [5, 1] == pytest.approx([0, 0], abs=0.25)
 
 
+@pytest.mark.slow
 def test_huge_noise_stays_in_bounds_and_replay_holds_what_was_done():
     env = Bandit(spaces.Box(np.float32([0, -3]), np.float32([10, -1])), lambda action: action[0])
     agent = small("DDPG", env, noise_scale=100, noise="ou")
@@ -91,6 +102,7 @@ class Echo(gymnasium.Env):
         return self.reset()[0], right, False, False, {}
 
 
+@pytest.mark.slow
 def test_a2cs_defaults_learn_to_echo_bits_in_a_short_run():
     every, right = np.int8(list(itertools.product([0, 1], repeat=4))), []
     for seed in range(3):

@@ -22,6 +22,8 @@ from tests.helpers.envs import Counter, die, hang, once
 from tests.helpers.goals import AGE, Errand, Scaled
 from tfagents_lite.running import cluster
 
+pytestmark = pytest.mark.ray
+
 
 def ray_processes():
     def is_ray(process):

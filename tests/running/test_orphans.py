@@ -8,6 +8,8 @@ import pytest
 
 from tests.helpers.commands import start, wait_for
 
+pytestmark = pytest.mark.ray
+
 ENV = """
 import pathlib, subprocess, time
 from tests.helpers.envs import Counter

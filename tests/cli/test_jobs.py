@@ -17,6 +17,8 @@ from tfagents_lite.cli.plan import Plan
 from tfagents_lite.running import cluster
 from tfagents_lite.running.workers import _own_import_paths
 
+pytestmark = pytest.mark.ray
+
 JOB = """
 import os, pathlib, sys, time
 print("on", os.environ["NODE"], flush=True)
