@@ -12,7 +12,7 @@ from gymnasium.wrappers import TransformObservation, TransformReward
 
 import tfagents_lite as tfl
 from tests.helpers.agents import small, train, whole_state
-from tfagents_lite.envs.stand_in import StandIns, UncopyableError
+from tfagents_lite.envs.goals import StandIns, UncopyableError
 from tfagents_lite.experience.buffer import Returns
 
 CELLS = 6

@@ -7,7 +7,7 @@ import pytest
 
 import tfagents_lite as tfl
 from tests.helpers.agents import python, small
-from tfagents_lite.serving import versions
+from tfagents_lite.serving.export import _draft_in, _publish
 
 
 def numbered():
@@ -37,9 +37,9 @@ def test_versions_appear_only_whole():
 
 def test_exporters_that_race_each_get_a_number_of_their_own():
     def publish(index):
-        with versions.draft_in(Path("out")) as draft:
+        with _draft_in(Path("out")) as draft:
             (draft / "mark").write_text(str(index))
-            return versions.publish(draft)
+            return _publish(draft)
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         paths = list(pool.map(publish, range(64)))

@@ -1,10 +1,11 @@
-"""What a run is to do, gathered from a preset, a settings file and the arguments."""
+"""What a run is to do, from a preset, a file and the arguments; and keeping its secrets out."""
 
 import contextlib
 import dataclasses
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast
 
@@ -14,10 +15,26 @@ from pydantic import BeforeValidator
 
 from tfagents_lite.agent import presets
 from tfagents_lite.checkpoints import upgrade
-from tfagents_lite.cli.hiding import filled_table, filled_wrappers, storable
 from tfagents_lite.cli.names import names_code
-from tfagents_lite.cli.settings_file import FORMAT_VERSION, TABLES, SettingsFile, to_toml_values
-from tfagents_lite.errors import SettingsError
+from tfagents_lite.cli.settings_file import (
+    FORMAT_VERSION,
+    TABLES,
+    SettingsFile,
+    from_toml_values,
+    to_toml_values,
+    toml_text,
+)
+from tfagents_lite.envs.secrets import (
+    SECRET,
+    Unsaved,
+    fill_in,
+    gaps,
+    is_secret,
+    redacted,
+    without_secrets,
+)
+from tfagents_lite.envs.wrappers import checked_wrappers
+from tfagents_lite.errors import Error, SettingsError
 from tfagents_lite.files import atomic_write
 from tfagents_lite.values import (
     Count,
@@ -33,6 +50,8 @@ _DEFAULT_STEPS = 100_000
 _NEED_ENV = ("eval_every", "eval_episodes", "stop_at", "video", "sample", "best_by", "info_keys")
 # Read here, since `tfagents_lite.schedules` would import TensorFlow before the process is set up.
 _SCHEDULE = re.compile(r"(?i)\s*+((?:linear|exponential)\s*+\([^,]*+,([^,]*+)),([^,)]*+)\)\s*+")
+# Anything shorter would be found all over a message.
+_SHORTEST_SECRET = 4
 
 
 def agent_name(text: Any) -> str:
@@ -44,7 +63,7 @@ def agent_name(text: Any) -> str:
     return name
 
 
-def _keys(value: Any) -> list[str]:
+def _info_keys(value: Any) -> list[str]:
     """Text is a list with commas. A key that itself has a comma goes in a real list."""
     if isinstance(value, str):
         text = value.strip()
@@ -92,7 +111,7 @@ class Plan:
     ] = "return"
     data: _Text | None = None
     imitate: Flag = False
-    info_keys: Annotated[list[str], BeforeValidator(_keys)] = dataclasses.field(
+    info_keys: Annotated[list[str], BeforeValidator(_info_keys)] = dataclasses.field(
         default_factory=list
     )
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -238,3 +257,112 @@ def stretched(settings: Mapping[str, Any], old_steps: int, new_steps: int) -> di
         if old_steps <= steps < new_steps and (steps == old_steps or stops_learning):
             longer[name] = f"{match[1]}, {new_steps})"
     return longer
+
+
+def storable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings as a file may hold them."""
+    kept = {name: without_secrets(value, name) for name, value in settings.items()}
+    if kept.get("wrappers") is SECRET:
+        kept["wrappers"] = list(map(without_secrets, checked_wrappers(settings["wrappers"])))
+    return kept
+
+
+def showable(name: str, value: Any, env: str) -> Any:
+    """A setting of a run on `env`, as it may be printed or logged."""
+    from tfagents_lite.envs.maker import canonical_id
+
+    env_id = None
+    with contextlib.suppress(Error):
+        env_id = None if names_code(env) else canonical_id(env)
+    return redacted(name, value, env_id)
+
+
+def _wrappers(given: Any) -> list[dict[str, Any]]:
+    return [from_toml_values(dict(wrapper)) for wrapper in checked_wrappers(given)]
+
+
+def _wrapper_flag(wrapper: Mapping[str, Any]) -> str:
+    arguments = toml_text({key: value for key, value in wrapper.items() if key != "wrapper"})
+    return f"--wrapper={wrapper['wrapper']}" + (f"({arguments[1:-1]})" if len(wrapper) > 1 else "")
+
+
+def _secret_parts(table: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that are secrets, or stand in for one, with the dicts that lead to them."""
+    parts = {}
+    for key, value in table.items():
+        if value is SECRET or without_secrets(value, key) is SECRET:
+            parts[key] = value
+        elif isinstance(value, dict) and (inner := _secret_parts(value)):
+            parts[key] = inner
+    return parts
+
+
+def unrecorded_flags(settings: Mapping[str, Any], shown: bool) -> list[str]:
+    """The arguments that add what a record cannot: secrets, and the user's own wrappers.
+
+    Those to be `shown` have `<secret>` and `<text>` in place of such values.
+    """
+    flags = []
+    for name in (name for name in TABLES if isinstance(settings.get(name), dict)):
+        for key, value in _secret_parts(settings[name]).items():
+            text = toml_text(without_secrets(value, key) if shown else value)
+            flags.append(f"--set={name}.{key}={text}")
+    wrappers = _wrappers(settings.get("wrappers"))
+    if any(":" in x["wrapper"] or _secret_parts(x) for x in wrappers):
+        flags += map(_wrapper_flag, redacted("wrappers", wrappers, None) if shown else wrappers)
+    return flags
+
+
+def _filled(given: Any, recorded: Any) -> Any:
+    if isinstance(given, dict) and isinstance(recorded, dict):
+        return {key: _filled(x, recorded.get(key, x)) for key, x in given.items()}
+    return recorded if isinstance(given, Unsaved) else given
+
+
+def filled_table(given: Mapping[str, Any], recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` over `recorded`. A dict with a secret in it is added to, and any other replaced."""
+    replaced = {key: without_secrets(x, key) for key, x in recorded.items() if key in given}
+    return {**recorded, **fill_in(replaced, given)}
+
+
+def filled_wrappers(given: Any, recorded: Any) -> Any:
+    """The `given` wrappers, with the recorded value for each `<text>` of a printed command."""
+    wrappers = _wrappers(given)
+    if wrappers == checked_wrappers(given):
+        return given
+    for index, old in enumerate(checked_wrappers(recorded)[: len(wrappers)]):
+        if old["wrapper"] == wrappers[index]["wrapper"]:
+            wrappers[index] = _filled(wrappers[index], old)
+    return wrappers
+
+
+def require_given(settings: Mapping[str, Any]) -> None:
+    """Ask by name for the values that a record leaves out."""
+    tables = {name: settings[name] for name in TABLES if isinstance(settings.get(name), dict)}
+    wrappers = _wrappers(settings.get("wrappers"))
+    missing = [".".join(map(str, path)) for path in gaps(tables)]
+    missing += [f"{x['wrapper']}'s {'.'.join(path)}" for x in wrappers for path in gaps(x)]
+    if missing:
+        raise SettingsError(
+            f"No file holds a secret, so give {', '.join(missing)} again, by filling in: "
+            + shlex.join(unrecorded_flags(settings, shown=True))
+        )
+
+
+def _secrets(value: Any, name: str = "", inside: bool = False) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _secrets(item, key, inside or is_secret(name, value))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _secrets(item, name, inside)
+    elif inside or is_secret(name, value):
+        yield str(value)
+
+
+def scrubbed(text: str, settings: Mapping[str, Any]) -> str:
+    """`text`, such as an env's error, without the secrets among these settings."""
+    for secret in sorted(_secrets(dict(settings)), key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, repr(SECRET))
+    return text

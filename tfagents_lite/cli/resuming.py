@@ -19,9 +19,8 @@ from tfagents_lite.checkpoints.archive import (
 from tfagents_lite.checkpoints.plain import for_people, to_json
 from tfagents_lite.checkpoints.settings import decode_settings, readable
 from tfagents_lite.cli import runs
-from tfagents_lite.cli.hiding import showable, storable
 from tfagents_lite.cli.names import data_has_changed, names_code
-from tfagents_lite.cli.plan import RUN_KEYS, Plan, stretched
+from tfagents_lite.cli.plan import RUN_KEYS, Plan, showable, storable, stretched
 from tfagents_lite.cli.run_files import Change, read_changes, write_changes
 from tfagents_lite.cli.settings_file import TABLES, SettingsFile
 from tfagents_lite.envs.maker import canonical_id

@@ -15,7 +15,6 @@ from typing import Any
 import tfagents_lite as tfl
 from tfagents_lite.agent.saving import versions
 from tfagents_lite.checkpoints.settings import readable
-from tfagents_lite.cli.hiding import require_given, unrecorded_flags
 from tfagents_lite.cli.names import (
     absolute_name,
     names_code,
@@ -24,7 +23,7 @@ from tfagents_lite.cli.names import (
     resolve_env,
     resolve_wrappers,
 )
-from tfagents_lite.cli.plan import Plan
+from tfagents_lite.cli.plan import Plan, require_given, unrecorded_flags
 from tfagents_lite.cli.process import explain_missing_gpu, set_threads, threads_for
 from tfagents_lite.cli.run_files import PROGRESS as PROGRESS
 from tfagents_lite.cli.run_files import ProgressFile, read_changes, read_history

@@ -20,8 +20,7 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 
 from tfagents_lite.cli import runs
-from tfagents_lite.cli.hiding import scrubbed
-from tfagents_lite.cli.plan import Plan
+from tfagents_lite.cli.plan import Plan, scrubbed
 from tfagents_lite.cli.settings_file import TABLES, SettingsFile, plain_name
 from tfagents_lite.cli.sweeps import PLAN, parse_grid, varied
 from tfagents_lite.errors import DivergedError, SettingsError

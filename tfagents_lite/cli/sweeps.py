@@ -18,10 +18,9 @@ from rich.text import Text
 
 from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.cli import runs
-from tfagents_lite.cli.hiding import showable, storable, unrecorded_flags
 from tfagents_lite.cli.jobs import Jobs, RayJobs, failure, run_all, wants_gpu
 from tfagents_lite.cli.names import data_has_changed, note_data_use
-from tfagents_lite.cli.plan import RUN_KEYS, Plan
+from tfagents_lite.cli.plan import RUN_KEYS, Plan, showable, storable, unrecorded_flags
 from tfagents_lite.cli.run_files import read_history, write_table
 from tfagents_lite.cli.settings_file import (
     FORMAT_VERSION,

@@ -18,10 +18,9 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from optuna.trial import FrozenTrial
 
 from tfagents_lite.cli import runs
-from tfagents_lite.cli.hiding import unrecorded_flags
 from tfagents_lite.cli.jobs import Jobs, LocalJobs, RayJobs, failure, local_slots, wants_gpu
 from tfagents_lite.cli.names import names_code
-from tfagents_lite.cli.plan import Plan
+from tfagents_lite.cli.plan import Plan, unrecorded_flags
 from tfagents_lite.cli.run_files import write_table
 from tfagents_lite.cli.study import (
     RECORD,

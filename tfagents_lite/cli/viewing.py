@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import tfagents_lite as tfl
-from tfagents_lite.cli.hiding import filled_table, showable
 from tfagents_lite.cli.names import require_new_data, resolve_env, resolve_wrappers, write_data
-from tfagents_lite.cli.plan import Plan
+from tfagents_lite.cli.plan import Plan, filled_table, showable
 from tfagents_lite.cli.process import has_display
 from tfagents_lite.cli.run_files import read_changes, read_history
 from tfagents_lite.cli.runs import APPLIED, SETTINGS, read_plan

@@ -12,13 +12,17 @@ from gymnasium import Space
 
 from tfagents_lite.checkpoints.plain import from_json, to_json
 from tfagents_lite.envs.batch import Envs
-from tfagents_lite.envs.goals import Codec, Goals
-from tfagents_lite.envs.identity import Identity, require_separate
-from tfagents_lite.envs.maker import EnvMaker, is_same_task, refuse_normalizers
+from tfagents_lite.envs.goals import Codec, Goals, StandIns
+from tfagents_lite.envs.maker import (
+    EnvMaker,
+    Identity,
+    is_same_task,
+    refuse_normalizers,
+    require_separate,
+)
 from tfagents_lite.envs.pools import EnvChange, SerialPool, access_attribute, copied
 from tfagents_lite.envs.relabelling import require_unchanged_goals
 from tfagents_lite.envs.secrets import fill_in
-from tfagents_lite.envs.stand_in import StandIns
 from tfagents_lite.envs.wrappers import ENV_SETTINGS, select_keys
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.running.evaluation import require_same_task

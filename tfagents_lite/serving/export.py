@@ -1,8 +1,13 @@
-"""Writing a policy out, and checking it before anyone can see it."""
+"""Writing a policy out, checking it, and publishing it as a numbered version."""
 
+import contextlib
+import errno
+import json
 import re
+import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +17,16 @@ import tensorflow as tf
 
 from tfagents_lite.compiling import HOST
 from tfagents_lite.errors import ExportError, FormatError, SettingsError, SpaceError
-from tfagents_lite.files import os_errors, plain_path, storage_errors
+from tfagents_lite.files import (
+    os_errors,
+    partial_path,
+    partials_in,
+    plain_path,
+    storage_errors,
+    sync,
+)
 from tfagents_lite.networks import full_precision
 from tfagents_lite.policy import Policy
-from tfagents_lite.serving import versions
 from tfagents_lite.serving.card import write_card, write_requests
 from tfagents_lite.serving.onnx_conversion import write_onnx
 from tfagents_lite.serving.runtimes import (
@@ -25,7 +36,6 @@ from tfagents_lite.serving.runtimes import (
     import_litert,
 )
 from tfagents_lite.serving.signatures import endpoints, export_spec, input_specs, require_portable
-from tfagents_lite.serving.versions import MODEL_FILES
 from tfagents_lite.spaces.task import Arrays, examples
 from tfagents_lite.startup import require_own_threads
 from tfagents_lite.values import whole_number
@@ -33,6 +43,10 @@ from tfagents_lite.values import whole_number
 _ROWS = 8
 Run = Callable[[str, Arrays], Arrays]
 _NUDGES = 32
+MODEL_FILES = {"savedmodel": "saved_model.pb", "onnx": "model.onnx", "litert": "model.tflite"}
+_EXPORTED = {*MODEL_FILES.values(), "fingerprint.pb", "variables", "assets", "assets.extra"}
+_EXTRAS = {"card.json", "request.json", "tf_serving_warmup_requests"}
+_ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 def export(
@@ -48,13 +62,13 @@ def export(
     if not all(np.isfinite(np.asarray(weight)).all() for weight in policy.weights):
         raise ExportError("The policy has weights that are not finite.")
     # Exports are checked on the CPU, so the live policy runs there too: a GPU rounds otherwise.
-    with versions.draft_in(base) as draft, os_errors(), full_precision(policy), tf.device(HOST):
+    with _draft_in(base) as draft, os_errors(), full_precision(policy), tf.device(HOST):
         with plain_path(draft) as folder:
             write = _write_savedmodel if kind == "savedmodel" else _write_converted
             fields = examples(policy.task, _ROWS, policy.memory)
             write(policy, folder / MODEL_FILES[kind], fields, card)
-        version = versions.publish(draft)
-        versions.remove_old(version, keep)
+        version = _publish(draft)
+        _remove_old(version, keep)
     return version if kind == "savedmodel" else version / MODEL_FILES[kind]
 
 
@@ -186,3 +200,66 @@ def require_agreement(policy: Policy, run: Run, fields: Arrays) -> None:
                 f"A row's {name} depends on the rest of its batch, which a server mixes from many "
                 "clients. Is a layer stuck in training mode?"
             )
+
+
+def versions_in(base: Path) -> list[tuple[int, Path]]:
+    """Whatever a server would take for a version, files and `007` included, lowest first."""
+    numbered = (p for p in base.iterdir() if re.fullmatch(r"[+-]?[0-9]{1,19}", p.name))
+    return sorted((int(path.name), path) for path in numbered if int(path.name) < 2**63)
+
+
+@contextlib.contextmanager
+def _draft_in(base: Path) -> Iterator[Path]:
+    """A folder that a server ignores, on the same file system as the versions."""
+    draft = partial_path(base)
+    try:
+        with storage_errors(base):
+            draft.mkdir(parents=True)
+            yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _publish(draft: Path) -> Path:
+    for path in [*draft.rglob("*"), draft]:
+        sync(path)
+    while True:
+        taken = [number for number, _ in versions_in(draft.parent)]
+        target = draft.parent / str(max([0, *taken]) + 1)
+        try:
+            # Fails if another exporter got there first, since its folder is not empty.
+            draft.rename(target)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+                raise
+        else:
+            sync(draft.parent)
+            return target
+
+
+def _exported_for(version: Path) -> tuple[str, Any] | None:
+    """The env and the inputs of one of our exports. None for a folder with anything else in it."""
+    extras = version / "assets.extra"
+    try:
+        card = json.loads((extras / "card.json").read_text("utf-8-sig"))
+        names, extra_names = ({x.name for x in f.glob("[!.]*")} for f in (version, extras))
+        untouched = names <= _EXPORTED and extra_names <= _EXTRAS and not version.is_symlink()
+        if untouched and "tfagents_lite" in card["versions"]:
+            shapes = {name: spec["shape"] for name, spec in card["inputs"].items()}
+            return str(card["env"]).removeprefix("tf/"), shapes
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        pass
+    return None
+
+
+def _remove_old(newest: Path, keep: int | None) -> None:
+    """Remove all but `keep` exports for `newest`'s env, and drafts of exporters killed long ago."""
+    base, task = newest.parent, _exported_for(newest)
+    found = versions_in(base) if keep and task else []
+    for folder in [path for _, path in found if _exported_for(path) == task][: -(keep or 1)]:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(folder.rename(partial_path(base)), ignore_errors=True)
+    for draft in partials_in(base):
+        with contextlib.suppress(FileNotFoundError):
+            if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                shutil.rmtree(draft, ignore_errors=True)
