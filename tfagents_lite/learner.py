@@ -14,7 +14,7 @@ from tfagents_lite.networks import move_target
 from tfagents_lite.ops import Tensors, stream_key
 from tfagents_lite.optimizers import Optimizers, Trainable, trainable_weights
 from tfagents_lite.settings import AgentSettings
-from tfagents_lite.state import State, Stored
+from tfagents_lite.state import StateDict, Stored
 from tfagents_lite.values import Totals
 
 _SLOTS = 32
@@ -257,7 +257,7 @@ class Learner:
                 "call set_weights."
             )
 
-    def state(self, replay: bool) -> State:
+    def state(self, replay: bool) -> StateDict:
         return {"state/steps": self.steps, "state/updates": self.updates}
 
     def restore(self, stored: Stored) -> None:

@@ -31,7 +31,7 @@ from tfagents_lite.errors import Error, FormatError, NotFoundError, SettingsErro
 from tfagents_lite.networks import seeded
 from tfagents_lite.running.training_envs import EnvChanges, StoredEnv
 from tfagents_lite.spaces.task import Task
-from tfagents_lite.state import MisfitError
+from tfagents_lite.state import StateMismatchError
 
 _BUILT_IN = {
     f"tfagents_lite>{kind.__name__}": kind
@@ -116,7 +116,7 @@ def _within_size_of(archive: Archive) -> Iterator[None]:
         if callable(arguments["initial_value"]) and arguments["shape"] is not None:
             left -= 4 * math.prod(arguments["shape"])
         if left < 0:
-            raise MisfitError("its settings need larger networks than it holds")
+            raise StateMismatchError("its settings need larger networks than it holds")
         return proceed(**arguments)
 
     with tf.variable_creator_scope(create):
@@ -168,7 +168,7 @@ def _load(path: Path, env: Any, custom_objects: Mapping[str, Any], request: Requ
             state = upgrade.state(state, agent._attributes().state(), manifest)
             changing.restore(agent, manifest, state, request, changed, env is not None, altered)
             agent._record.lineage = lineage
-        except MisfitError as error:
+        except StateMismatchError as error:
             raise changing.blame_own_settings(kind, changed, error) or FormatError(
                 f"{path} does not fit the rebuilt agent: {error}. {_GIVE_MODELS}"
             ) from None

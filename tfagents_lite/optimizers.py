@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.networks import layers_in, serializable
 from tfagents_lite.schedules import Schedule
-from tfagents_lite.state import MisfitError, Stored
+from tfagents_lite.state import StateMismatchError, Stored
 
 Trainable: TypeAlias = keras.Layer | keras.Variable
 _UPDATES_AHEAD = [0, *np.unique(np.geomspace(1, 1e9, 200).astype(int)).tolist()]
@@ -378,7 +378,7 @@ class Optimizers:
             if len(values) == len(variables) + 1:
                 del values[at + 1]
         if len(values) != len(variables):
-            raise MisfitError(f"an optimizer has {len(values)} arrays, not {len(variables)}")
+            raise StateMismatchError(f"an optimizer has {len(values)} arrays, not {len(variables)}")
         stored.assign(dict(zip(values, variables, strict=True)))
         for entry in self._entries:
             if entry.optimizer is optimizer and assigned and keep_rate:

@@ -8,17 +8,16 @@ from typing import Any, Protocol
 import numpy as np
 
 _BLOCK_BYTES = 8 * 2**20
+# What a part's `state()` gives: variables or arrays, by the names that a checkpoint uses.
+StateDict = dict[str, Any]
 
-# What a part's `state()` gives: variables, arrays or `Rows`, by the names that a checkpoint uses.
-State = dict[str, Any]
 
-
-class MisfitError(Exception):
+class StateMismatchError(Exception):
     """Stored state has no place in the agent that was built for it."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows:
+class LazyArray:
     """An array that may be too large to hold twice, and so is read a block at a time."""
 
     shape: tuple[int, ...]
@@ -40,7 +39,7 @@ def as_array(value: Any) -> np.ndarray:
     return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
 
 
-def prefixed(prefix: str, state: Mapping[str, Any]) -> State:
+def prefixed(prefix: str, state: Mapping[str, Any]) -> StateDict:
     return {f"{prefix}/{name}": value for name, value in state.items()}
 
 
@@ -71,7 +70,7 @@ class Stored:
 
     def entry(self, name: str) -> Any:
         if name not in self.state:
-            raise MisfitError(f"it lacks {name}")
+            raise StateMismatchError(f"it lacks {name}")
         return self.state[name]
 
     def __getitem__(self, name: str) -> np.ndarray:
@@ -82,14 +81,14 @@ class Stored:
         for name, variable in variables.items():
             value, shape = self[name], tuple(variable.shape)
             if value.shape != shape:
-                raise MisfitError(f"it holds {name} with shape {value.shape}, not {shape}")
+                raise StateMismatchError(f"it holds {name} with shape {value.shape}, not {shape}")
             variable.assign(value)
 
 
 class Stateful(Protocol):
     """A part of an agent that a checkpoint holds."""
 
-    def state(self, replay: bool) -> State:
+    def state(self, replay: bool) -> StateDict:
         """Its variables and arrays by name. Without `replay`, stored steps are left out."""
 
     def restore(self, stored: Stored) -> None:

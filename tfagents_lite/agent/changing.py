@@ -20,7 +20,7 @@ from tfagents_lite.optimizers import KerasSchedule
 from tfagents_lite.running.evaluation import Best
 from tfagents_lite.running.training_envs import TrainingEnvs
 from tfagents_lite.settings import AgentSettings, Kind
-from tfagents_lite.state import MisfitError, State, Stored, as_array
+from tfagents_lite.state import StateDict, StateMismatchError, Stored, as_array
 from tfagents_lite.values import whole_number
 
 if TYPE_CHECKING:
@@ -209,7 +209,7 @@ def _change_records(
 
 
 def blame_own_settings(
-    kind: "type[Agent]", changed: set[str], error: MisfitError
+    kind: "type[Agent]", changed: set[str], error: StateMismatchError
 ) -> Exception | None:
     """If a subclass's own settings changed, the error that says they made the state unfit."""
     if not (own := sorted(changed & saving.own_settings(kind))):
@@ -232,7 +232,7 @@ def _keeps_steps(request: Request, other_task: bool) -> bool:
 def restore(
     agent: "Agent",
     manifest: Manifest,
-    state: State,
+    state: StateDict,
     request: Request,
     changed: set[str],
     env_given: bool,
@@ -299,7 +299,7 @@ def _restore_attributes(
             assigned = key in manifest.assigned_rates
             try:
                 agent._learner.optimizers.restore(optimizer, theirs, not new_rate, assigned)
-            except MisfitError:
+            except StateMismatchError:
                 if not refrozen:
                     raise
 
@@ -309,7 +309,9 @@ def _require_same_outputs(agent: "Agent", stored: Stored) -> None:
     slack = 1e-2 * np.abs(expected).max() + 1e-4
     if found.shape != expected.shape or not np.allclose(found, expected, 1e-5, slack, True):
         names = ", ".join(agent._builder.given)
-        raise MisfitError(f"the models given as {names} do not compute what the saved ones did")
+        raise StateMismatchError(
+            f"the models given as {names} do not compute what the saved ones did"
+        )
 
 
 def configure(agent: "Agent", env: Any, request: Request) -> None:
@@ -358,7 +360,7 @@ def configure(agent: "Agent", env: Any, request: Request) -> None:
         new_envs.close_unshared(envs)
         agent.__dict__ = before_build
         Stored(state, {}).assign(agent._attributes().state())
-        if isinstance(error, MisfitError):
+        if isinstance(error, StateMismatchError):
             own = blame_own_settings(type(agent), changed, error)
             raise own or SettingsError(f"Cannot change: {error}.") from None
         raise

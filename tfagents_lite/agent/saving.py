@@ -22,7 +22,7 @@ from tfagents_lite.errors import StorageError, UsageError
 from tfagents_lite.networks import full_precision, layers_in, move_target, seeded
 from tfagents_lite.settings import SETTINGS_BASES
 from tfagents_lite.spaces.task import examples
-from tfagents_lite.state import MisfitError, State, Stored
+from tfagents_lite.state import StateDict, StateMismatchError, Stored
 
 if TYPE_CHECKING:
     from tfagents_lite.agent.agent import Agent
@@ -103,7 +103,7 @@ class Attributes:
 
         return _unique(pairs())
 
-    def state(self) -> State:
+    def state(self) -> StateDict:
         def pairs() -> Iterator[tuple[str, Any]]:
             yield from ((f"weights/{key}", w) for key, w in self.weights().items())
             for key, part in self.held.items():
@@ -136,7 +136,7 @@ class Attributes:
         unmatched = set(map(_owner, mine)) ^ set(map(_owner, theirs))
         skipped = self.of_type(keras.Optimizer).keys() | (unmatched if may_differ else set())
         if extra := sorted(k for k in theirs - mine.keys() if _owner(k) not in skipped):
-            raise MisfitError(f"the agent has no place for {extra[0]}")
+            raise StateMismatchError(f"the agent has no place for {extra[0]}")
         stored.assign({key: x for key, x in mine.items() if _owner(key) not in skipped})
         for key in unmatched & self.of_type(keras.Layer).keys():
             if key.startswith("target_") and (source := key.removeprefix("target_")) in self.held:
@@ -213,7 +213,7 @@ def model_outputs(agent: "Agent") -> np.ndarray:
     return np.concatenate([np.ravel(result) for result in results])
 
 
-def snapshot(agent: "Agent", replay: bool) -> tuple[Manifest, State]:
+def snapshot(agent: "Agent", replay: bool) -> tuple[Manifest, StateDict]:
     """All that a checkpoint holds. The state is the agent's own variables, not a copy."""
     agent._notice_freezing()
     attributes = agent._attributes()

@@ -17,7 +17,7 @@ from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.envs.maker import Identity
 from tfagents_lite.errors import FormatError, NotFoundError
 from tfagents_lite.files import atomic_write
-from tfagents_lite.state import Rows, State, as_array
+from tfagents_lite.state import LazyArray, StateDict, as_array
 
 FORMAT = "tfagents_lite.checkpoint"
 VERSION = 1
@@ -66,7 +66,7 @@ class DamagedError(FormatError):
     """A checkpoint is truncated or corrupt, so an older one is worth trying."""
 
 
-def _write_array(entry: IO[bytes], array: np.ndarray | Rows) -> None:
+def _write_array(entry: IO[bytes], array: np.ndarray | LazyArray) -> None:
     if isinstance(array, np.ndarray):
         np.lib.format.write_array(entry, array, allow_pickle=False)
         return
@@ -76,10 +76,10 @@ def _write_array(entry: IO[bytes], array: np.ndarray | Rows) -> None:
         entry.write(block.tobytes())
 
 
-def write_checkpoint(path: Path, manifest: Manifest, state: State) -> None:
+def write_checkpoint(path: Path, manifest: Manifest, state: StateDict) -> None:
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, value in state.items():
-            array = value if isinstance(value, Rows) else as_array(value)
+            array = value if isinstance(value, LazyArray) else as_array(value)
             large = math.prod(array.shape) * array.dtype.itemsize > 2**30
             with archive.open(f"{name}.npy", "w", force_zip64=large) as entry:
                 _write_array(entry, array)
@@ -133,12 +133,12 @@ class Archive:
                 f"{self.path} is corrupt: its manifest's {first['loc'][0]}: {first['msg'].lower()}."
             ) from None
 
-    def state(self) -> State:
+    def state(self) -> StateDict:
         """Every array, unread until it is used."""
         with self._reading():
             return {name: self._rows(f"{name}.npy") for name in self.names}
 
-    def _rows(self, name: str) -> Rows:
+    def _rows(self, name: str) -> LazyArray:
         with self._zip.open(name) as entry:
             np.lib.format.read_magic(entry)
             shape, transposed, dtype = np.lib.format.read_array_header_1_0(entry)
@@ -156,7 +156,7 @@ class Archive:
                 while content := entry.read(rows * math.prod(shape[1:]) * dtype.itemsize):
                     yield np.frombuffer(content, dtype).reshape(-1, *shape[1:])
 
-        return Rows(shape, dtype, read)
+        return LazyArray(shape, dtype, read)
 
     def verify(self) -> None:
         with self._reading():

@@ -17,7 +17,7 @@ import numpy as np
 
 from tfagents_lite.checkpoints.plain import for_people, to_json
 from tfagents_lite.envs.secrets import ALL, Unsaved, redacted
-from tfagents_lite.state import State
+from tfagents_lite.state import StateDict
 
 if TYPE_CHECKING:
     from tfagents_lite.checkpoints.archive import Manifest
@@ -124,7 +124,7 @@ def env_kwargs(decoded: Any) -> Any:
     return {ALL: decoded} if isinstance(decoded, Unsaved) else decoded
 
 
-def state(stored: State, wanted: State, old: "Manifest") -> State:
+def state(stored: StateDict, wanted: StateDict, old: "Manifest") -> StateDict:
     """A checkpoint's arrays under today's keys. `wanted` is the state of the agent's attributes."""
     # A subclass's variable named `clock` was saved in the place of the replay's.
     clashes = {

@@ -17,7 +17,7 @@ from tfagents_lite.preprocessing import CLIP, RewardUnit, floored_mean_and_scale
 from tfagents_lite.settings import AgentSettings, GradientSettings
 from tfagents_lite.spaces.fields import InfoColumn
 from tfagents_lite.spaces.task import STATE, ColumnShapes
-from tfagents_lite.state import MisfitError, State, Stored, prefixed
+from tfagents_lite.state import StateDict, StateMismatchError, Stored, prefixed
 
 _LONGEST_HORIZON = 100
 
@@ -220,7 +220,7 @@ class Experience(Generic[_Settings]):
     def before_policy_changes(self) -> None:
         """Called before `fit` or `set_weights` moves the policy."""
 
-    def state(self, replay: bool) -> State:
+    def state(self, replay: bool) -> StateDict:
         """Its variables and arrays by name. Without `replay`, stored steps may be left out."""
         rewards = prefixed("rewards", self.scale_reward.variables)
         names = {"columns": np.array(json.dumps(self.columns))} if self.columns else {}
@@ -236,7 +236,7 @@ class Experience(Generic[_Settings]):
             "replay/span" in stored and stored["replay/span"][1]
         )
         if has_steps and theirs != mine:
-            raise MisfitError(
+            raise StateMismatchError(
                 f"its stored steps have the columns {theirs}, not {mine} (replay=False drops them)"
             )
         self.scale_reward.restore(stored.under("rewards"))

@@ -13,7 +13,7 @@ from tfagents_lite.networks import flatten, unflatten
 from tfagents_lite.ops import Tensors, stream_key
 from tfagents_lite.settings import PopulationSettings
 from tfagents_lite.spaces.task import NEXT_STATE, Arrays
-from tfagents_lite.state import State, Stored
+from tfagents_lite.state import StateDict, Stored
 from tfagents_lite.values import means, whole_number
 
 
@@ -147,7 +147,7 @@ class Generations(Experience[PopulationSettings]):
         self.asked, learner.draws, self._seen = False, 0, np.zeros_like(self._seen)
         return logs
 
-    def state(self, replay: bool) -> State:
+    def state(self, replay: bool) -> StateDict:
         running = {"running/asked": np.array(self.asked), "running/seen": self._seen}
         return super().state(replay) | running
 

@@ -12,7 +12,7 @@ from tfagents_lite.envs.relabelling import GoalSteps, Relabeller
 from tfagents_lite.experience.base import Rollout
 from tfagents_lite.experience.buffer import Buffer, Returns, Sample
 from tfagents_lite.ops import Tensors
-from tfagents_lite.state import MisfitError, State, Stored
+from tfagents_lite.state import StateDict, StateMismatchError, Stored
 
 # A new goal comes from at most this many steps ahead.
 _REACH = 512
@@ -67,7 +67,7 @@ class InfoStore:
                 if text := lines[slot if sources is None else sources[slot]]:
                     self._held[slot] = step, text
         except (UnicodeDecodeError, IndexError):
-            raise MisfitError("its infos do not fit its replay") from None
+            raise StateMismatchError("its infos do not fit its replay") from None
 
 
 class Hindsight:
@@ -174,8 +174,8 @@ class Hindsight:
         ended = tf.where(goals_end, met_new | (ended & ~met_real), ended)
         return reward, tf.cast(ended, tf.float32), usable
 
-    def state(self, replay: bool) -> State:
-        state: State = {"goals/endings": self._endings}
+    def state(self, replay: bool) -> StateDict:
+        state: StateDict = {"goals/endings": self._endings}
         if (slope := self._relabeller.check.slope) is not None:
             state["goals/slope"] = np.array(slope)
         if replay and (infos := self._infos.state()) is not None:

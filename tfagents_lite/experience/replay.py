@@ -25,7 +25,7 @@ from tfagents_lite.policy import Policy
 from tfagents_lite.recurrent import Outcomes, Sequences
 from tfagents_lite.schedules import value_at
 from tfagents_lite.settings import ReplaySettings
-from tfagents_lite.state import State, Stored, prefixed
+from tfagents_lite.state import StateDict, Stored, prefixed
 
 # How much of a sequence's priority its largest error decides, as in R2D2. The mean has the rest.
 _OF_LARGEST = 0.9
@@ -291,7 +291,7 @@ class Replay(Experience[ReplaySettings]):
 
         self._learner.programs.get("update_once", update, Jit.LEARNING)()
 
-    def state(self, replay: bool) -> State:
+    def state(self, replay: bool) -> StateDict:
         steps = prefixed("replay", buffer_state(self.buffer)) if replay else {}
         if self._hindsight:
             steps |= self._hindsight.state(replay)

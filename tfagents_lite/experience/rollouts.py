@@ -15,7 +15,7 @@ from tfagents_lite.policy import extras_of
 from tfagents_lite.recurrent import Outcomes, Sequences
 from tfagents_lite.settings import GradientSettings
 from tfagents_lite.spaces.task import STATE
-from tfagents_lite.state import State, Stored, prefixed
+from tfagents_lite.state import StateDict, Stored, prefixed
 
 # In `extras`: the log-probability of an observed action, noted before the policy changed.
 _ACTED = "_log_prob"
@@ -210,7 +210,7 @@ class Rollouts(Experience[GradientSettings]):
             self._learner.programs.get("learn_from", learn, Jit.LEARNING)(rollout)
             self._pending, self._acted = self._pending[length:], self._acted[length:]
 
-    def state(self, replay: bool) -> State:
+    def state(self, replay: bool) -> StateDict:
         columns = zip(*map(tf.nest.flatten, self._pending), strict=True)
         pending = {str(index): np.stack(column) for index, column in enumerate(columns)}
         acted = {"running/acted": self._acted} if len(self._acted) else {}

@@ -11,13 +11,13 @@ from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.experience.transitions import Transitions, arguments_of
 from tfagents_lite.policy import Actor, Policy
 from tfagents_lite.spaces.task import ColumnShapes
-from tfagents_lite.state import MisfitError, Rows, State, Stored
+from tfagents_lite.state import LazyArray, StateDict, StateMismatchError, Stored
 
 # Where envs' steps are dealt anew, this many stay in a row. Each cut shortens n-step windows.
 _STEPS_IN_A_ROW = 256
 
 
-def _leading(variable: tf.Variable, count: int) -> Rows:
+def _leading(variable: tf.Variable, count: int) -> LazyArray:
     count = min(count, variable.shape[0])
 
     def read(size: int) -> Iterator[np.ndarray]:
@@ -27,12 +27,12 @@ def _leading(variable: tf.Variable, count: int) -> Rows:
                 block = tf.gather(variable, np.arange(start, min(start + size, count)))
             yield block.numpy()
 
-    return Rows((count, *variable.shape[1:]), np.dtype(variable.dtype.as_numpy_dtype), read)
+    return LazyArray((count, *variable.shape[1:]), np.dtype(variable.dtype.as_numpy_dtype), read)
 
 
-def buffer_state(replay: Buffer) -> State:
+def buffer_state(replay: Buffer) -> StateDict:
     """The replay's variables, without the rows that have never been written."""
-    state: State = dict(replay.variables)
+    state: StateDict = dict(replay.variables)
     for name, variable in replay.variables.items():
         if name.startswith("table/"):
             state[name] = _leading(variable, int(state["span"].numpy()[1]) * replay.layout.num_envs)
@@ -44,11 +44,13 @@ def buffer_state(replay: Buffer) -> State:
     return state
 
 
-def _copy(rows: Rows, variable: tf.Variable, source: np.ndarray | None = None) -> None:
+def _copy(rows: LazyArray, variable: tf.Variable, source: np.ndarray | None = None) -> None:
     """Fill row `i` of `variable` from row `source[i]`, or without a `source` from row `i`."""
     too_long = source is None and rows.shape[0] > variable.shape[0]
     if too_long or rows.shape[1:] != tuple(variable.shape[1:]):
-        raise MisfitError(f"its replay has an array of shape {rows.shape}, not {variable.shape}")
+        raise StateMismatchError(
+            f"its replay has an array of shape {rows.shape}, not {variable.shape}"
+        )
     source = np.arange(rows.shape[0]) if source is None else source
     for start, block in rows.blocks():
         places = np.flatnonzero((source >= start) & (source < start + len(block)))

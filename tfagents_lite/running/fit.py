@@ -25,7 +25,7 @@ from tfagents_lite.running.hooks import (
 )
 from tfagents_lite.running.reports import History, Progress
 from tfagents_lite.running.training_envs import TrainingEnvs
-from tfagents_lite.state import State, Stored
+from tfagents_lite.state import StateDict, Stored
 from tfagents_lite.values import Totals, add_totals, means, whole_number
 
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ class EnvTrainer(Trainer):
     def mark_break(self) -> None:
         """Note that the envs' next step will not follow from the last one stored."""
 
-    def state(self, replay: bool) -> State:
+    def state(self, replay: bool) -> StateDict:
         return {}
 
     def restore(self, stored: Stored) -> None:

@@ -30,7 +30,7 @@ from tfagents_lite.optimizers import KerasSchedule, Optimizers, safe_step
 from tfagents_lite.policy import Actor
 from tfagents_lite.running.fit import Trainer
 from tfagents_lite.settings import GradientSettings, ReplaySettings
-from tfagents_lite.state import State, Stored, as_array, prefixed
+from tfagents_lite.state import StateDict, Stored, as_array, prefixed
 from tfagents_lite.values import Totals, means
 
 _HELD_OUT_ROWS = 4096
@@ -218,7 +218,7 @@ class Imitation:
             if self._optimizers.use_averages():
                 self._learner.targets.copy()
 
-    def state(self) -> State:
+    def state(self) -> StateDict:
         arrays = self._held["optimizer"].variables if self._held else self._saved.values()
         return prefixed("offline/optimizer", {str(i): as_array(x) for i, x in enumerate(arrays)})
 
@@ -273,7 +273,7 @@ class Demonstrations:
             weight * cloning_weight(experience, self._sizes),
         )
 
-    def state(self) -> State:
+    def state(self) -> StateDict:
         if self._buffer is None or not self.steps_left():
             return {}
         facts = np.array([self._buffer.layout.rows, self._began, *self._sizes], np.float64)
@@ -368,7 +368,7 @@ class Offline:
             weight * cloning_weight(experience, sizes),
         )
 
-    def state(self, replay: bool) -> State:
+    def state(self, replay: bool) -> StateDict:
         if not self._seen:
             return {}
         seen = np.array([list(bytes.fromhex(x)) for x in self._seen], np.uint8)

@@ -14,7 +14,7 @@ from tfagents_lite.ops import Tensors, stream_key
 from tfagents_lite.policy import Actor, extras_of
 from tfagents_lite.spaces.fields import MASK, InfoColumn
 from tfagents_lite.spaces.task import STATE, Arrays
-from tfagents_lite.state import State, Stored, prefixed
+from tfagents_lite.state import StateDict, Stored, prefixed
 
 
 class OwnLoop:
@@ -108,7 +108,7 @@ class OwnLoop:
         step: Rollout = tf.nest.map_structure(lambda x: np.array(x[None]), row)
         return step
 
-    def state(self, replay: bool) -> State:
+    def state(self, replay: bool) -> StateDict:
         return prefixed("running/own", self._drawn) | prefixed("running/previous", self.previous)
 
     def restore(self, stored: Stored) -> None:

@@ -20,7 +20,7 @@ from tfagents_lite.running.relay import Relay
 from tfagents_lite.running.training_envs import TrainingEnvs
 from tfagents_lite.settings import GradientSettings, ReplaySettings
 from tfagents_lite.spaces.task import Arrays, Task
-from tfagents_lite.state import State, Stored, prefixed
+from tfagents_lite.state import StateDict, Stored, prefixed
 from tfagents_lite.values import Totals
 
 if TYPE_CHECKING:
@@ -462,7 +462,7 @@ class StepTrainer(EnvTrainer):
                 self._loop.pool.close()
             self._loop = None
 
-    def state(self, replay: bool) -> State:
+    def state(self, replay: bool) -> StateDict:
         return prefixed(
             "running/loop", self._saved if self._loop is None else self._loop.snapshot()
         )
