@@ -6,7 +6,7 @@ Each library uses its own tuned settings, one thread, and an evaluation every 2,
 import json
 import sys
 
-EVERY, EPISODES, GOAL, MOST_STEPS = 2500, 20, 475, 100_000
+EVERY, EPISODES, GOAL, MAX_STEPS = 2500, 20, 475, 100_000
 
 
 def ours(seed: int) -> tuple[int, float]:
@@ -17,7 +17,7 @@ def ours(seed: int) -> tuple[int, float]:
 
     agent = tfl.DQN.from_preset("CartPole-v1", seed=seed)
     callbacks = [tfl.callbacks.Evaluate(episodes=EPISODES), tfl.callbacks.StopAtReturn(GOAL)]
-    agent.fit(MOST_STEPS, callbacks, verbose=0, steps_per_epoch=EVERY)
+    agent.fit(MAX_STEPS, callbacks, verbose=0, steps_per_epoch=EVERY)
     return agent.steps, agent.best.mean_return
 
 
@@ -39,14 +39,14 @@ def stable_baselines(seed: int) -> tuple[int, float]:
         target_update_interval=10,
         train_freq=256,
         gradient_steps=128,
-        exploration_fraction=8000 / MOST_STEPS,
+        exploration_fraction=8000 / MAX_STEPS,
         exploration_final_eps=0.04,
         policy_kwargs={"net_arch": [256, 256]},
         seed=seed,
     )
     envs, stop = make_vec_env("CartPole-v1", EPISODES, seed), StopTrainingOnRewardThreshold(GOAL)
     scorer = EvalCallback(envs, stop, n_eval_episodes=EPISODES, eval_freq=EVERY, verbose=0)
-    model.learn(MOST_STEPS, scorer)
+    model.learn(MAX_STEPS, scorer)
     return model.num_timesteps, float(scorer.best_mean_reward)
 
 

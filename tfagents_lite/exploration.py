@@ -1,4 +1,4 @@
-"""The ways in which an agent strays from its best action while it trains."""
+"""Explorations: how an agent chooses its actions while it trains."""
 
 import math
 from typing import Any
@@ -74,8 +74,9 @@ class EpsilonGreedy(Exploration):
         return tf.reduce_sum(tf.cast(reached, tf.float32), axis=-1, keepdims=True), scores
 
     def choose(
-        self, head: Any, output: tf.Tensor, mask: tf.Tensor | None, state: Any, draws: Any
+        self, head: Head, output: tf.Tensor, mask: tf.Tensor | None, state: Any, draws: Any
     ) -> tuple[tf.Tensor, Any]:
+        assert isinstance(head, QValues)
         at_random, scores = draws
         if self.longest_repeat > 1:
             left, scores = (tf.where(state[0] > 0, *x) for x in zip(state, draws, strict=True))
@@ -143,7 +144,7 @@ class Sampling(Exploration):
         self.warmup_steps, self.theta, self.drift_share = warmup_steps, theta, drift_share
 
     def _theta(self, head: Head) -> float:
-        # One motor needs a lasting push to get anywhere. Many of them would topple their body.
+        # One motor needs a lasting push to explore, but lasting pushes on many topple a robot.
         return min(0.05 * head.actions.size**2, 1.0) if self.theta is None else self.theta
 
     def initial_state(self, head: Head, envs: int) -> Any:

@@ -1,4 +1,4 @@
-"""Writes that either happen whole or leave what was there, and paths that TensorFlow can read."""
+"""Atomic writes, folder locks, and paths that TensorFlow can read."""
 
 import contextlib
 import errno
@@ -34,7 +34,7 @@ def partial_path(folder: Path) -> Path:
 
 
 def partials_in(folder: Path) -> list[Path]:
-    """The drafts that `partial_path` has named, and nothing of a user's that starts alike."""
+    """The unfinished files from `partial_path`, but no user's file with the same prefix."""
     found = folder.glob(f"{PARTIAL}*")
     return [x for x in found if re.fullmatch(r"[0-9a-f]{32}", x.name.removeprefix(PARTIAL))]
 

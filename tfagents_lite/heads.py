@@ -1,4 +1,4 @@
-"""The ways in which a network's output becomes an action."""
+"""Heads: how a network's output becomes an action."""
 
 import math
 import warnings
@@ -31,7 +31,7 @@ __all__ = [
 _ILLEGAL_LOGIT = -1e30
 _LOG_STDDEV_RANGE = (-20.0, 2.0)
 # A clone of a deterministic teacher keeps this much, so that it can still explore.
-_LEAST_CLONED_STDDEV = 0.2
+_MIN_CLONED_STDDEV = 0.2
 
 
 def distributions() -> Any:
@@ -63,7 +63,7 @@ class Head:
         self.harmless_activations: tuple[str, ...] = ()
         """Last activations that do not limit what the network can choose."""
         self.weights: list[keras.Variable] = []
-        """Those that `build` made."""
+        """The weights that `build` made."""
 
     def get_config(self) -> dict[str, Any]:
         """The constructor's arguments after `action_space`, as JSON values."""
@@ -152,13 +152,13 @@ def split_action(actions: Actions, sent: tf.Tensor) -> dict[str, tf.Tensor]:
 
 
 def action_features(actions: Actions, sent: tf.Tensor) -> tf.Tensor:
-    """What `to_env` gave, as a network's input: one-hot choices, and levels from -1 to 1."""
+    """What `to_env` gave, as a network's input: one-hot choices, and floats from -1 to 1."""
     rows, features = tf.reshape(sent, [-1, actions.size]), []
-    if choices := actions.choices:
+    if choices := actions.discrete_part:
         columns = tf.gather(rows, np.repeat(np.arange(choices.size), choices.counts), axis=1)
         ranges = map(np.arange, choices.starts, choices.starts + choices.counts)
         features.append(tf.equal(columns, tf.constant(np.concatenate(list(ranges)), rows.dtype)))
-    if levels := actions.levels:
+    if levels := actions.continuous_part:
         values = tf.cast(rows[:, actions.size - levels.size :], tf.float32)
         features.append((values - levels.center) / np.where(levels.radius > 0, levels.radius, 1))
     return tf.concat([tf.cast(x, tf.float32) for x in features], axis=1)
@@ -367,7 +367,7 @@ class Gaussian(Clipped):
         return self._parameters(output)[0]
 
     def spread_loss(self, output: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
-        error = tf.stop_gradient(tf.square(self.best(output) - action)) + _LEAST_CLONED_STDDEV**2
+        error = tf.stop_gradient(tf.square(self.best(output) - action)) + _MIN_CLONED_STDDEV**2
         stddev = self._parameters(output)[1]
         # Least where the variance is the mean error, and gentle enough not to swamp the means.
         return 0.01 * tf.reduce_mean(tf.math.log(stddev) + error / (2 * tf.square(stddev)), axis=-1)

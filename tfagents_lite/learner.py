@@ -185,10 +185,8 @@ class Learner:
         self.optimizers.apply_schedules(
             self.steps + self.offline_updates if self.offline else self.steps
         )
-        train_step, key = (
-            self._algorithm.train_step(),
-            stream_key(self.seed, "update", self.updates),
-        )
+        train_step = self._algorithm.train_step()
+        key = stream_key(self.seed, "update", self.updates)
         self._penalty = self.penalty_for(batch) if self.penalty_for else None
         self._penalty_used = False
         try:

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tfagents_lite.agent import changing
 from tfagents_lite.agent.agent import Agent
-from tfagents_lite.agent.changing import Request
+from tfagents_lite.agent.changing import ChangeRequest
 from tfagents_lite.algorithms import a2c, ddpg, dqn, pgpe, ppo, sac, td3, xqc
 from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.checkpoints.archive import (
@@ -37,8 +37,8 @@ _BUILT_IN = {
     f"tfagents_lite>{kind.__name__}": kind
     for kind in (a2c.A2C, ddpg.DDPG, dqn.DQN, pgpe.PGPE, ppo.PPO, sac.SAC, td3.TD3, xqc.XQC)
 }
-# Room for the slots of a new optimizer, and for models that are built twice.
-_ALLOWED_PER_BYTE, _LEAST_ALLOWED = 16, 32 * 2**20
+# The memory that a load may use. It leaves room for new optimizer slots and rebuilt models.
+_ALLOWED_PER_BYTE, _MIN_ALLOWED = 16, 32 * 2**20
 _GIVE_MODELS = (
     "If a model subclass has constructor arguments, give it get_config, or pass the model to "
     "tfl.load again, as in tfl.load(path, q_network=...)."
@@ -67,7 +67,7 @@ def load(
         **overrides: Settings to change, as in `Agent.configure`, or models to give again.
             `env_kwargs` that hold only what could not be stored, such as secrets, join the rest.
     """
-    path, request = Path(path), changing.Request(overrides, seed, replay)
+    path, request = Path(path), changing.ChangeRequest(overrides, seed, replay)
     if not path.is_dir():
         return _load(path, env, custom_objects or {}, request)
     found = checkpoints_in(path) or checkpoints_in(path / "checkpoints")
@@ -108,8 +108,8 @@ def _registered(env_id: str | None) -> str | None:
 
 @contextlib.contextmanager
 def _within_size_of(archive: Archive) -> Iterator[None]:
-    """A manifest could ask for any size of network. One that fits has its weights in the file."""
-    left = _LEAST_ALLOWED + _ALLOWED_PER_BYTE * archive.path.stat().st_size
+    """Refuse networks far larger than the file, which a damaged manifest could ask for."""
+    left = _MIN_ALLOWED + _ALLOWED_PER_BYTE * archive.path.stat().st_size
 
     def create(proceed: Callable[..., Any], **arguments: Any) -> Any:
         nonlocal left
@@ -135,7 +135,7 @@ def _env_state(manifest: Manifest, path: Path) -> tuple[dict[str, Any], EnvChang
     )
 
 
-def _load(path: Path, env: Any, custom_objects: Mapping[str, Any], request: Request) -> Agent:
+def _load(path: Path, env: Any, custom_objects: Mapping[str, Any], request: ChangeRequest) -> Agent:
     with contextlib.closing(Archive(path)) as archive, contextlib.ExitStack() as undo:
         archive.verify()
         manifest, state = archive.checked_manifest(), archive.state()
@@ -159,7 +159,7 @@ def _load(path: Path, env: Any, custom_objects: Mapping[str, Any], request: Requ
                     env_changes.for_new_envs(overridden),
                     changed,
                     exact_resume_given="exact_resume" in request.settings,
-                    may_normalize=not lineage.run_id,
+                    may_normalize=upgrade.allowed_normalizers(manifest),
                 )
                 seed = manifest.seed if request.seed is None else request.seed
                 agent = kind(stored_env, seed=seed, **settings)
@@ -181,7 +181,7 @@ def _settings(
     manifest: Manifest,
     env: Any,
     custom_objects: Mapping[str, Any],
-    request: Request,
+    request: ChangeRequest,
     path: Path,
 ) -> tuple[dict[str, Any], set[str]]:
     """The arguments that rebuild the agent, and which of them differ from the stored ones."""

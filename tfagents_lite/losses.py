@@ -1,13 +1,14 @@
 """Losses that several algorithms share, as plain functions of networks and a batch."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import tensorflow as tf
 
+from tfagents_lite.experience.replay import ReplayBatch
 from tfagents_lite.networks import layers_in
-from tfagents_lite.schedules import value_at
+from tfagents_lite.schedules import Schedule, value_at
 
 __all__ = ["actor_critic", "critics", "deterministic_actor", "in_training", "least_q"]
 
@@ -35,14 +36,14 @@ def least_q(
     inputs = [features, action]
     outputs = [in_training(x, inputs) if training else x(inputs, training=False) for x in critics]
     values = [tf.cast(output, tf.float32)[:, 0] for output in outputs]
-    least = values[0]
+    lowest = values[0]
     for value in values[1:]:
-        least = tf.minimum(least, value)
-    return least
+        lowest = tf.minimum(lowest, value)
+    return lowest
 
 
 def critics(
-    encoder: keras.Layer, networks: Sequence[keras.Layer], batch: Any, next_value: tf.Tensor
+    encoder: keras.Layer, networks: Sequence[keras.Layer], batch: ReplayBatch, next_value: tf.Tensor
 ) -> tuple[tf.Tensor, Logs, tf.Tensor]:
     """The summed squared errors of Q-critics on a batch from replay, the logs, and the features."""
     target = batch.reward + batch.discount * next_value
@@ -59,17 +60,25 @@ def deterministic_actor(actor: keras.Layer, critic: keras.Layer, features: tf.Te
     return -tf.reduce_mean(least_q([critic], features, action))
 
 
+class LossWeights(Protocol):
+    @property
+    def value_weight(self) -> float: ...
+
+    @property
+    def entropy_weight(self) -> float | Schedule: ...
+
+
 def actor_critic(
     gain: tf.Tensor,
     distribution: Any,
     value: tf.Tensor,
     value_target: tf.Tensor,
-    settings: Any,
+    settings: LossWeights,
     step: tf.Tensor,
 ) -> tuple[tf.Tensor, Logs]:
     """The loss that raises each row's `gain` and the entropy, and fits `value`; and the logs.
 
-    `settings` has a `value_weight` and an `entropy_weight`, which may be a schedule over `step`.
+    `settings` has a `value_weight`, and an `entropy_weight` that may be a schedule over `step`.
     """
     logs = {
         "loss/actor": -tf.reduce_mean(gain),

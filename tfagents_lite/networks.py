@@ -27,12 +27,12 @@ __all__ = [
 ]
 Normalization = Literal["batch", "renorm", "layer", "none"]
 serializable = keras.saving.register_keras_serializable("tfagents_lite")
-# An actor whose outputs reach this far from their middle takes whole steps.
+# An actor's reach is how far its outputs spread. From this reach on, it takes full steps.
 _WIDE = 0.5
-_LEAST_SHARE = 0.02
-# Under this reach, exploring actions cost far more than the actor's own differ by.
+_MIN_SHARE = 0.02
+# Below this reach, exploration noise changes the reward far more than the actor's choice does.
 _NARROW = 0.3
-# What is left of a past reach after each update. It grows at once, so that no escape is slowed.
+# The tracked reach decays by this factor at each update, but grows at once.
 _KEPT = 0.999
 ModelSource: TypeAlias = keras.Layer | Callable[[], keras.Layer]
 _global_random = threading.RLock()
@@ -305,7 +305,7 @@ class Reach(keras.Layer):
         """How much of each step the actor takes."""
         if self.reach is None:
             return 1.0
-        return tf.clip_by_value(self.reach.value / _WIDE, _LEAST_SHARE, 1.0)
+        return tf.clip_by_value(self.reach.value / _WIDE, _MIN_SHARE, 1.0)
 
     @property
     def share(self) -> Any:

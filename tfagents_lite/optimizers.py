@@ -164,7 +164,7 @@ def safe_step(
     # The optimizer sums over the replicas once more.
     factor = (1.0 if max_norm is None else max_norm / tf.maximum(norm, max_norm)) / replicas
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        # Overflow is how it finds its scale: it must see it, and then skips the step.
+        # A loss-scaling optimizer must see the overflow to find its scale. It skips the step.
         optimizer.apply([g * factor for g in gradients], used)
         finite = tf.math.is_finite(loss)
     else:
@@ -183,7 +183,7 @@ class _Entry:
     rate: Any
     # The setting that gives the rate.
     setting: str
-    optimizer: Any = None
+    optimizer: keras.Optimizer = None
     weights: Sequence[keras.Variable] = ()
     # What a schedule last set the rate to, which shows if anything else has set it since.
     scheduled_rate: float | None = None
@@ -269,7 +269,7 @@ class Optimizers:
         entry.optimizer, entry.weights = optimizer, weights
         entry.source = _source_of_rate(optimizer)
 
-    def discard(self, optimizer: Any) -> None:
+    def discard(self, optimizer: keras.Optimizer) -> None:
         self._entries = [entry for entry in self._entries if entry.optimizer is not optimizer]
 
     def decays(self, weight: keras.Variable) -> bool:

@@ -23,7 +23,7 @@ _ROUNDING_STEPS = 2.0
 # The largest return so far is scaled to at most this many deviations (Lee et al., 2025).
 _LARGEST_RETURN = 5.0
 # An export takes float64 where float32 has fewer steps than this in an element's deviation.
-_FEWEST_STEPS = 1000
+_MIN_STEPS = 1000
 
 
 def moments(values: tf.Tensor, weight: tf.Tensor | None = None) -> tf.Tensor:
@@ -284,7 +284,7 @@ class Preprocessor(keras.Layer):
         if self.standardizer is None:
             return []
         mean, scale = self.standardizer.rounded.numpy()
-        blurred = np.spacing(np.abs(mean)) * scale * _FEWEST_STEPS > 1
+        blurred = np.spacing(np.abs(mean)) * scale * _MIN_STEPS > 1
         boxes = self._boxes()
         parts = np.split(blurred, np.cumsum([field.size for field in boxes], dtype=int))
         pairs = zip(boxes, parts, strict=False)

@@ -43,8 +43,8 @@ class Sequences(NamedTuple):
     observation: Any
     state: tf.Tensor
     first: tf.Tensor
-    burn_in: Any = ()
-    outcomes: Any = ()
+    burn_in: "Sequences | tuple[()]" = ()
+    outcomes: "Outcomes | tuple[()]" = ()
 
 
 def _zeros(size: Any) -> Any:

@@ -45,7 +45,7 @@ def require_own_threads() -> None:
 
 
 def _tensorflow_has_started() -> bool:
-    """Its only public sign of that is to refuse a new number of threads."""
+    """Whether TensorFlow has started. The only public sign is that it refuses new threads."""
     config = getattr(sys.modules.get("tensorflow"), "config", None)
     if config is None:
         return False

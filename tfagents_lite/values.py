@@ -87,14 +87,14 @@ Whole = Annotated[int, Field(ge=0, lt=_LARGEST), BeforeValidator(parse_whole)]
 Sizes = Annotated[tuple[Count, ...], BeforeValidator(_parse_sizes)]
 
 
-def whole_number(name: str, value: Any, least: int = 1) -> int:
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     """Validate a count that is passed as an argument, not as a setting."""
     try:
         number = parse_whole(value)
     except ValueError as error:
         raise SettingsError(f"{name}={value!r:.80}: {error}.") from None
-    if not isinstance(number, int | float) or number % 1 != 0 or number < least:
-        raise SettingsError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if not isinstance(number, int | float) or number % 1 != 0 or number < minimum:
+        raise SettingsError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
     return int(number)
 
 
@@ -116,7 +116,7 @@ def score_text(score: float) -> str:
 
 def read_seed(seed: Any) -> int:
     """A user's seed, or a random one for None."""
-    return secrets.randbits(31) if seed is None else whole_number("seed", seed, least=0)
+    return secrets.randbits(31) if seed is None else whole_number("seed", seed, minimum=0)
 
 
 # For each logged tag, a sum and a count.

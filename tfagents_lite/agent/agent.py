@@ -13,7 +13,7 @@ from gymnasium import Space
 
 from tfagents_lite.agent import changing, presets, saving
 from tfagents_lite.agent.builder import Builder
-from tfagents_lite.agent.changing import Request
+from tfagents_lite.agent.changing import ChangeRequest
 from tfagents_lite.checkpoints.settings import encode_settings, redact_settings
 from tfagents_lite.compiling import ArrayCalls, inside_xla
 from tfagents_lite.envs.maker import EnvMaker
@@ -146,10 +146,9 @@ class Agent(Playable):
         steps = self._record.preset_steps if steps is None else steps
         if steps is None:
             raise SettingsError("fit needs the number of steps, such as fit(50_000).")
-        steps = whole_number("steps", steps, least=0)
-        return self._new_fit(
-            lambda: self._trainer, steps, callbacks, verbose, steps_per_epoch
-        ).run()
+        steps = whole_number("steps", steps, minimum=0)
+        fit = self._new_fit(lambda: self._trainer, steps, callbacks, verbose, steps_per_epoch)
+        return fit.run()
 
     def imitate(
         self,
@@ -173,7 +172,7 @@ class Agent(Playable):
                 f"validation_split must be at least 0 and below 1, not {validation_split!r}."
             )
         trainer = self._dataset_trainer(dataset, validation_split)
-        updates = whole_number("updates", updates, least=0)
+        updates = whole_number("updates", updates, minimum=0)
         return self._new_fit(trainer, updates, callbacks, verbose, steps_per_epoch).run()
 
     def fit_offline(
@@ -191,7 +190,7 @@ class Agent(Playable):
         """
         self._replay_for("fit_offline")
         trainer = self._dataset_trainer(dataset, None)
-        updates = whole_number("updates", updates, least=0)
+        updates = whole_number("updates", updates, minimum=0)
         return self._new_fit(trainer, updates, callbacks, verbose, steps_per_epoch).run()
 
     def remember(self, dataset: Dataset) -> None:
@@ -277,7 +276,7 @@ class Agent(Playable):
                 unless the env or its `env_kwargs`, `wrappers` or `reset_options` change.
             **changes: New values of settings that are not fixed.
         """
-        changing.configure(self, env, Request(changes, seed, replay))
+        changing.configure(self, env, ChangeRequest(changes, seed, replay))
 
     def _policy_memory(self) -> Memory | None:
         return self.policy.memory
@@ -350,13 +349,12 @@ class Agent(Playable):
 
         It is in the units of the env's rewards. With memory it needs what `predict` does.
         """
-        fields, unscaled = (
-            self._batch(observations, action_mask, state, reward),
-            self.experience.scale_reward.unscaled,
-        )
-        return self._acting.call("value", lambda x: {"": unscaled(self._scaled_value(x))}, fields)[
-            ""
-        ]
+
+        def value(fields: Tensors) -> Tensors:
+            return {"value": self.experience.scale_reward.unscaled(self._scaled_value(fields))}
+
+        fields = self._batch(observations, action_mask, state, reward)
+        return self._acting.call("value", value, fields)["value"]
 
     def evaluate(
         self,
@@ -687,12 +685,10 @@ class Agent(Playable):
                 )
 
     def _connect(self) -> None:
-        envs, learner, experience, builder = (
-            self._envs,
-            self._learner,
-            self.experience,
-            self._builder,
-        )
+        envs = self._envs
+        learner = self._learner
+        experience = self.experience
+        builder = self._builder
         settings, plan, models = envs.settings, learner.programs.plan, self._attributes().models()
         exploration = getattr(self, "exploration", None) or Exploration()
         self._acting = actor = Actor(
@@ -710,11 +706,8 @@ class Agent(Playable):
             )
         )
         learner.programs.limit_to(min(experience.jit_limit, plan.limit_for(models)))
-        if (
-            isinstance(settings, ReplaySettings)
-            and settings.hindsight
-            and (envs.is_given or not envs.name)
-        ):
+        hindsight = isinstance(settings, ReplaySettings) and settings.hindsight
+        if hindsight and (envs.is_given or not envs.name):
             envs.goals()  # Fails now if the env lacks a part.
         resumed = self._record.loaded or bool(builder.reusable)
         envs.require_even_shares(experience.staleness is not None, resumed)
@@ -758,7 +751,7 @@ class Agent(Playable):
         return value
 
     def _notice_freezing(self, undecayed: Sequence[keras.Variable] = ()) -> None:
-        """Programs and optimizers hold the weights that were trainable when they were made."""
+        """Make the programs and optimizers anew, if any layer was frozen or unfrozen since."""
         flags = self._builder.trainable_flags
         if flags is not None and not undecayed and all(x.trainable == was for x, was in flags):
             return
@@ -786,9 +779,8 @@ class Agent(Playable):
         built = name in self._builder.attributes
         if name in ("exploration", "experience"):
             raise UsageError(f"An agent's {name} can only be set in build.")
-        if (name in vars(self) and not built) or getattr(
-            getattr(type(self), name, 0), "fset", None
-        ):
+        has_setter = getattr(getattr(type(self), name, None), "fset", None)
+        if has_setter or (name in vars(self) and not built):
             return  # A subclass's own attribute or property.
         if name in self.Settings.model_fields or name in ("env", "seed"):
             advice = f"Use agent.configure({name}=...)."

@@ -19,16 +19,16 @@ from tfagents_lite.settings import AgentSettings
 from tfagents_lite.spaces.fields import InfoColumn
 from tfagents_lite.spaces.task import Task
 
-# An output is unbounded if a weight or an input of the first size takes it past the second.
-_PUSH, _FAR = 1e12, 1e6
-_JOINT_PUSHES = 32
+# An output counts as unbounded if a `_HUGE` weight or input takes it past `_UNBOUNDED`.
+_HUGE, _UNBOUNDED = 1e12, 1e6
+_BIAS_TRIALS = 32
 _RESHAPING = ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims")
 _SCALING = ("Mul", "RealDiv", "AddV2", "Sub", "Neg")
 _BOUNDING = {
     op: op.lower()
     for op in ("Tanh", "Sigmoid", "Softmax", "Softplus", "Softsign", "Relu", "Relu6", "Elu", "Selu")
 } | {"Exp": "exp", "LogSoftmax": "log_softmax", "Maximum": "a clip", "Minimum": "a clip"}
-# As near to 1 as a saturated tanh has to come.
+# A function that reaches this on both sides covers the range of tanh.
 _WHOLE_RANGE = 0.999
 
 
@@ -197,7 +197,7 @@ class Builder:
         return policy
 
 
-def _pushes(model: keras.Layer, inputs: Any) -> Iterator[tuple[list[Any], Any]]:
+def _extreme_trials(model: keras.Layer, inputs: Any) -> Iterator[tuple[list[Any], Any]]:
     """Pairs of replaced weights and inputs, with some of them huge. The last layer comes first."""
     generator = np.random.default_rng(0)
 
@@ -208,25 +208,25 @@ def _pushes(model: keras.Layer, inputs: Any) -> Iterator[tuple[list[Any], Any]]:
     weights = [w for w in reversed(model.weights) if tf.as_dtype(w.dtype).is_floating]
     yield [], inputs
     for weight in weights:
-        value = noise(weight, _PUSH)
+        value = noise(weight, _HUGE)
         for given in (inputs, varied):
             yield from (([(weight, x)], given) for x in (value, -value))
     for sign in (1, -1):
-        yield [], tf.nest.map_structure(lambda x, sign=sign: sign * _PUSH * x, varied)
-    # The least of several branches rises only if they all do.
+        yield [], tf.nest.map_structure(lambda x, sign=sign: sign * _HUGE * x, varied)
+    # The minimum of several branches is huge only if all are, so set all biases at once.
     biases = [weight for weight in weights if len(weight.shape) < 2]
-    for _ in range(_JOINT_PUSHES):
-        yield [(bias, noise(bias, _PUSH)) for bias in biases], varied
+    for _ in range(_BIAS_TRIALS):
+        yield [(bias, noise(bias, _HUGE)) for bias in biases], varied
 
 
 def output_limits(model: keras.Layer, inputs: Any, columns: int) -> tuple[np.ndarray, np.ndarray]:
-    """The least and the most of each of the first `columns` outputs, infinite if unbounded.
+    """The minimum and the maximum of each of the first `columns` outputs, infinite if unbounded.
 
     The model is run with huge weights, so any activation is found, however it is written.
     """
     low, high = np.full(columns, np.inf), np.full(columns, -np.inf)
     with full_precision(model):
-        for weights, given in _pushes(model, inputs):
+        for weights, given in _extreme_trials(model, inputs):
             try:
                 with keras.StatelessScope(weights):
                     output = model(given, training=False)
@@ -234,11 +234,11 @@ def output_limits(model: keras.Layer, inputs: Any, columns: int) -> tuple[np.nda
                 continue
             rows = tf.cast(output, tf.float32).numpy()[:, :columns]
             low, high = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
-            if (low < -_FAR).all() and (high > _FAR).all():
+            if (low < -_UNBOUNDED).all() and (high > _UNBOUNDED).all():
                 break
     # Where all were NaN, nothing is known.
-    low[(low < -_FAR) | (low == np.inf)] = -np.inf
-    high[(high > _FAR) | (high == -np.inf)] = np.inf
+    low[(low < -_UNBOUNDED) | (low == np.inf)] = -np.inf
+    high[(high > _UNBOUNDED) | (high == -np.inf)] = np.inf
     return low, high
 
 
@@ -259,7 +259,7 @@ def _harmless(outputs: Head | Sequence[int], logits: bool) -> list[Sequence[str]
     if isinstance(outputs, GreedyClipped):
         return _harmless(outputs.choices, logits) + _harmless(outputs.levels, logits)
     if not isinstance(outputs, Head):
-        # The longer choice adds log deviations, which may well be clipped.
+        # A longer output adds log deviations, which may be clipped, so those are not checked.
         return [("log_softmax",) * logits] * min(outputs)
     logits = isinstance(outputs, Greedy) and not outputs.actions.binary
     return [(*outputs.harmless_activations, *("log_softmax",) * logits)] * outputs.size
@@ -276,7 +276,7 @@ def output_problem(
     bounded = np.flatnonzero(np.isfinite(low) | np.isfinite(high))
     last = last_activation(model, inputs) if len(bounded) else None
     for column in bounded:
-        # Any function that spans what tanh does is as harmless, and a narrowed tanh is not.
+        # Where tanh is allowed, so is any function of its range, but not a scaled-down tanh.
         spans = low[column] <= -_WHOLE_RANGE and high[column] >= _WHOLE_RANGE
         allowed = harmless[column]
         if not ((spans and "tanh" in allowed) or (last != "tanh" and last in allowed)):

@@ -26,13 +26,13 @@ from tfagents_lite.values import whole_number
 if TYPE_CHECKING:
     from tfagents_lite.agent.agent import Agent
 
-# How the stored keys begin for episodes in progress, and for stored steps.
-_EPISODES: tuple[str, ...] = ("running/loop/", "running/own/", "running/previous/")
-_STEPS = ("replay/", "running/pending/", "running/acted")
+# The prefixes of a checkpoint's keys for episodes in progress, and for stored steps.
+_EPISODE_KEYS: tuple[str, ...] = ("running/loop/", "running/own/", "running/previous/")
+_STEP_KEYS = ("replay/", "running/pending/", "running/acted")
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class ChangeRequest:
     """What `configure` or `load` was asked for, beside an env."""
 
     settings: Mapping[str, Any]
@@ -62,8 +62,8 @@ def _is_model(encoded: Any) -> bool:
     return isinstance(encoded, dict) and ("$keras" in encoded or "$unsaved" in encoded)
 
 
-def _differs(name: str, stored: Any, value: Any) -> bool:
-    """What could not be stored is taken to have been given again as it was."""
+def _differs_from_stored(name: str, stored: Any, value: Any) -> bool:
+    """A value that could not be stored, such as a function, is assumed to be unchanged."""
     new = _encoded(name, value)
     if isinstance(stored, dict) and "$unsaved" in stored:
         return stored != new and (value is None or isinstance(value, str))
@@ -76,28 +76,28 @@ def _differs(name: str, stored: Any, value: Any) -> bool:
             for x in (stored, new)
         )
     elif _is_model(stored) and callable(value) and not isinstance(value, KerasSchedule):
-        return False  # Given again, and checked by what it computes.
+        return False  # `_require_same_outputs` checks a model that is given again.
     return bool(stored != new)
 
 
-def _same(old: Any, new: Any) -> bool:
-    """Data is compared by value and objects by identity. A gap is taken to be filled as it was."""
+def _same_argument(old: Any, new: Any) -> bool:
+    """Compares data by value and objects by identity. An `Unsaved` matches anything."""
     if isinstance(old, Unsaved):
         return True
     if isinstance(old, dict) and isinstance(new, dict):
-        return old.keys() == new.keys() and all(_same(old[key], new[key]) for key in old)
+        return old.keys() == new.keys() and all(_same_argument(old[key], new[key]) for key in old)
     if isinstance(old, list | tuple) and isinstance(new, list | tuple):
-        return len(old) == len(new) and all(map(_same, old, new))
+        return len(old) == len(new) and all(map(_same_argument, old, new))
     try:
         return old is new or bool(to_json(old) == to_json(new))
     except TypeError:
         return callable(old) and bool(old == new)
 
 
-def _of_task(value: Any) -> Any:
-    """One of `ENV_SETTINGS`, less what leaves the task as it is: secrets, and how it is drawn."""
+def _task_arguments(value: Any) -> Any:
+    """One of `ENV_SETTINGS` without secrets and `render_mode`, which do not change the task."""
     if isinstance(value, list):
-        return list(map(_of_task, value))
+        return list(map(_task_arguments, value))
     if isinstance(value, Unsaved):
         return value
     return {k: without_secrets(x, k) for k, x in (value or {}).items() if k != "render_mode"}
@@ -109,14 +109,19 @@ def alters_task(old: Mapping[str, Any], new: Mapping[str, Any], names: set[str])
         pairs = zip(read_wrappers(old["wrappers"]), new["wrappers"], strict=False)
         if any(was.make is not None and was.make != now.make for was, now in pairs):
             return True
-    return any(not _same(_of_task(old[k]), _of_task(new[k])) for k in names & {*ENV_SETTINGS})
+    return any(
+        not _same_argument(_task_arguments(old[k]), _task_arguments(new[k]))
+        for k in names & {*ENV_SETTINGS}
+    )
 
 
 def overridden_kwargs(old: Any, new: Any) -> set[str]:
     """The keys of `env_kwargs` that have new values."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return set()
-    return {key for key, value in new.items() if key not in old or not _same(old[key], value)}
+    return {
+        key for key, value in new.items() if key not in old or not _same_argument(old[key], value)
+    }
 
 
 def needed_kwargs(stored: dict[str, Any], env: Any) -> dict[str, Any]:
@@ -161,7 +166,9 @@ def changed_settings(
     candidates = [k for k in stored if k not in kept or k in settings.default_follows]
     candidates += ["learning_rate"] * ("optimizer" not in kept)
     names = type(settings).model_fields.keys() & candidates
-    return {name for name in names if _differs(name, stored[name], getattr(settings, name))}
+    return {
+        name for name in names if _differs_from_stored(name, stored[name], getattr(settings, name))
+    }
 
 
 def _replaced_objects(before: AgentSettings, given: Mapping[str, Any]) -> set[str]:
@@ -170,7 +177,9 @@ def _replaced_objects(before: AgentSettings, given: Mapping[str, Any]) -> set[st
     names = {k for k, x in objects.items() if x != getattr(before, k)} - {"wrappers"}
     old, new = (read_wrappers(x) for x in (before.wrappers, given.get("wrappers", before.wrappers)))
     given = {**given, "wrappers": new}
-    names |= {k for k in ENV_SETTINGS if k in given and not _same(getattr(before, k), given[k])}
+    names |= {
+        k for k in ENV_SETTINGS if k in given and not _same_argument(getattr(before, k), given[k])
+    }
     return names | {"wrappers"} if [x.make for x in old] != [x.make for x in new] else names
 
 
@@ -211,7 +220,7 @@ def _change_records(
 def blame_own_settings(
     kind: "type[Agent]", changed: set[str], error: StateMismatchError
 ) -> Exception | None:
-    """If a subclass's own settings changed, the error that says they made the state unfit."""
+    """The error to raise if a change to a subclass's own settings may be why `error` arose."""
     if not (own := sorted(changed & saving.own_settings(kind))):
         return None
     return SettingsError(
@@ -220,12 +229,12 @@ def blame_own_settings(
     )
 
 
-def _other_env(envs: TrainingEnvs, request: Request, env_given: bool) -> bool:
+def _is_other_env(envs: TrainingEnvs, request: ChangeRequest, env_given: bool) -> bool:
     """An env that comes with a choice of `replay` is another one, even if it looks the same."""
     return envs.is_other or (env_given and request.replay is not None)
 
 
-def _keeps_steps(request: Request, other_task: bool) -> bool:
+def _keeps_steps(request: ChangeRequest, other_task: bool) -> bool:
     return not other_task if request.replay is None else request.replay
 
 
@@ -233,23 +242,23 @@ def restore(
     agent: "Agent",
     manifest: Manifest,
     state: StateDict,
-    request: Request,
+    request: ChangeRequest,
     changed: set[str],
     env_given: bool,
     altered: bool,
 ) -> None:
-    """`altered` says whether the `changed` settings make the env another task."""
+    """Put `state` into a newly built agent. `altered`: the `changed` settings alter the task."""
     envs = agent._envs
     if changed & {*ENV_SETTINGS} and envs.id is not None:
         envs.maker  # noqa: B018 - fails now if they give other spaces
-    other_env = _other_env(envs, request, env_given)
+    other_env = _is_other_env(envs, request, env_given)
     other_task, changed = other_env or altered, changed | ({"env"} if other_env else set())
     if agent.seed != manifest.seed:
         changed.add("seed")
     if getattr(agent.settings, "exact_resume", None) != manifest.settings.get("exact_resume"):
         changed.add("exact_resume")
-    dropped = _EPISODES if other_task or changed & {"num_envs", "seed"} else ()
-    dropped += () if _keeps_steps(request, other_task) else _STEPS
+    dropped = _EPISODE_KEYS if other_task or changed & {"num_envs", "seed"} else ()
+    dropped += () if _keeps_steps(request, other_task) else _STEP_KEYS
     state = {name: x for name, x in state.items() if not name.startswith(dropped)}
     stored = Stored(state, manifest.settings, frozenset(changed))
 
@@ -278,7 +287,7 @@ def restore(
 
 
 def _restore_attributes(
-    agent: "Agent", manifest: Manifest, stored: Stored, request: Request
+    agent: "Agent", manifest: Manifest, stored: Stored, request: ChangeRequest
 ) -> None:
     settings, attributes = agent.settings, agent._attributes()
     given = [x for x in request.settings.values() if isinstance(x, keras.Layer)]
@@ -314,7 +323,7 @@ def _require_same_outputs(agent: "Agent", stored: Stored) -> None:
         )
 
 
-def configure(agent: "Agent", env: Any, request: Request) -> None:
+def configure(agent: "Agent", env: Any, request: ChangeRequest) -> None:
     """Build the agent again in place, around its present networks, and restore its state."""
     before = agent.settings
     name, kind = type(agent).__name__, agent.Settings
@@ -325,14 +334,14 @@ def configure(agent: "Agent", env: Any, request: Request) -> None:
     settings = kind.read(name, merged_settings(kind, name, stored, kept, request.settings))
     changed = changed_settings(settings, stored, kept) | _replaced_objects(before, request.settings)
     refuse_fixed(settings, stored, changed)
-    seed = agent.seed if request.seed is None else whole_number("seed", request.seed, least=0)
+    seed = agent.seed if request.seed is None else whole_number("seed", request.seed, minimum=0)
     if not {"optimizer", *kind.rate_settings} & request.settings.keys():
         agent._learner.optimizers.refuse_assigned_rates()
 
     manifest, live = saving.snapshot(agent, replay=True)
     state = {k: x if k.startswith("replay/") else np.array(as_array(x)) for k, x in live.items()}
     envs, learner, before_build = agent._envs, agent._learner, dict(vars(agent))
-    new_envs = envs.successor(
+    new_envs = envs.rebuilt(
         env,
         settings,
         seed,
@@ -341,7 +350,9 @@ def configure(agent: "Agent", env: Any, request: Request) -> None:
         exact_resume_given="exact_resume" in request.settings,
     )
     altered = alters_task(dict(before), dict(settings), changed)
-    keeps_steps = _keeps_steps(request, altered or _other_env(new_envs, request, env is not None))
+    keeps_steps = _keeps_steps(
+        request, altered or _is_other_env(new_envs, request, env is not None)
+    )
     keeps_networks = not changed & saving.own_settings(type(agent))
     reusable = {
         key: made

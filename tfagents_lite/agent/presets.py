@@ -33,15 +33,15 @@ class Preset:
         # These only make sense beside the setting that they were tuned with.
         if not isinstance(overrides.get("optimizer", ""), str):
             settings.pop("learning_rate", None)
-        for name, rival in self.only_without.items():
-            if overrides.get(rival) is not None:
+        for name, other in self.only_without.items():
+            if overrides.get(other) is not None:
                 settings.pop(name, None)
         return settings | dict(overrides)
 
 
 def presets_of(agent: str) -> list[Preset]:
     tables = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))[agent]
-    rivals = tables.pop("only_without", {})
+    only_without = tables.pop("only_without", {})
     shared = tables.pop("tuned_with")
     return [
         Preset(
@@ -50,7 +50,7 @@ def presets_of(agent: str) -> list[Preset]:
             table.pop("steps"),
             table.pop("eval_episodes", None),
             shared | table,
-            rivals,
+            only_without,
         )
         for env_id, table in tables.items()
     ]
@@ -62,9 +62,9 @@ def lookup(agent: str, env_id: str) -> Preset | None:
     return next((p for p in presets_of(agent) if p.env_id.lower() == wanted), None)
 
 
-def find(lineage: Sequence[str], env_id: str) -> Preset:
-    """The preset of the nearest built-in agent in `lineage`, a list of class names."""
-    agent = next((name for name in lineage if name in AGENTS), None)
+def find(classes: Sequence[str], env_id: str) -> Preset:
+    """The preset of the nearest built-in agent among the names of `classes`."""
+    agent = next((name for name in classes if name in AGENTS), None)
     if agent is None or not isinstance(env_id, str):
         raise SettingsError("from_preset needs one of the built-in agents, and an env's id.")
     preset = lookup(agent, env_id)

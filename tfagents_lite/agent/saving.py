@@ -161,7 +161,7 @@ class Attributes:
 
 @dataclasses.dataclass
 class RunRecord:
-    """What an agent knows of its own past. It outlives `configure`."""
+    """Facts about an agent's run that `configure` keeps."""
 
     loaded: bool
     lineage: Lineage = dataclasses.field(default_factory=Lineage)
@@ -264,11 +264,9 @@ def save(agent: "Agent", path: Path, replay: bool) -> Path:
             f"{path} is a folder. A checkpoint is one file, such as {path / 'agent.tfl'}."
         )
     manifest, state = snapshot(agent, replay)
-    archive.write_checkpoint(
-        path,
-        manifest,
-        state | ({"behaviour": model_outputs(agent)} if agent._builder.given else {}),
-    )
+    if agent._builder.given:
+        state["behaviour"] = model_outputs(agent)
+    archive.write_checkpoint(path, manifest, state)
     return path
 
 
@@ -278,11 +276,9 @@ def card(agent: "Agent") -> dict[str, Any]:
     score, steps, best = None, agent.timeline_step, agent.best
     if best is not None and all(map(np.array_equal, best.weights, agent.get_weights())):
         score, steps = {"mean_return": best.mean_return}, best.steps
-    if agent._record.score is not None and agent._record.score["updates"] == (
-        agent.updates,
-        agent.offline_updates,
-    ):
-        score = {name: value for name, value in agent._record.score.items() if name != "updates"}
+    last = agent._record.score
+    if last is not None and last["updates"] == (agent.updates, agent.offline_updates):
+        score = {name: value for name, value in last.items() if name != "updates"}
     return {
         "agent": type(agent).__name__,
         "env": agent._envs.title,

@@ -27,9 +27,9 @@ from tfagents_lite.settings import (
     Word,
 )
 
-# Under this size of a scaled reward, whole steps would shake the greedy choice.
+# If typical scaled rewards are smaller than this, full steps make the greedy action flicker.
 _SMALL_REWARD = 0.25
-_LEAST_SHARE = 0.25
+_MIN_SHARE = 0.25
 
 
 def _step_share(reward: tf.Tensor) -> tf.Tensor:
@@ -40,7 +40,7 @@ def _step_share(reward: tf.Tensor) -> tf.Tensor:
     replica = tf.distribute.get_replica_context()
     if replica.num_replicas_in_sync > 1:
         totals = replica.all_reduce("sum", totals)
-    return tf.clip_by_value(tf.exp(totals[0] / tf.maximum(totals[1], 1.0)), _LEAST_SHARE, 1.0)
+    return tf.clip_by_value(tf.exp(totals[0] / tf.maximum(totals[1], 1.0)), _MIN_SHARE, 1.0)
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")

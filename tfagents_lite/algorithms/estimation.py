@@ -29,10 +29,10 @@ from tfagents_lite.spaces.task import Arrays
 from tfagents_lite.values import whole_number
 
 # A basis takes at most this many of the encoder's features.
-_MOST_FEATURES = 128
-_ROWS_PER_SOLVE, _MOST_ROWS = 2048, 200_000
+_MAX_FEATURES = 128
+_ROWS_PER_SOLVE, _MAX_ROWS = 2048, 200_000
 # Under a time limit, rows are used again with other numbers of steps left, up to this many.
-_FEWEST_SAMPLES = 50_000
+_MIN_SAMPLES = 50_000
 # The fit has settled once its target has moved this many times for each step that counts.
 _BACKUPS_PER_STEP = 4
 # Holds the solution near the fit, as strongly as this many rows would.
@@ -41,7 +41,7 @@ _ROWS_PER_CALL = 1024
 # The key of the policy's action among the observation's fields, whose names have no capitals.
 _WANTED = "POLICY"
 # With more gaps than this for each marked end, they are unlikely all to be missing rows.
-_MOST_GAPS_PER_END = 2
+_MAX_GAPS_PER_END = 2
 _ASKED, _SEARCHED, _NEIGHBOURS, _COLUMNS = 1000, 20_000, 50, 256
 # An eighth of a continuous action's range, which runs from -1 to 1.
 _NEAR = 0.25
@@ -167,7 +167,7 @@ class FittedQ(Agent):
             hidden, rate = both(inputs, training=False)
         else:
             hidden = rate = critic(inputs, training=False)
-        parts = (np.ones(len(left)), features[:, :_MOST_FEATURES], action, hidden)
+        parts = (np.ones(len(left)), features[:, :_MAX_FEATURES], action, hidden)
         basis = np.column_stack([np.asarray(x, np.float64) for x in parts])
         count = np.asarray(self._discounted_count(steps_left), np.float64)
         if self.settings.time_limit is not None:
@@ -184,8 +184,8 @@ def _calls(steps: Transitions, count: int) -> Iterator[np.ndarray]:
 def _samples(steps: Transitions, limit: int | None, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Rows, and the steps left at each. Every number of steps comes equally often."""
     random, count = np.random.default_rng(seed), len(steps.dataset)
-    passes = -(-_FEWEST_SAMPLES // count) if limit else 1
-    rows = np.concatenate([random.permutation(count)[:_MOST_ROWS] for _ in range(passes)])
+    passes = -(-_MIN_SAMPLES // count) if limit else 1
+    rows = np.concatenate([random.permutation(count)[:_MAX_ROWS] for _ in range(passes)])
     return rows, 1 + np.arange(len(rows)) * (limit or 1) // len(rows)
 
 
@@ -210,7 +210,7 @@ def _correction(estimator: FittedQ, steps: Transitions, first_basis: np.ndarray)
         squares += np.square(basis).sum(axis=0)
         totals += basis.sum(axis=0)
     scale = np.where(squares > 0, squares, np.inf) ** -0.5
-    ridge = _PRIOR_ROWS / min(len(log), _MOST_ROWS) / estimator.typical_steps()
+    ridge = _PRIOR_ROWS / min(len(log), _MAX_ROWS) / estimator.typical_steps()
 
     def solve(sums: np.ndarray, ridge: float) -> float:
         system = scale[:, None] * matrix * scale + ridge * np.eye(size)
@@ -259,7 +259,7 @@ def _actions(steps: Transitions, acting: Acting) -> list[np.ndarray]:
     logged, wanted = _features(steps, steps.raw_actions(rows)), _chosen(steps, acting, rows, False)
     next_wanted, last = np.roll(wanted, -1, axis=0), np.flatnonzero(np.roll(steps.first, -1))
     next_wanted[last] = _chosen(steps, acting, last, True)
-    unit, levels = np.ones(logged.shape[1], np.float32), steps.task.actions.levels
+    unit, levels = np.ones(logged.shape[1], np.float32), steps.task.actions.continuous_part
     if levels and not levels.bounded.all():
         # Without bounds, the radius is that of a uniform range as spread out as the actions.
         both = (x[:, -levels.size :] for x in (logged, wanted))
@@ -294,7 +294,7 @@ def _refuse_unmarked_ends(dataset: Dataset) -> None:
     # An unmarked time limit leaves its gaps after the longest runs, perhaps less their last row.
     at_limit = np.count_nonzero(at_gaps >= lengths.max() - 1)
     marked = len(starts) - 1 - len(gaps)
-    if len(gaps) > _MOST_GAPS_PER_END * marked or at_limit > max(1, len(gaps) / 2):
+    if len(gaps) > _MAX_GAPS_PER_END * marked or at_limit > max(1, len(gaps) / 2):
         rows = ", ".join(f"{row:,}" for row in gaps[:3])
         rows += f" and {len(gaps) - 3:,} more" if len(gaps) > 3 else ""
         raise DataError(
@@ -389,7 +389,9 @@ class RewardUnits(NamedTuple):
     @classmethod
     def of(cls, dataset: Dataset) -> "RewardUnits":
         mean, deviation = mean_and_deviation(lambda: [dataset.rewards])
-        if dataset.terminated.any():  # A shift would change what it is worth to go on.
+        if (
+            dataset.terminated.any()
+        ):  # Where episodes terminate, shifting the rewards would change the values' order.
             return cls(0.0, float(np.sqrt(mean**2 + deviation**2)))
         return cls(float(mean), float(deviation))
 
@@ -437,7 +439,7 @@ def unsupported_share(steps: Transitions, logged: np.ndarray, wanted: np.ndarray
     distances = np.square(places).sum(axis=1) - 2 * places[:_ASKED] @ places.T
     count = min(_NEIGHBOURS, len(rows))
     nearest = np.argpartition(distances, count - 1, axis=1)[:, :count]
-    choices = steps.task.actions.choices
+    choices = steps.task.actions.discrete_part
     other_choice, gap = np.split(
         logged[nearest] - wanted[:, None], [choices.mask_size if choices else 0], -1
     )
@@ -503,7 +505,7 @@ def estimate_return(
         "reward_scale": reward_units.scale,
         "frame_stack": steps.task.frame_stack,
         "normalize_observations": False,
-        # Any of these would make it the value of something else.
+        # With any of these settings the fit would estimate another quantity.
         "n_step": 1,
         "conservatism": 0,
         "clip_rewards": False,

@@ -143,7 +143,7 @@ class PGPE(Agent):
         fitness = self._fitness(batch.returns)
         ascent, widening = ops.pgpe_gradients(batch.noise, fitness, sigma)
         if settings.mirrored:
-            # The same sum by pairs, so that a tie cancels exactly: ClipUp would blow up a crumb.
+            # Summed by pairs, so that ties cancel exactly: ClipUp would amplify a rounding error.
             plus, minus = tf.split(fitness, 2)
             ascent = ops.pgpe_gradients(tf.split(batch.noise, 2)[0], (plus - minus) / 2, sigma)[0]
 

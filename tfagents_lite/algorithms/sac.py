@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import keras
 import tensorflow as tf
@@ -25,7 +25,7 @@ from tfagents_lite.settings import (
 
 @keras.saving.register_keras_serializable("tfagents_lite")
 class SAC(Agent):
-    """Learns a stochastic continuous policy that is paid for its entropy as well."""
+    """Learns a stochastic continuous policy that is also rewarded for its entropy."""
 
     reward_powers = Agent.reward_powers | {"loss/actor": 1, "loss/critic": 2}
 
@@ -78,7 +78,7 @@ class SAC(Agent):
             self.log_temperature.assign(math.log(self.settings.temperature))
 
     def train_step(self, batch: ReplayBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
-        head: Any = self.policy.head
+        head = cast(heads.SquashedGaussian, self.policy.head)
         critics, temperature = [self.critic, self.critic_2], tf.exp(self.log_temperature.value)
         next_features = self.encoder(batch.next_observation, training=False)
         next_output = self.actor(next_features, training=False)

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, cast
 
 import keras
 import pydantic
@@ -117,7 +117,7 @@ class XQC(Agent):
     def _train_critics(
         self, batch: ReplayBatch, temperature: tf.Tensor, key: tf.Tensor
     ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
-        head: Any = self.policy.head
+        head = cast(heads.SquashedGaussian, self.policy.head)
         critics, support = [self.critic, self.critic_2], self.support()
         next_features = self.encoder(batch.next_observation, training=False)
         next_output = self.actor(next_features, training=False)
@@ -160,7 +160,7 @@ class XQC(Agent):
         }, features
 
     def _train_actor(self, features: tf.Tensor, key: tf.Tensor) -> dict[str, tf.Tensor]:
-        head: Any = self.policy.head
+        head = cast(heads.SquashedGaussian, self.policy.head)
         temperature, wanted = tf.exp(self.log_temperature.value), self.settings.target_entropy
 
         def loss_function() -> tuple[tf.Tensor, tf.Tensor]:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.envs.batch import StoppedError
@@ -14,8 +14,8 @@ from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator
 from tfagents_lite.running.hooks import Callback, Stage
 from tfagents_lite.values import score_text, whole_number
 
-# By this share of the larger of the two, a greedy score is far below training's.
-_FAR_BELOW = 0.5
+# `Evaluate` suggests sampling if its score is below training's by this share of the larger one.
+_SAMPLING_GAP = 0.5
 
 
 def _scores(result: Evaluation) -> dict[str, float]:
@@ -25,6 +25,13 @@ def _scores(result: Evaluation) -> dict[str, float]:
         "eval/length": float(result.lengths.mean()),
     }
     return scores if result.success_rate is None else scores | {"eval/success": result.success_rate}
+
+
+class _Ranked(NamedTuple):
+    """A policy with the key that it is compared by: the monitored score, and then the return."""
+
+    best: Best
+    rank: tuple[float, float]
 
 
 class Evaluate(Periodic):
@@ -72,16 +79,15 @@ class Evaluate(Periodic):
             )
         usual = "max" if self.monitor in ("eval/return", "eval/success") else "min"
         self._sign = 1 if (mode or usual) == "max" else -1
-        self._ranks: dict[str, tuple[float, float]] = {}
         self._greedy_and_training: tuple[float, float] | None = None
         self.env, self.episodes = env, whole_number("episodes", episodes)
         self.max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
         self.restore_best_weights = restore_best_weights
         self._evaluator: Evaluator | None = None
-        # What it last put in `agent.best`, and the highest of those. They differ only when
-        # another `Evaluate` has had its say in between.
-        self._scored: Best | None = None
-        self._highest: Best | None = None
+        # What this callback last put in `agent.best`, and the best that it has ever put there.
+        # They differ only if another `Evaluate` has replaced `agent.best` in between.
+        self._latest: _Ranked | None = None
+        self._highest: _Ranked | None = None
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin()
@@ -109,20 +115,19 @@ class Evaluate(Periodic):
         # Stays set if the evaluation is cut short, so that the next fit makes up for it.
         agent.unscored_step, self.overdue = agent.timeline_step, False
         with contextlib.suppress(StoppedError):
-            logs.update(_scores(self._compete()))
+            logs.update(_scores(self._score_present()))
             if "train/return" in logs and self.env is None and self.options is None:
                 self._greedy_and_training = logs["eval/return"], logs["train/return"]
             agent.unscored_step = None
 
-    def _compete(self) -> Evaluation:
+    def _score_present(self) -> Evaluation:
         """Score the present weights, and make them the best if they are."""
         agent = self.model
         self.rescore_best()
         result = self._play()
-        if agent.best is None or self._rank(result) >= self._ranks["scored"]:
-            self._set_best(
-                Best(result.mean_return, agent.timeline_step, agent.get_weights()), result
-            )
+        if agent.best is None or self._latest is None or self._rank(result) >= self._latest.rank:
+            best = Best(result.mean_return, agent.timeline_step, agent.get_weights())
+            self._set_best(best, result)
         return result
 
     def _rank(self, result: Evaluation) -> tuple[float, float]:
@@ -133,10 +138,10 @@ class Evaluate(Periodic):
         """Whether `agent.best` has its score from this callback, under the present settings."""
         if any([self._new_changes(), self._envs_changed()]):
             self._open()
-        return self._scored is not None and self._scored is self.model.best
+        return self._latest is not None and self._latest.best is self.model.best
 
     def rescore_best(self) -> None:
-        """A score holds only for the env and the episodes that gave it."""
+        """Score `agent.best` again, unless its score is from this callback's env and episodes."""
         agent = self.model
         if not self.has_scored_best() and agent.best is not None:
             with agent.using_best():
@@ -144,10 +149,9 @@ class Evaluate(Periodic):
             self._set_best(dataclasses.replace(agent.best, mean_return=result.mean_return), result)
 
     def _set_best(self, best: Best, result: Evaluation) -> None:
-        self.model.best = self._scored = best
-        self._ranks["scored"] = self._rank(result)
-        if self._highest is None or self._ranks["scored"] >= self._ranks["highest"]:
-            self._highest, self._ranks["highest"] = best, self._ranks["scored"]
+        self.model.best, self._latest = best, _Ranked(best, self._rank(result))
+        if self._highest is None or self._latest.rank >= self._highest.rank:
+            self._highest = self._latest
 
     def _play(self) -> Evaluation:
         agent = self.model
@@ -161,7 +165,7 @@ class Evaluate(Periodic):
         self._played = True
         return result
 
-    def _advise(self) -> None:
+    def _warn_of_misleading_scores(self) -> None:
         if self._played and not self._seen_monitor:
             warnings.warn(
                 "No evaluated episode ended with is_success or success in its info, so all "
@@ -170,7 +174,7 @@ class Evaluate(Periodic):
             )
         if self._greedy_and_training and self.deterministic and self.model.policy.head.stochastic:
             greedy, training = self._greedy_and_training
-            if training - greedy > _FAR_BELOW * max(abs(training), abs(greedy)):
+            if training - greedy > _SAMPLING_GAP * max(abs(training), abs(greedy)):
                 warnings.warn(
                     f"The policy scores {score_text(greedy)} with its likeliest actions, but "
                     f"{score_text(training)} in training, where it samples. It may need to sample: "
@@ -180,20 +184,19 @@ class Evaluate(Periodic):
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         agent = self.model
-        self._advise()
+        self._warn_of_misleading_scores()
         if not self.restore_best_weights or agent.best is None:
             return
         if not self.has_scored_best() and self._highest is None:
             with contextlib.suppress(StoppedError):
-                self._compete()
+                self._score_present()
         if self._highest is not None:
-            agent.best = self._scored = self._highest
-            self._ranks["scored"] = self._ranks["highest"]
+            agent.best, self._latest = self._highest.best, self._highest
             agent.set_weights(agent.best.weights)
 
     def release(self) -> None:
         evaluator, self._evaluator = self._evaluator, None
-        self._scored = self._highest = None
+        self._latest = self._highest = None
         if evaluator is not None:
             evaluator.close()
 

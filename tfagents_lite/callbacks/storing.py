@@ -18,8 +18,8 @@ from tfagents_lite.files import lock_folder, partials_in, storage_errors
 from tfagents_lite.running.hooks import Stage
 from tfagents_lite.values import whole_number
 
-_LEAST_SECONDS = 30.0
-_MOST_SHARE_OF_TIME = 0.02
+_MIN_SECONDS = 30.0
+_MAX_SHARE_OF_TIME = 0.02
 
 
 class Checkpoint(Periodic):
@@ -52,7 +52,7 @@ class Checkpoint(Periodic):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin()
         self._held.enter_context(lock_folder(self.directory))
-        self._next_time, self._saved = time.monotonic() + _LEAST_SECONDS, -1
+        self._next_time, self._saved = time.monotonic() + _MIN_SECONDS, -1
         for steps, path in checkpoints_in(self.directory):
             if steps:  # A start that failed at its first step should not block the next.
                 self._require_replaceable(steps, path)
@@ -100,13 +100,13 @@ class Checkpoint(Periodic):
                 for path in own[self.keep :]:
                     path.unlink(missing_ok=True)
         now = time.monotonic()
-        self._next_time = now + max(_LEAST_SECONDS, (now - began) / _MOST_SHARE_OF_TIME)
+        self._next_time = now + max(_MIN_SECONDS, (now - began) / _MAX_SHARE_OF_TIME)
 
     def on_train_error(self) -> None:
         steps = self.model.timeline_step
         path = self.directory / checkpoint_name(steps)
         changed = any(change["step"] == steps for change in self._setting_changes)
-        # One saved before the failure is better: it can continue the episodes in progress.
+        # Keep one that was saved before the error, since it can continue the episodes in progress.
         if changed or not path.is_file() or _is_damaged(path):
             self.on_train_stop()
 
@@ -119,7 +119,7 @@ def _is_damaged(path: Path) -> bool:
         with contextlib.closing(Archive(path)) as archive:
             archive.verify()
     except FormatError as error:
-        return isinstance(error, DamagedError)  # Not so a file of a newer format.
+        return isinstance(error, DamagedError)  # A file of a newer format is not damaged.
     return False
 
 

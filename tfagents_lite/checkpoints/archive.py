@@ -187,7 +187,7 @@ class Lineage:
         self._ancestors, self._branch = dict(ancestors or {}), uuid.uuid4().hex[:12]
 
     def at(self, step: int) -> dict[str, int]:
-        """What a checkpoint at `step` holds. A branch counts once it has trained."""
+        """The lineage to store at `step`. A loaded agent adds its branch once it has trained."""
         trained = step > max(self._ancestors.values(), default=-1)
         return self._ancestors | ({self._branch: step} if trained else {})
 
@@ -198,6 +198,6 @@ class Lineage:
 
     @property
     def run_id(self) -> str:
-        """The same for all that descend from one built agent. Empty if that has no record."""
+        """An id shared by all agents that descend from one. Empty if the first had no lineage."""
         first = next(iter(self._ancestors), self._branch)
         return "" if first.startswith(upgrade.INFERRED) else first

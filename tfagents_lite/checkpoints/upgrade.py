@@ -20,6 +20,8 @@ from tfagents_lite.envs.secrets import ALL, Unsaved, redacted
 from tfagents_lite.state import StateDict
 
 if TYPE_CHECKING:
+    import keras
+
     from tfagents_lite.checkpoints.archive import Manifest
 
 # Settings that some release did not have.
@@ -47,8 +49,8 @@ ADDED_SETTINGS: dict[str, Any] = {
     "fine_control": False,
 }
 _ALL = ("DQN", "A2C", "PPO", "DDPG", "TD3", "SAC", "XQC", "PGPE")
-# By the last format of settings files to lack it: each added setting whose default behaves
-# otherwise today, and the agents that this holds for.
+# Keyed by the last format of settings files that lacked them: the added settings whose default
+# today differs from `ADDED_SETTINGS`, and for which agents.
 _ADDED_AFTER = {
     1: {
         "env_thread": _ALL,
@@ -63,7 +65,7 @@ _ADDED_AFTER = {
         "fine_control": ("DDPG", "TD3", "SAC", "XQC"),
     },
 }
-# By the last format to have them: the defaults that have changed since.
+# Keyed by the last format that had them: the defaults that have changed since.
 _FORMER_DEFAULTS: dict[int, dict[str, dict[str, Any]]] = {
     1: {"DQN": {"activation": "relu"}, "PGPE": {"sigma": 0.3, "learning_rate": 0.15}},
     2: {
@@ -112,6 +114,11 @@ def manifest(old: "Manifest") -> "Manifest":
                 redacted(str(change.get("setting")), change[side], old.env_id)
             )
     return old
+
+
+def allowed_normalizers(upgraded: "Manifest") -> bool:
+    """Whether its release trained under Gymnasium's normalising wrappers, so that it must open."""
+    return next(iter(upgraded.lineage)).startswith(INFERRED)
 
 
 def settings(encoded: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -170,7 +177,7 @@ def preprocessor_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return {"unit_free": False, "takes_reward": False, **config, "task": task(config["task"])}
 
 
-def register_policy_names(policy: Any) -> None:
+def register_policy_names(policy: "type[keras.Model]") -> None:
     """Let Keras open the files that name one of the former subclasses of `policy`."""
     import keras
 
@@ -227,3 +234,22 @@ def recorded_env_kwargs(recorded: Mapping[str, Any], stored: Mapping[str, Any]) 
 def sweep_folder(current: Path, with_text: Path) -> Path:
     """The folder of one cell of a grid. Its name used to hold the user's text."""
     return with_text if with_text.is_dir() else current
+
+
+def lacks_env_kwargs(recorded: Mapping[str, Any]) -> bool:
+    """A record used to hold a placeholder for all of `env_kwargs`, if one was not plain data."""
+    return bool(recorded.get("env_kwargs") == "<custom>")
+
+
+def sweep_command(stored: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A `sweep.json` or `tune.json`, with the `defaults` of the keys that it did not record."""
+    return {**defaults, "format_version": 1, **stored}
+
+
+def sweep_preset(
+    stored: Mapping[str, Any], today: Mapping[str, Any], given: Collection[str]
+) -> dict[str, Any]:
+    """Fields of a plan that an older sweep goes on with: its own preset, under what is `given`."""
+    kept = {name: x for name, x in stored["settings"].items() if name not in given}
+    run = {name: stored[name] for name in ("steps", "eval_episodes") if name not in given}
+    return run | {"settings": kept | {name: x for name, x in today.items() if name in given}}

@@ -1,7 +1,7 @@
 """Running commands of this package side by side, on this machine or on Ray.
 
 Each job's process starts in this module, so it must not import TensorFlow. It gets its arguments
-on a pipe, where other users cannot list them, and stops when its parent's end of that closes.
+on a pipe, where other users cannot list them, and stops when the parent closes that pipe.
 """
 
 import concurrent.futures
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from tfagents_lite.cli.plan import Plan
 
 _LOG_TAIL_BYTES = 4096
-MOST_RUNS_PER_GPU = 4
+MAX_RUNS_PER_GPU = 4
 
 
 class Jobs(Protocol):
@@ -44,7 +44,7 @@ class Jobs(Protocol):
         """With `gpu` None, the job takes a GPU if there is one."""
 
     def wait(self, timeout: float | None = None) -> dict[Path, bool]:
-        """Once any has ended, whether each of those succeeded."""
+        """Wait for a job to end. Returns whether each one that has ended succeeded."""
 
     def close(self) -> None:
         """End the jobs that are left."""
@@ -70,7 +70,7 @@ def local_slots(plan: "Plan") -> int:
     usable = getattr(psutil.Process(), "cpu_affinity", None)  # macOS has none.
     cores = len(usable()) if usable else psutil.cpu_count() or 1
     shares_gpu = tf.config.list_physical_devices("GPU") and wants_gpu(plan) is not False
-    return min(cores, MOST_RUNS_PER_GPU) if shares_gpu else cores
+    return min(cores, MAX_RUNS_PER_GPU) if shares_gpu else cores
 
 
 class LocalJobs:
@@ -98,7 +98,7 @@ class LocalJobs:
 def run_all(
     jobs: Jobs, commands: Mapping[Path, tuple[Sequence[str], bool | None]]
 ) -> Iterator[tuple[Path, bool]]:
-    """Run a job for each log, from its arguments and `gpu`, and tell of each as it ends."""
+    """Run each job from its arguments and `gpu`. Yields its log and its success as it ends."""
     waiting, running = list(commands.items()), 0
     while waiting or running:
         while waiting and running < jobs.slots:
@@ -130,7 +130,7 @@ def _run_on_node(arguments: list[str], cwd: str, log: str, first_line: str) -> b
 def gpu_share(resources: Mapping[str, float], runs: int) -> float:
     """How much of a GPU each run takes: they spread evenly, and at most four share one."""
     at_once = max(min(runs, resources.get("CPU", 0)), 1)
-    return 1 / min(math.ceil(at_once / max(resources.get("GPU", 0), 1)), MOST_RUNS_PER_GPU)
+    return 1 / min(math.ceil(at_once / max(resources.get("GPU", 0), 1)), MAX_RUNS_PER_GPU)
 
 
 class RayJobs:
@@ -142,7 +142,7 @@ class RayJobs:
 
     @property
     def slots(self) -> int:
-        """By default one for each core. A cluster gets as many again, which can make it grow."""
+        """By default one per core, or two on a shared cluster, so that an autoscaler adds nodes."""
         if self._slots is not None:
             return self._slots
         cores = max(1, int(self._ray.cluster_resources().get("CPU", 0)))

@@ -201,9 +201,8 @@ def evaluate(
     prepare_process()
     from tfagents_lite.cli import viewing
 
-    viewing.evaluate(
-        source, viewing.where(env, given, wrappers), episodes, seed, max_steps, not sample
-    )
+    env_options = viewing.env_options_of(env, given, wrappers)
+    viewing.evaluate(source, env_options, episodes, seed, max_steps, not sample)
 
 
 @app.command()
@@ -223,9 +222,8 @@ def play(
     prepare_process()
     from tfagents_lite.cli import viewing
 
-    viewing.play(
-        source, viewing.where(env, given, wrappers), out, episodes, seed, max_steps, not sample
-    )
+    env_options = viewing.env_options_of(env, given, wrappers)
+    viewing.play(source, env_options, out, episodes, seed, max_steps, not sample)
 
 
 @app.command()
@@ -247,8 +245,8 @@ def record(
     from tfagents_lite.cli import viewing
 
     options = {"episodes": episodes, "seed": seed, "max_steps": max_steps, "epsilon": epsilon}
-    place = viewing.where(env, given, wrappers)
-    viewing.record(source, place, out.strip(), deterministic=not sample, **options)
+    env_options = viewing.env_options_of(env, given, wrappers)
+    viewing.record(source, env_options, out.strip(), deterministic=not sample, **options)
 
 
 @app.command()

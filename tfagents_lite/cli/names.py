@@ -18,8 +18,8 @@ from tfagents_lite.files import atomic_write, storage_errors
 _FINGERPRINT = ".data"
 
 
-def names_code(name: str) -> bool:
-    """Whether using this name imports the user's code."""
+def imports_code(name: str) -> bool:
+    """Whether the name of an env is a module's or a file's, and no registered id."""
     return ":" in name or name.strip().endswith(".py")
 
 
@@ -32,9 +32,7 @@ def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(
-        str(path.resolve().parent)
-    )  # So that it finds its neighbours, as a script does.
+    sys.path.append(str(path.resolve().parent))  # As for a script.
     spec.loader.exec_module(module)
     # Other processes cannot import it by that name.
     cloudpickle.register_pickle_by_value(module)
@@ -65,7 +63,7 @@ def resolve_env(name: str) -> Any:
     """An id as it is, or the class or function of `package.module:Name` or `file.py:Name`."""
     import gymnasium
 
-    if not names_code(name):
+    if not imports_code(name):
         return name.strip()
     source, _, attribute = (part.strip() for part in name.rpartition(":"))
     if not source or not attribute:
@@ -97,7 +95,7 @@ def _is_file(name: str) -> bool:
 
 
 def absolute_name(name: str) -> str:
-    """One that also holds in another working folder."""
+    """A file's absolute path, or a Minari id as it is."""
     return str(Path(name).expanduser().resolve()) if _is_file(name) else name
 
 

@@ -1,4 +1,4 @@
-"""What a run is to do, from a preset, a file and the arguments; and keeping its secrets out."""
+"""A run's plan, merged from a preset, a file and the arguments, and stored without secrets."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,7 @@ from pydantic import BeforeValidator
 
 from tfagents_lite.agent import presets
 from tfagents_lite.checkpoints import upgrade
-from tfagents_lite.cli.names import names_code
+from tfagents_lite.cli.names import imports_code
 from tfagents_lite.cli.settings_file import (
     FORMAT_VERSION,
     TABLES,
@@ -50,7 +50,7 @@ _DEFAULT_STEPS = 100_000
 _NEED_ENV = ("eval_every", "eval_episodes", "stop_at", "video", "sample", "best_by", "info_keys")
 # Read here, since `tfagents_lite.schedules` would import TensorFlow before the process is set up.
 _SCHEDULE = re.compile(r"(?i)\s*+((?:linear|exponential)\s*+\([^,]*+,([^,]*+)),([^,)]*+)\)\s*+")
-# Anything shorter would be found all over a message.
+# A shorter secret is not scrubbed from messages, since it would match ordinary text.
 _SHORTEST_SECRET = 4
 
 
@@ -115,13 +115,14 @@ class Plan:
         default_factory=list
     )
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
-    # Says which release's defaults a record of this plan implies.
+    # Settings that a file leaves out get the defaults of the release with this format.
     format_version: int = FORMAT_VERSION
-    # Not recorded: whether a preset was used, what the user named, and where in which file.
+    # The fields from here on are not written to a file.
     preset: bool = False
     given: frozenset[str] = frozenset()
+    # The file and line of each value that came from a settings file.
     sources: dict[str, str] = dataclasses.field(default_factory=dict)
-    # Not recorded: each schedule that was stretched to `steps`, as the preset or file has it.
+    # The original text of each schedule that was stretched to `steps`.
     unstretched: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -144,9 +145,9 @@ class Plan:
         named = frozenset(settings)
         for name in TABLES:
             if all(isinstance(x.get(name), dict) for x in (stored, given)):
-                settings[name] = filled_table(given[name], stored[name])
+                settings[name] = merged_table(given[name], stored[name])
         if "wrappers" in given:
-            settings["wrappers"] = filled_wrappers(given["wrappers"], stored.get("wrappers"))
+            settings["wrappers"] = merged_wrappers(given["wrappers"], stored.get("wrappers"))
         run = {}
         for name in RUN_KEYS:
             try:
@@ -179,7 +180,7 @@ class Plan:
                 plan.stretch(sources, _run_value("steps", stored["steps"]))
         if "imitate" in sources and "data" in given:
             plan.imitate &= plan.data is not None
-        plan.require_agreement()
+        plan.require_consistent()
         return plan
 
     def stretch(self, names: Iterable[str], old_steps: int) -> None:
@@ -188,7 +189,7 @@ class Plan:
         for name, schedule in stretched(chosen, old_steps, self.steps).items():
             self.unstretched[name], self.settings[name] = self.settings[name], schedule
 
-    def require_agreement(self) -> None:
+    def require_consistent(self) -> None:
         if self.imitate and self.data is None:
             raise SettingsError("imitate needs the demonstrations. Name them with --data.")
         usual = Plan(self.agent)
@@ -203,7 +204,7 @@ class Plan:
 
     def trusted_env(self) -> str:
         """The env's name, unless it came from a file and would import code."""
-        if "env" in self.sources and names_code(self.env):
+        if "env" in self.sources and imports_code(self.env):
             raise SettingsError(
                 f"{self.sources['env']}: a stored file never imports code, so name the env "
                 f"{self.env} on the command line."
@@ -273,7 +274,7 @@ def showable(name: str, value: Any, env: str) -> Any:
 
     env_id = None
     with contextlib.suppress(Error):
-        env_id = None if names_code(env) else canonical_id(env)
+        env_id = None if imports_code(env) else canonical_id(env)
     return redacted(name, value, env_id)
 
 
@@ -298,9 +299,9 @@ def _secret_parts(table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def unrecorded_flags(settings: Mapping[str, Any], shown: bool) -> list[str]:
-    """The arguments that add what a record cannot: secrets, and the user's own wrappers.
+    """The flags for what a settings file cannot hold: secrets, and the user's own wrappers.
 
-    Those to be `shown` have `<secret>` and `<text>` in place of such values.
+    With `shown` they are for printing, and have `<secret>` and `<text>` in place of values.
     """
     flags = []
     for name in (name for name in TABLES if isinstance(settings.get(name), dict)):
@@ -319,13 +320,13 @@ def _filled(given: Any, recorded: Any) -> Any:
     return recorded if isinstance(given, Unsaved) else given
 
 
-def filled_table(given: Mapping[str, Any], recorded: Mapping[str, Any]) -> dict[str, Any]:
-    """`given` over `recorded`. A dict with a secret in it is added to, and any other replaced."""
+def merged_table(given: Mapping[str, Any], recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """`recorded`, updated with `given`. Only an inner dict with a secret is merged."""
     replaced = {key: without_secrets(x, key) for key, x in recorded.items() if key in given}
     return {**recorded, **fill_in(replaced, given)}
 
 
-def filled_wrappers(given: Any, recorded: Any) -> Any:
+def merged_wrappers(given: Any, recorded: Any) -> Any:
     """The `given` wrappers, with the recorded value for each `<text>` of a printed command."""
     wrappers = _wrappers(given)
     if wrappers == checked_wrappers(given):
@@ -336,8 +337,8 @@ def filled_wrappers(given: Any, recorded: Any) -> Any:
     return wrappers
 
 
-def require_given(settings: Mapping[str, Any]) -> None:
-    """Ask by name for the values that a record leaves out."""
+def require_secrets(settings: Mapping[str, Any]) -> None:
+    """Ask by name for the secrets that a settings file leaves out."""
     tables = {name: settings[name] for name in TABLES if isinstance(settings.get(name), dict)}
     wrappers = _wrappers(settings.get("wrappers"))
     missing = [".".join(map(str, path)) for path in gaps(tables)]

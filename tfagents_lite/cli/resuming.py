@@ -5,9 +5,10 @@ import json
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tfagents_lite as tfl
+from tfagents_lite.agent.agent import Agent
 from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.checkpoints.archive import (
     Archive,
@@ -19,28 +20,48 @@ from tfagents_lite.checkpoints.archive import (
 from tfagents_lite.checkpoints.plain import for_people, to_json
 from tfagents_lite.checkpoints.settings import decode_settings, readable
 from tfagents_lite.cli import runs
-from tfagents_lite.cli.names import data_has_changed, names_code
+from tfagents_lite.cli.names import data_has_changed, imports_code
 from tfagents_lite.cli.plan import RUN_KEYS, Plan, showable, storable, stretched
 from tfagents_lite.cli.run_files import Change, read_changes, write_changes
 from tfagents_lite.cli.settings_file import TABLES, SettingsFile
 from tfagents_lite.envs.maker import canonical_id
 from tfagents_lite.envs.wrappers import ENV_SETTINGS
 from tfagents_lite.errors import DataError, Error, NotFoundError, SettingsError
+from tfagents_lite.experience.replay import Replay
 from tfagents_lite.files import lock_folder, storage_errors
+from tfagents_lite.spaces.task import Task
 
-# These say how the work is done, not what comes of it, so they need no steps to be left.
-_HOW = {"workers", "worker_timeout", "subprocess", "device", "jit_compile", "run_eagerly"}
+# These do not change the result, so a finished run accepts them too.
+_EXECUTION_SETTINGS = {
+    "workers",
+    "worker_timeout",
+    "subprocess",
+    "device",
+    "jit_compile",
+    "run_eagerly",
+}
 # These decide when a run ends and how its result is scored.
-_ENDING = {"steps", "stop_at", "eval_episodes"}
+_ENDING_SETTINGS = {"steps", "stop_at", "eval_episodes"}
 # A change of these drops the replay, unless `--replay` is given.
-_TASK = {"env", *ENV_SETTINGS}
-# The changes that a checkpoint does not know of. It knows an env only by its id or class.
-_OWN = [*(name for name in RUN_KEYS if name not in ("agent", "seed")), "replay"]
+_TASK_SETTINGS = {"env", *ENV_SETTINGS}
+# Only `changes.csv` records these. A checkpoint knows an env only by its id or class.
+_NOT_IN_CHECKPOINT = [*(name for name in RUN_KEYS if name not in ("agent", "seed")), "replay"]
 
 
-def _require_effect(names: set[str], plan: Plan, agent: Any, complete: bool) -> None:
+class Resumed(NamedTuple):
+    """A run that is about to go on."""
+
+    agent: Agent
+    before: Plan
+    """The plan that it last trained with."""
+    plan: Plan
+    stored_changes: int | None
+    """How many of the agent's `setting_changes` its checkpoint had. None if it has none yet."""
+
+
+def _require_effect(names: set[str], plan: Plan, agent: Agent, complete: bool) -> None:
     """Refuse changes that no training would follow."""
-    idle = sorted(names - _HOW - (set() if complete else _ENDING))
+    idle = sorted(names - _EXECUTION_SETTINGS - (set() if complete else _ENDING_SETTINGS))
     if idle and not runs.steps_left(plan, agent):
         way = (
             f"has no steps left at step {agent.timeline_step:,}. Add --steps with a larger total"
@@ -51,7 +72,7 @@ def _require_effect(names: set[str], plan: Plan, agent: Any, complete: bool) -> 
 
 
 def _read(run: Path, given: Mapping[str, Any]) -> tuple[Plan, Plan]:
-    """The plan as it was last carried out, and as it is now."""
+    """The plan that the run last trained with, and the plan as it is now."""
     plan = runs.read_plan(run, **given)
     if not SettingsFile(run / runs.SETTINGS).is_record:
         raise NotFoundError(
@@ -59,12 +80,12 @@ def _read(run: Path, given: Mapping[str, Any]) -> tuple[Plan, Plan]:
             f"format_version. Start one with: tfagents-lite train --config "
             f"{runs.quoted(run / runs.SETTINGS)}"
         )
-    if plan.settings.get("env_kwargs") == "<custom>":
+    if upgrade.lacks_env_kwargs(plan.settings):
         raise SettingsError(
             f"{plan.sources.get('env_kwargs', run)}: this run's env_kwargs were not recorded. "
             "Give them again, each with --set env_kwargs.NAME=VALUE."
         )
-    if "env" in plan.sources and names_code(plan.env):
+    if "env" in plan.sources and imports_code(plan.env):
         raise SettingsError(
             f"{plan.sources['env']}: a stored file never imports code, so name the env again: "
             f"{runs.resume_command(run, plan)}"
@@ -82,11 +103,12 @@ def _read(run: Path, given: Mapping[str, Any]) -> tuple[Plan, Plan]:
     return before, plan
 
 
-def _new_changes(before: Plan, plan: Plan, agent: Any, known: int | None) -> list[Change]:
-    changes = [] if known is None else list(map(Change.of, agent.setting_changes[known:]))
+def _new_changes(resumed: Resumed) -> list[Change]:
+    agent, before, plan, stored = resumed
+    changes = [] if stored is None else list(map(Change.of, agent.setting_changes[stored:]))
     noted = {change.setting for change in changes}
     for name, values in differences(before, plan).items():
-        if name not in noted and (name in _OWN or known is None):
+        if name not in noted and (name in _NOT_IN_CHECKPOINT or stored is None):
             old, new = (
                 for_people(showable(name, value, env))
                 for value, env in zip(values, (before.env, plan.env), strict=True)
@@ -96,12 +118,12 @@ def _new_changes(before: Plan, plan: Plan, agent: Any, known: int | None) -> lis
     return changes
 
 
-def _all_changes(run: Path, agent: Any, new: list[Change]) -> list[Change]:
-    """The checkpoint's own list counts, since a kill can undo what the file says of a setting."""
+def _all_changes(run: Path, agent: Agent, new: list[Change]) -> list[Change]:
+    """For settings the checkpoint's list wins over `changes.csv`, which a kill may leave ahead."""
     kept = [
         change._replace(step=min(change.step, agent.timeline_step))
         for change in read_changes(run)
-        if change.setting in _OWN or change.step == 0
+        if change.setting in _NOT_IN_CHECKPOINT or change.step == 0
     ]
     stored = list(map(Change.of, agent.setting_changes))
     added = [change for change in new if change not in stored]
@@ -123,39 +145,36 @@ def resume(
                 "results. Restore them, or start another run with: tfagents-lite train --config "
                 f"{runs.quoted(run / runs.SETTINGS)}"
             )
-        agent, known = changed_agent(run, before, plan, given, replay)
+        _require_same_agent(plan, before.agent)
+        try:
+            agent, stored_changes = _load_edited(run, plan, given, replay)
+        except Error as error:
+            raise _with_edited_lines(error, before, plan) from None
         with agent:
-            plan = runs.as_built(plan, agent)
-            return _continue(run, before, plan, agent, known, given, replay, verbose)
+            resumed = Resumed(agent, before, runs.as_built(plan, agent), stored_changes)
+            return _continue(run, resumed, given, replay, verbose)
 
 
 def _continue(
-    run: Path,
-    before: Plan,
-    plan: Plan,
-    agent: Any,
-    known: int | None,
-    given: Mapping[str, Any],
-    replay: bool | None,
-    verbose: Any,
+    run: Path, resumed: Resumed, given: Mapping[str, Any], replay: bool | None, verbose: Any
 ) -> int:
-    new, step = _new_changes(before, plan, agent, known), agent.timeline_step
-    if known is not None and "replay_capacity" in plan.settings:
-        other_env = agent.steps and any(change.setting in _TASK for change in new)
+    agent, _, plan, stored = resumed
+    new, step = _new_changes(resumed), agent.timeline_step
+    if stored is not None and isinstance(agent.experience, Replay):
+        other_env = agent.steps and any(change.setting in _TASK_SETTINGS for change in new)
         if replay is False or (other_env and not len(agent.experience.buffer)):
             new.append(Change(step, "replay", "kept", "dropped"))
-    dataset = None
-    if plan.data and runs.steps_left(plan, agent):
-        dataset = runs.dataset_of(plan)
-        if data_has_changed(run, plan.data, agent.acting_on(dataset)[0].fingerprint):
-            if "data" not in given:
-                raise DataError(
-                    f"{plan.data} has changed since this run last trained on it. Restore it, or "
-                    f"go on with the new data by adding --data {shlex.quote(plan.data)}"
-                )
-            new.append(Change(step, "data", "its earlier rows", f"the {len(dataset)} rows it has"))
+    dataset = runs.dataset_of(plan) if runs.steps_left(plan, agent) else None
+    fingerprint = agent.acting_on(dataset)[0].fingerprint if dataset else ""
+    if plan.data and dataset and data_has_changed(run, plan.data, fingerprint):
+        if "data" not in given:
+            raise DataError(
+                f"{plan.data} has changed since this run last trained on it. Restore it, or "
+                f"go on with the new data by adding --data {shlex.quote(plan.data)}"
+            )
+        new.append(Change(step, "data", "its earlier rows", f"the {len(dataset)} rows it has"))
     names, complete = {change.setting for change in new}, (run / runs.RESULT).exists()
-    if names_code(plan.env) and len(agent.setting_changes) == known:
+    if imports_code(plan.env) and len(agent.setting_changes) == stored:
         names.discard("env")  # The same class, by another path.
     if plan.steps < step and (
         "steps" in names or plan.steps < agent.requested_steps + agent.offline_updates
@@ -170,13 +189,13 @@ def _continue(
     changes, idle = _all_changes(run, agent, new), complete and not runs.steps_left(plan, agent)
 
     def record() -> None:
-        # In this order, the next resume takes whatever a kill left undone for an edit.
+        # The order matters: after a kill, the next resume sees any missing step as an edit.
         if not idle:
             with storage_errors(run):
                 (run / runs.RESULT).unlink(missing_ok=True)
         if new or differences(runs.read_plan(run), plan):
             runs.write_plan(plan, run / runs.SETTINGS)
-        if known is not None and (len(agent.setting_changes) > known or replay is False):
+        if stored is not None and (len(agent.setting_changes) > stored or replay is False):
             agent.save(run / "checkpoints" / checkpoint_name(step))
         if changes != read_changes(run):
             write_changes(run, changes)
@@ -190,7 +209,7 @@ def _continue(
             record()
         print(f"{run} is complete at step {step:,}. To train on, give a larger --steps.")
         return 0
-    if known is None:
+    if stored is None:
         # TensorBoard would show the abandoned start as a second run.
         with storage_errors(run):
             for events in run.glob("events.out.tfevents.*.tfagents_lite*"):
@@ -200,11 +219,11 @@ def _continue(
         print(f"Resuming {run} at step {step:,} of {plan.steps:,}.")
     else:
         print(f"{run} has done its training, at step {step:,}. The export is left to do.")
-    return runs.carry_out(plan, agent, run, verbose, record, dataset)
+    return runs.train_and_export(plan, agent, run, verbose, record, dataset)
 
 
 def _newest_manifest(run: Path) -> Manifest | None:
-    """That of the checkpoint which `tfl.load` will take."""
+    """The manifest of the checkpoint that `tfl.load` will take."""
     found = [path for _, path in checkpoints_in(run / "checkpoints")]
     for path in found[:-1]:
         with contextlib.suppress(DamagedError), contextlib.closing(Archive(path)) as archive:
@@ -229,7 +248,7 @@ def _edits(plan: Plan, given: Mapping[str, Any], manifest: Manifest) -> dict[str
     encoded = {"env_kwargs": manifest.settings.get("env_kwargs", {})}
     kwargs = decode_settings(encoded, {})["env_kwargs"]
     wanted = plan.settings["env_kwargs"] = upgrade.recorded_env_kwargs(settings.env_kwargs, kwargs)
-    # As JSON, in which a date differs from its text, true from 1, and nan not from itself.
+    # Compared as JSON, so that true differs from 1, a date from its text, and nan equals nan.
     if len({json.dumps(to_json(x), sort_keys=True) for x in (wanted, kwargs)}) > 1:
         edits["env_kwargs"] = wanted
     return edits if plan.seed in (None, manifest.seed) else edits | {"seed": plan.seed}
@@ -237,21 +256,22 @@ def _edits(plan: Plan, given: Mapping[str, Any], manifest: Manifest) -> dict[str
 
 def _load_edited(
     run: Path, plan: Plan, given: Mapping[str, Any], replay: bool | None
-) -> tuple[Any, int | None]:
+) -> tuple[Agent, int | None]:
+    """The agent with the edits made, and its `Resumed.stored_changes`."""
     manifest = _newest_manifest(run)
     if manifest is None:
         return runs.new_agent(plan), None
     _require_same_agent(plan, manifest.agent.rpartition(">")[2])
     edits = _edits(plan, given, manifest)
-    env = runs.prepare(plan)
+    env = runs.prepare(plan, Task.rebuild(upgrade.task(manifest.task)))
     if "wrappers" in edits:  # Now with their code.
         edits["wrappers"] = plan.settings["wrappers"]
     if replay is not None and isinstance(env, str) and canonical_id(env) == manifest.env_id:
-        env = None  # Beside `replay`, any env would count as a new one.
+        env = None  # `load` takes an env that comes with `replay` for another one.
     agent = tfl.load(run, env, replay=replay, **edits)
     wanted = {name: edits[name] for name in TABLES if edits.get(name)}
     if any(getattr(agent.settings, name).keys() != table.keys() for name, table in wanted.items()):
-        # `load` adds a table of secrets alone to the stored one, but here the rest was deleted.
+        # The user deleted all but the secrets, and `load` has merged the stored entries back in.
         agent.configure(replay=replay, **wanted)
     return agent, len(manifest.setting_changes)
 
@@ -281,14 +301,3 @@ def _with_edited_lines(error: Error, before: Plan, plan: Plan) -> Error:
         if plan.sources[name] not in str(error):
             error.args = (f"{error}\n{plan.sources[name]}: {name} was edited.",)
     return error
-
-
-def changed_agent(
-    run: Path, before: Plan, plan: Plan, given: Mapping[str, Any], replay: bool | None
-) -> tuple[Any, int | None]:
-    """The agent, and how many of its `setting_changes` are old; None if it had no checkpoint."""
-    _require_same_agent(plan, before.agent)
-    try:
-        return _load_edited(run, plan, given, replay)
-    except Error as error:
-        raise _with_edited_lines(error, before, plan) from None

@@ -1,4 +1,4 @@
-"""A run's `progress.csv` and `changes.csv`, in which text stays text for a spreadsheet too."""
+"""A run's `progress.csv` and `changes.csv`, written so that no spreadsheet runs a cell."""
 
 import csv
 import io

@@ -13,32 +13,36 @@ from pathlib import Path
 from typing import Any
 
 import tfagents_lite as tfl
+from tfagents_lite.agent.agent import Agent
 from tfagents_lite.agent.saving import versions
 from tfagents_lite.checkpoints.settings import readable
 from tfagents_lite.cli.names import (
     absolute_name,
-    names_code,
+    imports_code,
     note_data_use,
     read_data,
     resolve_env,
     resolve_wrappers,
 )
-from tfagents_lite.cli.plan import Plan, require_given, unrecorded_flags
+from tfagents_lite.cli.plan import Plan, require_secrets, unrecorded_flags
 from tfagents_lite.cli.process import explain_missing_gpu, set_threads, threads_for
 from tfagents_lite.cli.run_files import PROGRESS as PROGRESS
 from tfagents_lite.cli.run_files import ProgressFile, read_changes, read_history
 from tfagents_lite.cli.settings_file import TABLES, Patch, SettingsFile
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.errors import Error, NotFoundError, SettingsError, StorageError
+from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.running.fit import default_epoch
 from tfagents_lite.running.hooks import Callback, Stage
-from tfagents_lite.running.reports import plot
+from tfagents_lite.running.reports import History, plot
+from tfagents_lite.settings import AgentSettings
+from tfagents_lite.spaces.task import Task
 from tfagents_lite.values import score_text
 
 SETTINGS = "settings.toml"
-# A copy of the settings as they were last carried out, by which an edit is recognised.
+# The settings that the run last trained with. `resume` compares them to find edits.
 APPLIED = ".applied.toml"
 RESULT = "result.json"
 _EVALUATIONS = 25
@@ -58,7 +62,7 @@ def write_plan(plan: Plan, path: Path) -> None:
     plan.write(path, versions())
 
 
-def as_built(plan: Plan, agent: Any) -> Plan:
+def as_built(plan: Plan, agent: Agent) -> Plan:
     """The plan with every setting spelled out, as the agent really has it."""
     settings = readable(agent.get_config()) | {
         name: getattr(agent.settings, name) for name in TABLES
@@ -72,21 +76,28 @@ def quoted(path: Path) -> str:
 
 
 def resume_command(run: Path, plan: Plan) -> str:
-    again = ["--env", plan.env] * names_code(plan.env) + unrecorded_flags(plan.settings, shown=True)
+    again = ["--env", plan.env] * imports_code(plan.env) + unrecorded_flags(
+        plan.settings, shown=True
+    )
     return " ".join(["tfagents-lite resume", quoted(run), *map(shlex.quote, again)])
 
 
-def check_settings(plan: Plan) -> Any:
+def _agent_class(plan: Plan) -> type[Agent]:
+    kind: type[Agent] = getattr(tfl, plan.agent)
+    return kind
+
+
+def check_settings(plan: Plan) -> AgentSettings:
     try:
-        return getattr(tfl, plan.agent).Settings.read(plan.agent, plan.settings)
+        return _agent_class(plan).Settings.read(plan.agent, plan.settings)
     except SettingsError as error:
         raise plan.located(error) from None
 
 
 def open_env(plan: Plan) -> tuple[Any, EnvMaker]:
-    """The env that the plan names, and one made of it. Imports what the command line named."""
+    """The plan's env and a maker for it. This imports any code that the command line named."""
     check_settings(plan)
-    require_given(plan.settings)
+    require_secrets(plan.settings)
     if "wrappers" in plan.settings:
         trusted = "wrappers" not in plan.sources
         plan.settings["wrappers"] = resolve_wrappers(plan.settings["wrappers"], trusted)
@@ -94,22 +105,21 @@ def open_env(plan: Plan) -> tuple[Any, EnvMaker]:
     return env, EnvMaker(env, settings.env_kwargs, settings.env_recipe())
 
 
-def dataset_of(plan: Plan, known: Any = None) -> Any:
-    """The plan's data, if it has any. It is read unless already `known`."""
-    if known is not None or not plan.data:
-        return known
-    return read_data(plan.data, check_settings(plan).observation_keys)
+def dataset_of(plan: Plan) -> Dataset | None:
+    return read_data(plan.data, check_settings(plan).observation_keys) if plan.data else None
 
 
-def prepare(plan: Plan, dataset: Any = None) -> Any:
-    """Check the settings and choose the threads, before TensorFlow starts. Returns any env."""
+def prepare(plan: Plan, task: Task | None = None) -> Any:
+    """Check the settings and choose the threads, before TensorFlow starts. Returns any env.
+
+    A plan without an env needs the `task` that it is going to learn.
+    """
     env = None
     if plan.env:
         env, maker = open_env(plan)
         with contextlib.closing(maker):
             task = maker.task(1)
-    else:
-        task = dataset_of(plan, dataset).task()
+    assert task is not None
     settings, images = check_settings(plan), any(field.image_axes for field in task.inputs)
     set_threads(threads_for(settings.hidden_units, settings.rows_per_update(), images))
     if settings.device is None:
@@ -117,17 +127,18 @@ def prepare(plan: Plan, dataset: Any = None) -> Any:
     return env
 
 
-def new_agent(plan: Plan, dataset: Any = None) -> Any:
-    env, kind = prepare(plan, dataset), getattr(tfl, plan.agent)
-    if env is not None:
-        return kind(env, seed=plan.seed, **plan.settings)
-    task = dataset_of(plan, dataset).task()
+def new_agent(plan: Plan, dataset: Dataset | None = None) -> Agent:
+    """A plan without an env gets its spaces from its data, which is read unless it is given."""
+    if plan.env:
+        return _agent_class(plan)(prepare(plan), seed=plan.seed, **plan.settings)
+    dataset = dataset or dataset_of(plan)
+    assert dataset is not None
+    prepare(plan, task := dataset.task())
     spaces = {"observation_space": task.env_space, "action_space": task.actions.space}
-    return kind(seed=plan.seed, masked=task.masked, **spaces, **plan.settings)
+    return _agent_class(plan)(seed=plan.seed, masked=task.masked, **spaces | plan.settings)
 
 
-def _method(plan: Plan, agent: Any, dataset: Any) -> Any:
-    """`fit`, or what takes its place with data."""
+def _fit_method(plan: Plan, agent: Agent, dataset: Dataset | None) -> Callable[..., History]:
     if dataset is None:
         return agent.fit
     return functools.partial(agent.imitate if plan.imitate else agent.fit_offline, dataset)
@@ -164,7 +175,7 @@ def new_folder(plan: Plan, kind: str = "") -> Path:
     raise StorageError("Cannot make the folder runs. Choose one with --out.")
 
 
-def require_scorable(plan: Plan, agent: Any) -> None:
+def require_scorable(plan: Plan, agent: Agent) -> None:
     if plan.env:
         agent.evaluator().close()  # Fails now if the env cannot be copied.
     if plan.sample and not agent.policy.head.stochastic:
@@ -179,7 +190,7 @@ def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
     with new_agent(plan, dataset) as agent:
         require_scorable(plan, agent)
         if plan.data:
-            _method(plan, agent, dataset)(0, verbose=0)  # Fails now if the data is unfit.
+            _fit_method(plan, agent, dataset)(0, verbose=0)  # Fails now if the data is unfit.
         out = out or new_folder(plan)
         with lock_folder(out):
             _require_unused(out)
@@ -194,10 +205,10 @@ def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
             )
             write_plan(plan, out / SETTINGS)
             write_plan(plan, out / APPLIED)
-            return carry_out(plan, agent, out, verbose, dataset=dataset)
+            return train_and_export(plan, agent, out, verbose, dataset=dataset)
 
 
-def steps_left(plan: Plan, agent: Any) -> int:
+def steps_left(plan: Plan, agent: Agent) -> int:
     reached = plan.stop_at is not None and agent.best and agent.best.mean_return >= plan.stop_at
     if reached or agent.timeline_step >= plan.steps:
         return 0
@@ -205,8 +216,8 @@ def steps_left(plan: Plan, agent: Any) -> int:
     return int(plan.steps - done)
 
 
-class _Accepted(Callback):
-    """Acts once every other callback has begun, so that none can refuse the plan any more."""
+class _OnStart(Callback):
+    """Calls `action` after every other callback has accepted the run in `on_train_begin`."""
 
     stage = Stage.LAST
 
@@ -218,22 +229,22 @@ class _Accepted(Callback):
         self._action()
 
 
-def carry_out(
+def train_and_export(
     plan: Plan,
-    agent: Any,
+    agent: Agent,
     run: Path,
     verbose: Any,
     accepted: Callable[[], None] = lambda: None,
-    dataset: Any = None,
+    dataset: Dataset | None = None,
 ) -> int:
     """Train for the steps that are left, if any, then score and export. Returns the exit status."""
     signals, steps = Signals(agent), steps_left(plan, agent)
-    dataset = dataset_of(plan, dataset)
+    dataset = dataset or dataset_of(plan)
     scoring: dict[str, Any] = {"deterministic": not plan.sample, "monitor": plan.best_by}
 
     def begin() -> None:
         accepted()
-        if plan.data and steps:
+        if plan.data and dataset and steps:
             note_data_use(run, plan.data, agent.acting_on(dataset)[0].fingerprint)
 
     callbacks = [
@@ -248,12 +259,12 @@ def carry_out(
         tfl.callbacks.Checkpoint(run / "checkpoints", plan.checkpoint_every),
         *([tfl.callbacks.Video(run / "videos")] if plan.video else []),
         *([] if plan.stop_at is None else [tfl.callbacks.StopAtReturn(plan.stop_at)]),
-        _Accepted(begin),
+        _OnStart(begin),
     ]
     epoch = default_epoch(plan.steps, [plan.eval_every, plan.checkpoint_every])
     with signals.caught():
         # Also with no steps left, to make up for an evaluation that a signal cut short.
-        _method(plan, agent, dataset)(steps, callbacks, verbose if steps else 0, epoch)
+        _fit_method(plan, agent, dataset)(steps, callbacks, verbose if steps else 0, epoch)
         signals.saved()
         _finish(plan, agent, run)
     if signals.received:
@@ -264,7 +275,7 @@ def carry_out(
     return 0
 
 
-def _finish(plan: Plan, agent: Any, run: Path) -> None:
+def _finish(plan: Plan, agent: Agent, run: Path) -> None:
     if plan.env:
         result = _export_best(plan, agent, run)
     else:
@@ -277,9 +288,9 @@ def _finish(plan: Plan, agent: Any, run: Path) -> None:
         file.write(json.dumps(result).encode())
 
 
-def _export_best(plan: Plan, agent: Any, run: Path) -> dict[str, Any]:
+def _export_best(plan: Plan, agent: Agent, run: Path) -> dict[str, Any]:
     with agent.using_best():
-        # New episodes, since the best of many evaluations flatters the policy on its own.
+        # New episodes, since the best of many scores is biased upwards.
         score = agent.evaluate(
             episodes=plan.eval_episodes,
             seed=derive_seed(agent.seed, "final"),
@@ -307,7 +318,7 @@ def _export_best(plan: Plan, agent: Any, run: Path) -> dict[str, Any]:
 class Signals(Callback):
     """Turns the first signal into an orderly stop. A second Ctrl-C ends the process at once."""
 
-    def __init__(self, agent: Any) -> None:
+    def __init__(self, agent: Agent) -> None:
         super().__init__()
         self.received = 0
         self._agent, self._saved = agent, False
@@ -333,7 +344,7 @@ class Signals(Callback):
                 signal.signal(number, handler)
 
     def saved(self) -> None:
-        """The last checkpoint is written, so from now on a signal abandons the work in hand."""
+        """Call after the last checkpoint. From then on a signal stops the process at once."""
         self._saved = True
         if self.received:
             raise KeyboardInterrupt

@@ -33,13 +33,13 @@ TRIALS_PER_PROCESS = 8
 
 _RANGE = re.compile(r"\b(log|uniform)\s*\(([^()]*)\)", re.IGNORECASE)
 # Scores from different tasks cannot be compared.
-_OF_TASK = (*TABLES, "wrappers")
+_TASK_SETTINGS = (*TABLES, "wrappers")
 _FORMS = "NAME=A,B,C, NAME=uniform(LOW,HIGH) or NAME=log(LOW,HIGH)"
 RECORD, JOURNAL = "tune.json", "journal.jsonl"
 # A trial is scored this many times.
 STAGES = 5
-_FIRST_PRUNED_STAGE, _LEAST_FOR_MEDIAN = 2, 4
-_MOST_DRAWS = 100
+_FIRST_PRUNED_STAGE, _MIN_FOR_MEDIAN = 2, 4
+_MAX_DRAWS = 100
 _STATES = {
     "complete": TrialState.COMPLETE,
     "pruned": TrialState.PRUNED,
@@ -160,7 +160,7 @@ def search_space(plan: Plan, arguments: Sequence[str], use_default: bool) -> Sea
     for argument in arguments:
         name, _, spec = argument.partition("=")
         name = plain_name(name)
-        if name.partition(".")[0] in _OF_TASK:
+        if name.partition(".")[0] in _TASK_SETTINGS:
             raise SettingsError(f"--space {name} would change the task that is scored. Use sweep.")
         if name in specs or name in plan.given:
             raise SettingsError(
@@ -198,12 +198,12 @@ class _BelowMedian(optuna.pruners.BasePruner):
         stage = trial.last_step or 0
         complete = study.get_trials(False, [TrialState.COMPLETE])
         others = [x.intermediate_values[stage] for x in complete if stage in x.intermediate_values]
-        if stage < _FIRST_PRUNED_STAGE or len(others) < _LEAST_FOR_MEDIAN:
+        if stage < _FIRST_PRUNED_STAGE or len(others) < _MIN_FOR_MEDIAN:
             return False
         return trial.intermediate_values[stage] < statistics.median(others)
 
 
-class _Chosen(optuna.samplers.RandomSampler):
+class _FixedSampler(optuna.samplers.RandomSampler):
     """Gives a trial the values that were already drawn for it."""
 
     def __init__(self, values: dict[str, Any]) -> None:
@@ -236,15 +236,15 @@ class Study:
             )
 
     def trials(self) -> list[FrozenTrial]:
-        """All that count, which is all but those that were cut short from outside."""
+        """All trials but those that were interrupted."""
         with self._lock:
             return [x for x in self._study.get_trials(False) if outcome(x) != "interrupted"]
 
     @contextlib.contextmanager
-    def taking(self, total: int) -> Iterator[str]:
-        """Let trials begin, up to `total`, for workers that hold the ticket which this gives.
+    def open_for(self, total: int) -> Iterator[str]:
+        """Give a ticket with which workers may begin trials, up to `total` in all.
 
-        A worker that has outlived an earlier command holds another, and so begins none.
+        A worker left over from an earlier command has another ticket, and so begins none.
         """
         ticket = uuid.uuid4().hex
         self._study.set_user_attr("open", {ticket: total})
@@ -258,7 +258,7 @@ class Study:
         with self._lock:
             if len(self.trials()) >= self._study.user_attrs.get("open", {}).get(ticket, 0):
                 return None
-            self._study.sampler = _Chosen(self._draw())
+            self._study.sampler = _FixedSampler(self._draw())
             trial = self._study.ask(self._distributions)
             trial.set_user_attr("worker", worker)
             return trial
@@ -275,7 +275,7 @@ class Study:
         tried = list(map(self._space.texts, whole))
         first = drawn = scratch.ask(self._distributions).params
         scratch.sampler = optuna.samplers.RandomSampler(seed)
-        for _ in range(_MOST_DRAWS):
+        for _ in range(_MAX_DRAWS):
             if self._space.texts(drawn) not in tried:
                 return drawn
             drawn = scratch.ask(self._distributions).params

@@ -37,10 +37,10 @@ from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
 from tfagents_lite.running.reports import plot
 from tfagents_lite.values import printable, score_text
 
-_MOST_RUNS = 10_000
+_MAX_RUNS = 10_000
 _GRID_VALUE = re.compile(r'(?:"[^"]*"|[^,\[({]|[\[({][^\])}]*[\])}]?)+')
 PLAN = "plan.toml"
-LEAST_FOR_INTERVAL = 3
+MIN_FOR_INTERVAL = 3
 
 
 def parse_seeds(text: str) -> list[int]:
@@ -48,7 +48,7 @@ def parse_seeds(text: str) -> list[int]:
     for part in re.split(r"[,;\s]+", re.sub(r" ?(-|\.\.) ?", "-", " ".join(text.split()))):
         match = re.fullmatch(r"(\d{1,15})(?:-(\d{1,15}))?", part)
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
-        if not 0 < len(span) <= _MOST_RUNS:
+        if not 0 < len(span) <= _MAX_RUNS:
             raise SettingsError(
                 f"--seeds {text}: expected a list or a range, such as 0,1,5 or 0-4."
             )
@@ -83,7 +83,7 @@ def varied(plan: Plan, chosen: Mapping[str, str], flag: str = "--grid") -> Plan:
 
 
 def _labels(name: str, texts: Sequence[str], env: str) -> dict[str, str]:
-    """How each value of a grid is shown. Text for the user's own code goes by its number."""
+    """How each value of a grid is shown. Text for the user's own env becomes `<text-N>`."""
     labels = {}
     for number, text in enumerate(texts, 1):
         values = parse_assignments([f"{name}={text}"], "--grid")
@@ -107,24 +107,9 @@ def _shared(plan: Plan) -> dict[str, Any]:
     return run | {"settings": storable(plan.settings)}
 
 
-def _as_begun(plan: Plan, stored: Mapping[str, Any]) -> Plan:
-    """`plan` with the defaults and the preset of the earlier release that made the folder."""
-    plan = dataclasses.replace(
-        plan, format_version=stored["format_version"], settings=plan.settings | plan.unstretched
-    )
-    if not plan.preset:
-        return plan
-    own = {*plan.given, *TABLES, "wrappers"}
-    settings = {name: x for name, x in stored["settings"].items() if name not in own}
-    settings |= {name: x for name, x in plan.settings.items() if name in own}
-    run = {name: stored[name] for name in ("steps", "eval_episodes") if name not in own}
-    return dataclasses.replace(plan, settings=settings, **run)
-
-
 def _read_command(path: Path) -> dict[str, Any]:
-    """A key that an earlier release did not record counts as having its default."""
     try:
-        stored = _shared(Plan("", format_version=1)) | json.loads(path.read_text("utf-8"))
+        stored = upgrade.sweep_command(json.loads(path.read_text("utf-8")), _shared(Plan("")))
         later, settings = stored["format_version"] > FORMAT_VERSION, {**stored["settings"]}
     except (ValueError, TypeError) as error:
         raise FormatError(f"{path} is damaged: {error}. Choose another --out.") from None
@@ -134,7 +119,7 @@ def _read_command(path: Path) -> dict[str, Any]:
 
 
 def record_command(path: Path, plan: Plan, kind: str, **more: Any) -> Plan:
-    """Record what all runs beside `path` share, or check it. Returns the plan to go on with."""
+    """Record which command made a folder, so that no other adds to it. Returns the plan to use."""
     out = path.parent
     if not path.exists():
         if any(not entry.name.startswith((".lock", PARTIAL)) for entry in out.iterdir()):
@@ -143,7 +128,11 @@ def record_command(path: Path, plan: Plan, kind: str, **more: Any) -> Plan:
             file.write(_as_json(_shared(plan) | more).encode())
     stored = _read_command(path)
     if stored["format_version"] < FORMAT_VERSION:
-        plan = _as_begun(plan, stored)
+        settings, given = plan.settings | plan.unstretched, {*plan.given, *TABLES, "wrappers"}
+        old = (
+            upgrade.sweep_preset(stored, settings, given) if plan.preset else {"settings": settings}
+        )
+        plan = dataclasses.replace(plan, format_version=stored["format_version"], **old)
     wanted = _shared(plan) | more
     for record in (stored, wanted):
         record["settings"] = upgrade.file_settings(
@@ -203,7 +192,7 @@ def summarize(scores: Sequence[float]) -> Summary:
     values = np.sort(np.asarray(scores, np.float64))
     kept = values[len(values) // 4 : len(values) - len(values) // 4]
     median, mean = float(np.median(values)), float(kept.mean())
-    if len(values) < LEAST_FOR_INTERVAL or kept[0] == kept[-1]:
+    if len(values) < MIN_FOR_INTERVAL or kept[0] == kept[-1]:
         return Summary(median, mean)
     squares = len(values) * np.clip(values, kept[0], kept[-1]).var()
     margin = _student_t_95(len(kept) - 1) * float(np.sqrt(squares / len(kept) / (len(kept) - 1)))
@@ -220,7 +209,7 @@ class Comparison:
         out: Path,
         in_full: Mapping[str, str] | None = None,
     ) -> None:
-        """`in_full` spells out each label from which some text has been left out."""
+        """`in_full` maps each label that has a `<text-N>` to the label with the real text."""
         self._seeds = seeds
         self._folders = {x: _folder(out, x, (in_full or {}).get(x, x)) for x in plans}
         for label, folder in self._folders.items():
@@ -267,9 +256,9 @@ class Comparison:
             shown = Text(printable(label).replace(" ", " " if label == title else "\n"))
             figures = ("-" if x is None else score_text(x) for x in found[label])
             table.add_row(shown, str(len(done[label])), *figures)
-        Console(width=10_000).print(table)  # A narrow one would break a value in two.
+        Console(width=10_000).print(table)  # Wide, so that no value is wrapped.
         if any(summary.low is None for summary in found.values()):
-            print(f"An interval takes {LEAST_FOR_INTERVAL} or more seeds, with scores not tied.")
+            print(f"An interval takes {MIN_FOR_INTERVAL} or more seeds, with scores not tied.")
         write_table(out / "results.csv", [header, *([x, len(done[x]), *found[x]] for x in order)])
         if done:
             plot(
@@ -288,12 +277,13 @@ def _score(run: Path) -> float:
 
 def sweep(plan: Plan, seeds_text: str, grid_arguments: Sequence[str], out: Path | None) -> int:
     seeds, grid = parse_seeds(seeds_text), parse_grid(grid_arguments)
-    products = itertools.islice(itertools.product(*grid.values()), _MOST_RUNS + 1)
+    products = itertools.islice(itertools.product(*grid.values()), _MAX_RUNS + 1)
     cells = [dict(zip(grid, values, strict=True)) for values in products]
-    if len(cells) * len(seeds) > _MOST_RUNS:
-        raise SettingsError(f"A sweep can have at most {_MOST_RUNS:,} runs.")
+    if len(cells) * len(seeds) > _MAX_RUNS:
+        raise SettingsError(f"A sweep can have at most {_MAX_RUNS:,} runs.")
     with contextlib.closing(runs.open_env(plan)[1]) as maker:
-        logged = Transitions(runs.dataset_of(plan), maker.task(1)) if plan.data else None
+        dataset = runs.dataset_of(plan)
+        logged = Transitions(dataset, maker.task(1)) if dataset else None
     labels = {name: _labels(name, texts, plan.env) for name, texts in grid.items()}
     for cell in cells:
         runs.check_settings(varied(plan, cell))

@@ -19,7 +19,7 @@ from optuna.trial import FrozenTrial
 
 from tfagents_lite.cli import runs
 from tfagents_lite.cli.jobs import Jobs, LocalJobs, RayJobs, failure, local_slots, wants_gpu
-from tfagents_lite.cli.names import names_code
+from tfagents_lite.cli.names import imports_code
 from tfagents_lite.cli.plan import Plan, unrecorded_flags
 from tfagents_lite.cli.run_files import write_table
 from tfagents_lite.cli.study import (
@@ -32,7 +32,7 @@ from tfagents_lite.cli.study import (
     search_space,
 )
 from tfagents_lite.cli.sweeps import (
-    LEAST_FOR_INTERVAL,
+    MIN_FOR_INTERVAL,
     PLAN,
     Comparison,
     Summary,
@@ -45,9 +45,9 @@ from tfagents_lite.running.reports import save_figure
 from tfagents_lite.values import printable, score_text
 
 # If this many fail before any gets a score, the fault is not in the settings drawn.
-_MOST_EARLY_FAILURES = 4
+_MAX_EARLY_FAILURES = 4
 # With fewer, the best quarter would be a single trial.
-LEAST_FOR_IMPORTANCE = 5
+MIN_FOR_IMPORTANCE = 5
 _COLUMNS = 4
 _STYLES: dict[str, dict[str, Any]] = {
     "pruned": {"s": 14, "facecolors": "none", "edgecolors": "0.6"},
@@ -114,7 +114,7 @@ class _Search:
             count = f"[{len(self._shown)}/{self.total}]"
             print(f"{count} trial {trial.number}, {outcome(trial)}: {result}", flush=True)
         new = [x for x in ended if x.number not in self._earlier]
-        if len(new) >= _MOST_EARLY_FAILURES and all(outcome(x) == "failed" for x in ended):
+        if len(new) >= _MAX_EARLY_FAILURES and all(outcome(x) == "failed" for x in ended):
             raise WorkerError(f"Every trial so far has failed. {new[-1].user_attrs['cause']}")
 
     def winner(self) -> FrozenTrial:
@@ -130,11 +130,11 @@ class _Search:
         for name, text in self.space.texts(best.params).items():
             print(f"  {name} = {text}")
         judged = [x for x in trials if outcome(x) != "failed"]
-        if len(judged) >= LEAST_FOR_IMPORTANCE:
+        if len(judged) >= MIN_FOR_IMPORTANCE:
             title = f"{self.plan.agent} on {self.plan.env}"
             plot_importance(judged, best, self.space, title, self.out / "importance.png")
         else:
-            print(f"It takes {LEAST_FOR_IMPORTANCE} trials to tell which settings matter.")
+            print(f"It takes {MIN_FOR_IMPORTANCE} trials to tell which settings matter.")
         return best
 
 
@@ -154,13 +154,13 @@ def _verdict(tuned: Summary, usual: Summary, baseline: str, seeds: int) -> str:
     # Tied scores have no interval, and are taken as they are.
     low = tuned.interquartile_mean if tuned.low is None else tuned.low
     high = usual.interquartile_mean if usual.high is None else usual.high
-    if seeds < LEAST_FOR_INTERVAL or low <= high:
+    if seeds < MIN_FOR_INTERVAL or low <= high:
         return f"is ahead of the {baseline}, but that may be chance. Add --seeds"
     return f"beats the {baseline}"
 
 
 def _rescore(search: _Search, best: FrozenTrial, seeds: Sequence[int], jobs: Jobs) -> bool:
-    """The best of many trials owes some of its score to luck, which new seeds take away."""
+    """Train the winner and the defaults on new seeds, since the best trial was partly lucky."""
     plan, tuned = search.plan, f"trial-{best.number}"
     usual = "preset" if plan.preset else "defaults"
     plans = {tuned: search.space.plan_for(best.params), usual: dataclasses.replace(plan, seed=None)}
@@ -215,13 +215,13 @@ def tune(plan: Plan, options: Options, out: Path | None) -> int:
         )
         try:
             with contextlib.closing(jobs), _sigterm_as_ctrl_c():
-                with search.study.taking(options.trials) as ticket:
+                with search.study.open_for(options.trials) as ticket:
                     search.run_trials(jobs, ticket)
                 succeeded = _rescore(search, search.winner(), seeds, jobs)
         except KeyboardInterrupt:
             print(f"Stopped. {again}")
             return 128 + signal.SIGINT
-    own = [plan.agent, plan.env] * names_code(plan.env) + unrecorded_flags(
+    own = [plan.agent, plan.env] * imports_code(plan.env) + unrecorded_flags(
         plan.settings, shown=True
     )
     command = " ".join(["tfagents-lite train", *map(shlex.quote, own), "--config"])
@@ -248,7 +248,7 @@ def importances(trials: Sequence[FrozenTrial]) -> dict[str, float]:
         ranked.add_trial(
             optuna.create_trial(params=x.params, distributions=x.distributions, value=rank)
         )
-    # Against the whole space, or a setting on which the search has settled would seem idle.
+    # Against the whole space: otherwise a setting that the search has settled seems unimportant.
     evaluator = optuna.importance.PedAnovaImportanceEvaluator(
         target_quantile=0.25, evaluate_on_local=False
     )

@@ -5,11 +5,12 @@ import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import tfagents_lite as tfl
+from tfagents_lite.agent.agent import Agent
 from tfagents_lite.cli.names import require_new_data, resolve_env, resolve_wrappers, write_data
-from tfagents_lite.cli.plan import Plan, filled_table, showable
+from tfagents_lite.cli.plan import Plan, merged_table, showable
 from tfagents_lite.cli.process import has_display
 from tfagents_lite.cli.run_files import read_changes, read_history
 from tfagents_lite.cli.runs import APPLIED, SETTINGS, read_plan
@@ -18,21 +19,26 @@ from tfagents_lite.envs.maker import is_same_task
 from tfagents_lite.envs.secrets import gaps, only_fills_gaps
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.running import recording
+from tfagents_lite.running.playable import Playable
 from tfagents_lite.running.reports import History, plot
 from tfagents_lite.serving.card import env_kwargs_in, recipe_in
+from tfagents_lite.serving.client import ExportedPolicy
 from tfagents_lite.values import read_seed, score_text, whole_number
 
 
-def _open(source: str) -> Any:
+def _open(source: str) -> Agent | ExportedPolicy:
     """An export, a server or a checkpoint."""
     path = Path(source)
     unfinished = (path / "checkpoints").is_dir() and not (path / "savedmodel").is_dir()
     model = path.suffix in (".onnx", ".tflite")
     saved = (path.is_file() and not model) or unfinished or any(path.glob("step-*.tfl"))
-    return tfl.load(path) if saved and "://" not in source else tfl.load_policy(source)
+    opened = tfl.load(path) if saved and "://" not in source else tfl.load_policy(source)
+    return cast(Agent | ExportedPolicy, opened)
 
 
-def where(env: str, given: Mapping[str, Any], wrappers: Sequence[str] | None) -> dict[str, Any]:
+def env_options_of(
+    env: str, given: Mapping[str, Any], wrappers: Sequence[str] | None
+) -> dict[str, Any]:
     """The arguments of `evaluator` and `recorder`."""
     return {
         "env": resolve_env(env),
@@ -42,29 +48,29 @@ def where(env: str, given: Mapping[str, Any], wrappers: Sequence[str] | None) ->
     }
 
 
-def _with_run_text(source: str, policy: Any, place: Mapping[str, Any]) -> dict[str, Any]:
-    """`place`, with the env's text that an export leaves out and the run around it has."""
+def _with_run_text(source: str, policy: Playable, env_options: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the env's text arguments, which an export leaves out, from the run that it is in."""
     card, path = getattr(policy, "card", {}), Path(source)
     run = next((x for x in (path, *path.parents[:2]) if (x / APPLIED).is_file()), None)
-    if run is None or not card or not is_same_task(place["env"], card.get("env_maker")):
-        return dict(place)
-    recorded, filled = SettingsFile(run / APPLIED).values, dict(place)
+    if run is None or not card or not is_same_task(env_options["env"], card.get("env_maker")):
+        return dict(env_options)
+    recorded, filled = SettingsFile(run / APPLIED).values, dict(env_options)
     changed = {x.setting for x in read_changes(run) if x.step >= card["steps"]}
     for name, argument, trained in (
         ("env_kwargs", "env_kwargs", env_kwargs_in(card)),
         ("reset_options", "options", recipe_in(card).reset_options or {}),
     ):
         if gaps(trained) and name not in changed and isinstance(recorded.get(name), dict):
-            given = place[argument] or {}
+            given = env_options[argument] or {}
             if name == "env_kwargs" or not given or only_fills_gaps(trained, given):
-                filled[argument] = filled_table(given, recorded[name])
+                filled[argument] = merged_table(given, recorded[name])
     return filled
 
 
-def evaluate(source: str, place: Mapping[str, Any], *arguments: Any) -> None:
+def evaluate(source: str, env_options: Mapping[str, Any], *arguments: Any) -> None:
     with (
         _open(source) as policy,
-        policy.evaluator(**_with_run_text(source, policy, place)) as evaluator,
+        policy.evaluator(**_with_run_text(source, policy, env_options)) as evaluator,
     ):
         score = evaluator.run(*arguments)
     figures = (score.mean_return, score.std_return, score.returns.min(), score.returns.max())
@@ -79,7 +85,7 @@ def evaluate(source: str, place: Mapping[str, Any], *arguments: Any) -> None:
 
 def play(
     source: str,
-    place: Mapping[str, Any],
+    env_options: Mapping[str, Any],
     out: Path | None,
     episodes: Any,
     seed: Any,
@@ -99,7 +105,7 @@ def play(
     with (
         _open(source) as policy,
         contextlib.closing(
-            policy.recorder(**_with_run_text(source, policy, place), mode=mode)
+            policy.recorder(**_with_run_text(source, policy, env_options), mode=mode)
         ) as recorder,
     ):
         frames = recorder.frames(episodes, seed, max_steps, deterministic)
@@ -111,24 +117,26 @@ def play(
     print("Returns: " + ", ".join(map(score_text, recorder.returns)))
 
 
-def record(source: str, place: Mapping[str, Any], out: str, **options: Any) -> None:
+def record(source: str, env_options: Mapping[str, Any], out: str, **options: Any) -> None:
     require_new_data(out)
     if source.strip().lower() != "random":
         with _open(source) as policy:
-            dataset = policy.record(**_with_run_text(source, policy, place), **options)
-    elif place["options"] or place["wrappers"] or not options.pop("deterministic"):
+            dataset = policy.record(**_with_run_text(source, policy, env_options), **options)
+    elif env_options["options"] or env_options["wrappers"] or not options.pop("deterministic"):
         raise SettingsError("Random actions take no reset_options, --wrapper or --sample.")
     else:
-        dataset = tfl.record(None, place["env"], env_kwargs=place["env_kwargs"], **options)
+        dataset = tfl.record(
+            None, env_options["env"], env_kwargs=env_options["env_kwargs"], **options
+        )
     write_data(dataset, out)
     mean, episodes = score_text(dataset.returns().mean()), len(dataset.episodes)
     print(f"Wrote {out}: {len(dataset):,} steps in {episodes:,} episodes, mean return {mean}.")
 
 
-def export(run: Path, base: Path, kind: Any, keep: Any, last: bool) -> None:
+def export(run: Path, base: Path, format: Any, keep: Any, last: bool) -> None:
     with tfl.load(run) as agent, contextlib.nullcontext() if last else agent.using_best():
         which = "latest" if last or agent.best is None else "best"
-        print(f"Exported the {which} policy to {agent.export(base, kind, keep)}")
+        print(f"Exported the {which} policy to {agent.export(base, format, keep)}")
 
 
 def _compared(plan: Plan) -> dict[str, Any]:

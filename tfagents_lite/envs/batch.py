@@ -17,8 +17,8 @@ from tfagents_lite.spaces.fields import MASK, InfoColumn
 from tfagents_lite.spaces.task import Arrays, Task
 from tfagents_lite.values import Totals
 
-# An episode that never ends must not grow its record for ever.
-LONGEST_RECORD = 100_000
+# The most actions that are kept of one episode, for replaying it.
+MAX_RECORDED_STEPS = 100_000
 
 
 def read_outcome(reward: Any, terminated: Any, truncated: Any) -> tuple[float, bool, bool]:
@@ -47,10 +47,8 @@ def views(task: Task, size: int, packed: np.ndarray) -> Arrays:
     found, memory, start = {}, packed.view(np.uint8), 0
     for field in sorted(task.fields, key=lambda field: -field.dtype.itemsize):
         end = start + size * field.size * field.dtype.itemsize
-        found[field.name], start = (
-            memory[start:end].view(field.dtype).reshape(-1, *field.shape),
-            end,
-        )
+        found[field.name] = memory[start:end].view(field.dtype).reshape(-1, *field.shape)
+        start = end
     return {field.name: found[field.name] for field in task.fields}
 
 
@@ -254,7 +252,7 @@ class Envs:
                 ended.append(row)
                 success = success_in(self.infos[row])
                 self._finished.append((self._returns[row], self._lengths[row], success))
-            elif self._record and self._lengths[row] <= LONGEST_RECORD:
+            elif self._record and self._lengths[row] <= MAX_RECORDED_STEPS:
                 self._actions[row] += taken[row * width : (row + 1) * width]
         if ended or self._lost_life:
             for row in self._lost_life:
@@ -297,7 +295,7 @@ class Envs:
             "returns": np.array(self._returns),
             "steps": np.array(self.steps),
         }
-        if self._record and max(self._lengths) <= LONGEST_RECORD:
+        if self._record and max(self._lengths) <= MAX_RECORDED_STEPS:
             for row, taken in enumerate(self._actions):
                 table = np.frombuffer(bytes(taken), np.uint8)
                 state[f"actions/{row}"] = table.reshape(-1, self._action_bytes) if taken else table
@@ -317,7 +315,7 @@ class Envs:
                     "(if it is a simulator, set exact_resume=True)"
                 )
             if "actions/0" not in state:
-                return f"they were not recorded, or are over {LONGEST_RECORD:,} steps long"
+                return f"they were not recorded, or are over {MAX_RECORDED_STEPS:,} steps long"
             return self._replay(state, observation, dtype)
         finally:
             self.steps = state["steps"].tolist()

@@ -14,9 +14,7 @@ from tfagents_lite.envs.environment import FlatEnvironment
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.wrappers import EnvRecipe, checked_wrappers
 from tfagents_lite.errors import EnvError, SpaceError
-from tfagents_lite.spaces.actions import Actions
-from tfagents_lite.spaces.fields import MASK
-from tfagents_lite.spaces.task import Arrays, Task
+from tfagents_lite.spaces.task import Arrays, Task, random_actions
 from tfagents_lite.values import whole_number
 
 _TENSOR_ENVS = 7  # Unlikely to equal another axis, so that mixed-up axes show.
@@ -39,23 +37,6 @@ class Report:
         lines = [f"{self.name} can be trained on, by {', '.join(self.agents)}."]
         lines += [f"  {name}: {space}" for name, space in self.inputs.items()]
         return "\n".join(lines + [f"Warning: {warning}" for warning in self.warnings])
-
-
-def _random_actions(
-    actions: Actions, seen: Arrays, size: int, rng: np.random.Generator
-) -> np.ndarray:
-    if actions.halves:
-        values = np.hstack([_random_actions(half, seen, size, rng) for half in actions.halves])
-    elif actions.discrete:
-        scores = (0.01 + rng.random((size, actions.mask_size))) * seen.get(MASK, 1)
-        choices = np.split(scores, np.cumsum(actions.counts)[:-1], axis=1)
-        values = np.stack([choice.argmax(axis=1) for choice in choices], axis=1) + actions.starts
-    elif isinstance(box := actions.space, spaces.Box) and actions.integer_box:
-        values = rng.integers(box.low, box.high, (size, *box.shape), box.dtype, endpoint=True)
-    else:
-        values = actions.center + actions.radius * rng.uniform(-1, 1, (size, actions.size))
-        values = np.clip(values, actions.low, actions.high)
-    return np.asarray(values.reshape(size, *actions.shape).astype(actions.dtype))
 
 
 def _fields_out_of_bounds(task: Task, seen: Arrays) -> dict[str, str]:
@@ -94,9 +75,7 @@ def _tensor_warnings(maker: EnvMaker, task: Task) -> list[str]:
                 f"Each part of {maker.name}'s state must be a tensor with num_envs rows."
             )
     arrays = {name: x.numpy() for name, x in seen.items()}
-    action = tf.constant(
-        _random_actions(task.actions, arrays, _TENSOR_ENVS, np.random.default_rng(0))
-    )
+    action = tf.constant(random_actions(task, arrays, np.random.default_rng(0)))
     arguments = (state, seen, action, key)
     first, second = ((env.reset(key), env.step(*arguments)) for _ in range(2))
     if not all(map(np.array_equal, tf.nest.flatten(first), tf.nest.flatten(second))):
@@ -125,18 +104,18 @@ def _play(envs: Envs, steps: int) -> tuple[int, dict[str, str], str | None]:
     seen, cause, replay_at = envs.start_training(), None, None
     while steps > 0:
         out_of_bounds = _fields_out_of_bounds(task, seen) | out_of_bounds
-        seen, _, signals = envs.training_arrays(_random_actions(task.actions, seen, pool.size, rng))
+        seen, _, signals = envs.training_arrays(random_actions(task, seen, rng))
         steps -= 1
         if replay_at is None and signals[:, 2].any():
             replay_at = steps - min(_REPLAYED_STEPS, steps // 2)
         if steps == replay_at and not pool.lockstep:
             snapshot = envs.snapshot()
             if (length := int(snapshot["lengths"].max())) <= steps:
-                cause = envs.restore(snapshot, seen, task.actions.dtype)
+                cause = envs.restore(snapshot, seen, task.actions.export_dtype)
                 steps -= length
                 seen = envs.start_training() if cause else seen
     if pool.lockstep:
-        cause = envs.restore(envs.snapshot(), seen, task.actions.dtype)
+        cause = envs.restore(envs.snapshot(), seen, task.actions.export_dtype)
     return int(envs.drain().get("train/return", (0, 0))[1]), out_of_bounds, cause
 
 

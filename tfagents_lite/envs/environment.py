@@ -110,7 +110,7 @@ class FlatStep(NamedTuple):
 
 
 def unpack(task: Task, size: int, packed: tf.Tensor) -> Tensors:
-    """The fields of `size` envs, from a vector that is laid out as `EnvBatch.packed` is."""
+    """The fields of `size` envs, from a vector that is laid out as `Envs.packed` is."""
     fields, start = {}, 0
     for dtype in map(np.dtype, (np.float64, np.float32, np.uint8)):
         if group := [field for field in task.fields if field.dtype == dtype]:
@@ -128,6 +128,8 @@ def unpack(task: Task, size: int, packed: tf.Tensor) -> Tensors:
 
 
 class FlatEnvironment:
+    """A TensorFlow env whose observations are a task's flat fields, with frames stacked."""
+
     def __init__(self, env: Environment, task: Task) -> None:
         self.env, self._task = env, task
         self._stacked = [field.name for field in task.inputs if field.stack > 1]
@@ -206,6 +208,8 @@ class FlatEnvironment:
 
 
 class TensorPool(EnvPool):
+    """A TensorFlow env that is stepped from Python, as evaluation does."""
+
     lockstep = True
 
     def __init__(self, env: Environment) -> None:

@@ -1,4 +1,4 @@
-"""Asking an env of Gymnasium's goal convention what another goal would have paid.
+"""Calling a goal env's `compute_reward`, for the reward that another goal would have given.
 
 Its methods may have effects, so they are called on a stand-in: a copy that duplicates each
 attribute only when a method first reads it. A whole env is often slow or impossible to copy.
@@ -30,7 +30,7 @@ _SHARED = (
     *(type, types.ModuleType, type(threading.Lock()), type(threading.RLock())),
 )
 _PENDING = "_tfagents_lite_pending"
-# Larger containers and objects from extensions are copied once in this many stand-ins.
+# Containers above `_SMALL` entries, and C objects, are copied only once in `_REFRESH` stand-ins.
 _SMALL, _REFRESH = 1000, 1000
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 REWARD, TERMINATED = "compute_reward", "compute_terminated"
@@ -38,7 +38,7 @@ REWARD, TERMINATED = "compute_reward", "compute_terminated"
 Goal = Sequence[np.ndarray]
 # Each step's `info`, or None where it is not known.
 Infos = Sequence[dict[Any, Any] | None]
-# A method is trusted with batches once it has agreed with single calls on one this large.
+# A method is called on batches once a batch of this size has agreed with single calls.
 _TRIAL_SIZE, _TRIALS = 8, 20
 
 

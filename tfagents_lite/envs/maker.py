@@ -1,4 +1,4 @@
-"""Whatever a user passes as `env`: getting envs from it, and telling it from another."""
+"""Making envs from whatever a user passes as `env`, and telling whether two are the same task."""
 
 import copy
 import functools
@@ -25,7 +25,7 @@ from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import Task
 
-# How the names of methods that only read begin.
+# Methods with these prefixes are taken to only read.
 _QUERIES = ("get_", "is_", "has_", "render", "action_masks")
 # Wrappers that leave an env's steps as they are.
 _PASSIVE = {
@@ -45,7 +45,7 @@ _PLAIN = (bool, int, float, str, tuple, np.ndarray, np.generic)
 
 
 class Identity(NamedTuple):
-    """What can be seen of an env's task. A part that is None or absent is unknown."""
+    """A fingerprint of an env's task. A part that is None or absent is unknown."""
 
     function: str | None
     spec_id: str | None
@@ -97,14 +97,9 @@ def refuse_normalizers(names: list[str], env_name: str | None) -> None:
 
 def is_same_task(env: Any, trained_on: str | None) -> bool:
     """Whether `env` names the task trained on, or its twin."""
-    if isinstance(env, str):
-        name = canonical_id(env)
-    else:
-        name = (
-            ""
-            if hasattr(env, "step") and not isinstance(env, type)
-            else getattr(env, "__name__", "")
-        )
+    if hasattr(env, "step") and not isinstance(env, type):
+        return False
+    name = canonical_id(env) if isinstance(env, str) else getattr(env, "__name__", "")
     return trained_on is not None and name.removeprefix("tf/") == trained_on.removeprefix("tf/")
 
 
@@ -200,7 +195,10 @@ class EnvMaker:
         keyed = isinstance(observations, gymnasium.spaces.Dict) and MASK in observations.spaces
         # Whether masks could come from outside the observation.
         self._may_mask = not (
-            self.tensor_env is not None or keyed or self.atari or Actions(actions).choices is None
+            self.tensor_env is not None
+            or keyed
+            or self.atari
+            or Actions(actions).discrete_part is None
         )
         self.ask_for_mask = self._may_mask and self._has_mask_method()
 
@@ -381,7 +379,7 @@ def _outline(env: Any) -> dict[str, Any]:
 
 
 def require_separate(trained: Iterable[Any], others: Iterable[Any]) -> None:
-    """Refuse to play in `others` if one is, or wraps, an env of training's. Pure envs may be."""
+    """Refuse `others` if one is, or wraps, a training env. TensorFlow envs can be shared."""
     used = {id(layer) for env in trained for layer in layers(env)}
     found = (layer for env in others for layer in layers(env))
     if any(id(layer) in used and not isinstance(layer, Environment) for layer in found):
@@ -393,7 +391,7 @@ def require_separate(trained: Iterable[Any], others: Iterable[Any]) -> None:
 
 
 def copier(env: Any) -> Callable[..., gymnasium.Env]:
-    """Notes how `env` is now. The result makes a copy, or raises if that would be another task."""
+    """A function that makes a copy of `env` from its spec, or raises if the copy would differ."""
     spec, outline = getattr(env, "spec", None), _outline(env)
     stateful = any(map(normalizers, layers(env)))
 

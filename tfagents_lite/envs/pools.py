@@ -19,7 +19,7 @@ from tfagents_lite.spaces.description import KeyPath, label, value_at_path
 from tfagents_lite.spaces.fields import MASK
 
 Reply = tuple[Any, ...]
-# A discrete field beside others that differ may equal the next episode's first by chance.
+# A discrete field may equal the next episode's first by chance, so it gets this many tries.
 _COINCIDENCES = 8
 
 
@@ -286,7 +286,7 @@ def _leaves(space: gymnasium.Space, path: KeyPath = ()) -> list[KeyPath]:
 
 
 class OverwriteCheck:
-    """Refuses a vector env whose single envs are out of reach, if it loses last observations.
+    """Refuses an async or native vector env whose resets overwrite last observations.
 
     The sign is a field that jumps to its reset value in a truncated episode's last step, and has
     never been seen to differ from that value at an episode's end.

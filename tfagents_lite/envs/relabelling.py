@@ -1,4 +1,4 @@
-"""What a step would have paid under another goal, and checks that `compute_reward` can tell."""
+"""A step's reward under another goal, and checks that `compute_reward` agrees with `step`."""
 
 import collections
 import contextlib
@@ -23,8 +23,8 @@ from tfagents_lite.envs.goals import (
 from tfagents_lite.errors import EnvError
 from tfagents_lite.spaces.description import KeyPath, nest_like, space_leaves, value_at_path
 
-# Steps are judged once there are this many, and until they show this many kinds of outcome.
-FEWEST_STEPS, _MOST_OUTCOMES = 100, 256
+# The check begins at this many steps, and ends once it has seen this many distinct rewards.
+MIN_STEPS, _MAX_OUTCOMES = 100, 256
 
 
 class GoalSteps(NamedTuple):
@@ -111,7 +111,7 @@ class Relabeller:
         if not self.check.done:
             was = goals.wrapped(was)
             self.check.add_goal(was, best)
-            if self.check.steps < FEWEST_STEPS <= self.check.steps + len(was):
+            if self.check.steps < MIN_STEPS <= self.check.steps + len(was):
                 self._try_random_goals(steps, best[:1])
             self.check.add_steps(goals, steps.reward.astype(np.float64), was)
 
@@ -235,7 +235,7 @@ def require_unchanged_goals(goals: Goals) -> None:
         for layer in reversed(goals.wrappers_around(name)):
             wraps = isinstance(layer, gymnasium.Wrapper | gymnasium.vector.VectorWrapper)
             if wraps and _misleads(goals, name, layer):
-                if name == TERMINATED and not _is_written(goals):
+                if name == TERMINATED and not _implements_terminated(goals):
                     return
                 raise EnvError(
                     f"The wrapper {type(layer).__name__} changes the goals that the agent sees, "
@@ -245,7 +245,7 @@ def require_unchanged_goals(goals: Goals) -> None:
                 )
 
 
-def _is_written(goals: Goals) -> bool:
+def _implements_terminated(goals: Goals) -> bool:
     """Whether the env's `compute_terminated` is more than a placeholder."""
     zeros = [np.zeros((1, *field.frame_shape)) for field in goals.fields]
     with contextlib.suppress(Exception):
@@ -269,7 +269,7 @@ class RewardCheck:
 
     @property
     def done(self) -> bool:
-        return self.steps >= FEWEST_STEPS and len(self._outcomes) > _MOST_OUTCOMES
+        return self.steps >= MIN_STEPS and len(self._outcomes) > _MAX_OUTCOMES
 
     def add_goal(self, rewards: np.ndarray, best: np.ndarray) -> None:
         """Note what some goal gives, beside what a goal that is met gives."""
@@ -284,7 +284,7 @@ class RewardCheck:
         self.steps += len(paid)
         self._outcomes.update(zip(paid.tolist(), computed.tolist(), strict=True))
         self._differs = self._differs or not agree(paid, computed)
-        if self.steps < FEWEST_STEPS:
+        if self.steps < MIN_STEPS:
             return
         if not self._varies:
             raise _cannot_relabel(goals, "gives the same reward for every goal")

@@ -198,7 +198,7 @@ class Experience(Generic[_Settings]):
 
     def count(self, rollout: Rollout) -> None:
         """Count a rollout's steps. The loop calls this just before `learn`."""
-        if self.policy.task.actions.choices is None:
+        if self.policy.task.actions.discrete_part is None:
             saturated = tf.abs(rollout.action) > _SATURATED
             self._learner.metrics.add({"train/action_saturation": saturated})
         steps = rollout.reward.shape.num_elements()
@@ -228,10 +228,8 @@ class Experience(Generic[_Settings]):
 
     def restore(self, stored: Stored) -> None:
         """Take what `state` gave, which may have been under other settings."""
-        theirs, mine = (
-            str(stored["columns"]) if "columns" in stored else "{}",
-            json.dumps(self.columns),
-        )
+        theirs = str(stored["columns"]) if "columns" in stored else "{}"
+        mine = json.dumps(self.columns)
         has_steps = "running/pending/0" in stored or (
             "replay/span" in stored and stored["replay/span"][1]
         )

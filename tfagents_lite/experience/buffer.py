@@ -16,11 +16,11 @@ from tfagents_lite.ops import select
 from tfagents_lite.spaces.fields import Field
 from tfagents_lite.spaces.task import ColumnShapes, Task
 
-_LEAST_PRIORITY = 1e-6
+_MIN_PRIORITY = 1e-6
 _SHARE_FROM_BYTES = 1024
 # Room for the frames that start episodes. Shorter episodes make old steps leave early.
 _SPARE_FRAMES = 0.1
-_MOST_INTERLEAVED = 16
+_MAX_INTERLEAVED = 16
 _BRANCHES = 16
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -134,7 +134,7 @@ class PackedRows:
 
     def __init__(self, rows: int, shapes: Mapping[str, tuple[int, ...]], dtype: Any) -> None:
         self._shapes, self._order = dict(shapes), None
-        if len(shapes) > _MOST_INTERLEAVED:
+        if len(shapes) > _MAX_INTERLEAVED:
             # The format alternates each field before and after. Rows are reordered in one op, so
             # that XLA sees whole observations, not hundreds of slices to compile.
             owners = np.repeat(list(shapes), [math.prod(shape) for shape in shapes.values()])
@@ -384,6 +384,6 @@ class Buffer:
     def set_priorities(self, slot: tf.Tensor, td_error: tf.Tensor) -> None:
         assert self.tree is not None
         size = tf.where(tf.math.is_finite(td_error), tf.abs(td_error), 1.0)
-        priority = tf.pow(size + _LEAST_PRIORITY, self._exponent)
+        priority = tf.pow(size + _MIN_PRIORITY, self._exponent)
         self.tree.set(slot, priority)
         self._top.assign(tf.maximum(self._top, tf.reduce_max(priority)))

@@ -110,7 +110,7 @@ class Generations(Experience[PopulationSettings]):
         size, task = self.settings.population_size, self.policy.task
         if not self.asked:
             raise UsageError("There are no members until ask() is called.")
-        if whole_number("member", member, least=0) >= size:
+        if whole_number("member", member, minimum=0) >= size:
             raise SettingsError(f"member must be below {size}, not {member}.")
         row = {"member_": np.array([member], np.int32), "weight_": np.ones(1, np.float32)}
         result = self.act_as_members(

@@ -1,4 +1,4 @@
-"""The entries of each step's `info` that hindsight needs, kept beside a replay."""
+"""Hindsight experience replay (Andrychowicz et al., 2017): drawing samples with other goals."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,14 +14,13 @@ from tfagents_lite.experience.buffer import Buffer, Returns, Sample
 from tfagents_lite.ops import Tensors
 from tfagents_lite.state import StateDict, StateMismatchError, Stored
 
-# A new goal comes from at most this many steps ahead.
-_REACH = 512
+_MAX_STEPS_AHEAD = 512
 # How many of a dataset's steps are checked against compute_reward.
 _REVIEWED = 10_000
 
 
 class InfoStore:
-    """A line of JSON for each step that has one. For the others it is empty, and takes no room."""
+    """The entries of each step's `info` that `compute_reward` reads, as JSON beside a replay."""
 
     def __init__(self, buffer: Buffer) -> None:
         self.buffer, self._envs = buffer, buffer.layout.num_envs
@@ -87,7 +86,7 @@ class Hindsight:
         self._relabeller, self._errors = Relabeller(goals), errors
         self._infos = InfoStore(replay)
         self._endings = tf.Variable(0, dtype=tf.int64, trainable=False)
-        """How many more of the real successes that were sampled ended their episode than not."""
+        """Sampled real successes that ended their episode, less those that did not."""
 
     def _newest(self, fields: Tensors, which: list[Any]) -> list[tf.Tensor]:
         return [fields[f.name][:, -1] if self._stacked else fields[f.name] for f in which]
@@ -108,7 +107,7 @@ class Hindsight:
 
     def _steps_left(self, buffer: Buffer, row: tf.Tensor, env: tf.Tensor) -> tf.Tensor:
         """How many stored steps each one's episode has from it on."""
-        reach = min(_REACH, buffer.layout.rows)
+        reach = min(_MAX_STEPS_AHEAD, buffer.layout.rows)
         breaks = buffer.breaks(row + np.arange(1, reach)[:, None], env) > 0
         return tf.reduce_min(tf.where(breaks, np.arange(1, reach)[:, None], reach), axis=0)
 

@@ -28,7 +28,7 @@ from tfagents_lite.settings import ReplaySettings
 from tfagents_lite.state import StateDict, Stored, prefixed
 
 # How much of a sequence's priority its largest error decides, as in R2D2. The mean has the rest.
-_OF_LARGEST = 0.9
+_MAX_ERROR_SHARE = 0.9
 # Beyond this a replay stays in host memory, and leaves the accelerator's to the networks.
 _LARGEST_ON_DEVICE = 2**30
 
@@ -55,7 +55,7 @@ class Windows(NamedTuple):
         """One error per sequence, from one per step."""
         sizes = tf.abs(tf.reshape(td_error, self.real.shape)) * self.real
         mean = tf.reduce_sum(sizes, axis=1) / tf.reduce_sum(self.real, axis=1)
-        return _OF_LARGEST * tf.reduce_max(sizes, axis=1) + (1 - _OF_LARGEST) * mean
+        return _MAX_ERROR_SHARE * tf.reduce_max(sizes, axis=1) + (1 - _MAX_ERROR_SHARE) * mean
 
 
 def sample_windows(
@@ -126,6 +126,8 @@ class Drawn(NamedTuple):
 
 
 class Sampler(NamedTuple):
+    """Draws a `ReplayBatch` from a buffer: the replay's, or one that holds a dataset."""
+
     policy: Policy
     sizes: BatchShape
     scale_reward: Callable[[tf.Tensor], tf.Tensor]
@@ -177,8 +179,6 @@ class Replay(Experience[ReplaySettings]):
     """
 
     Settings = ReplaySettings
-    # For a subclass whose constructor does not call this one.
-    _one_step: Callable[[], Any] | None = None
 
     def __init__(self, one_step: Callable[[], Any] | None = None) -> None:
         self._one_step = one_step

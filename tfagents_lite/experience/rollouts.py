@@ -21,7 +21,7 @@ from tfagents_lite.state import StateDict, Stored, prefixed
 _ACTED = "_log_prob"
 
 
-def _map(function: Any, *batches: Any) -> Any:
+def _map(function: Callable[..., Any], *batches: Any) -> Any:
     return tf.nest.map_structure(lambda *x: None if x[0] is None else function(*x), *batches)
 
 
@@ -91,7 +91,7 @@ class Rollouts(Experience[GradientSettings]):
         self._make_batch, self._passes, self._size = make_batch, passes, batch_size
         self._until, self._afterwards = until, afterwards
         self._pending: list[Rollout] = []
-        # The acting policy's log-probability of the first few, noted before that policy changed.
+        # Log-probabilities of the oldest pending steps, noted before the policy changed.
         self._acted = np.zeros(0, np.float32)
 
     def build(self) -> None:

@@ -13,7 +13,7 @@ from tfagents_lite.policy import Actor, Policy
 from tfagents_lite.spaces.task import ColumnShapes
 from tfagents_lite.state import LazyArray, StateDict, StateMismatchError, Stored
 
-# Where envs' steps are dealt anew, this many stay in a row. Each cut shortens n-step windows.
+# When `num_envs` changes, steps move in runs of this length. Each cut shortens n-step returns.
 _STEPS_IN_A_ROW = 256
 
 

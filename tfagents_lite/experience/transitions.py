@@ -75,9 +75,8 @@ class Transitions:
                     f"The agent needs the column {name!r}, which this dataset lacks. Record it "
                     f"with this agent, or give Dataset.from_arrays extras={{{name!r}: ...}}."
                 )
-            if (found := self.dataset.extras[name][0]).squeeze().shape != np.empty(
-                shape
-            ).squeeze().shape:
+            found = self.dataset.extras[name][0]
+            if found.squeeze().shape != np.empty(shape).squeeze().shape:
                 raise DataError(
                     f"Each row of extras[{name!r}] has shape {found.shape}, not {shape}."
                 )

@@ -85,7 +85,7 @@ def _globals_kept(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def _agents(others: set[psutil.Process]) -> list[psutil.Process]:
-    """The children of the raylet that this process has started, beside its `others`."""
+    """Ray's agents: the children of the raylet that is not among the `others`."""
     agents = []
     for child in set(psutil.Process().children()) - others:
         with contextlib.suppress(psutil.Error):

@@ -17,9 +17,9 @@ from tfagents_lite.running.reports import EpisodeProgress, to_stderr
 from tfagents_lite.spaces.task import Arrays, Memory, MemoryStates, Task
 from tfagents_lite.values import read_seed, score_text, whole_number
 
-# Past the 27,000 steps at which Atari games stop themselves.
-ENDLESS_AFTER = 30_000
-_SIDE_BY_SIDE = 20
+# For an env without a time limit. It is above the 27,000 steps at which Atari games end.
+DEFAULT_MAX_STEPS = 30_000
+PARALLEL_EPISODES = 20
 
 
 class Acting(NamedTuple):
@@ -66,11 +66,9 @@ class Evaluation:
         return float(self.returns.std())
 
     def __repr__(self) -> str:
-        mean, std, rate = (
-            score_text(self.mean_return),
-            score_text(self.std_return),
-            self.success_rate,
-        )
+        mean = score_text(self.mean_return)
+        std = score_text(self.std_return)
+        rate = self.success_rate
         more = "" if rate is None else f", success_rate={score_text(rate)}"
         return (
             f"Evaluation(mean_return={mean}, std_return={std}{more}, episodes={len(self.returns)})"
@@ -131,11 +129,11 @@ class Evaluator:
         """As `Agent.evaluate`. It gives up if `stop()`, and gives `report` lines if it is slow."""
         episodes = whole_number("episodes", episodes)
         seed = read_seed(seed)
-        limit = self._maker.time_limit or ENDLESS_AFTER
+        limit = self._maker.time_limit or DEFAULT_MAX_STEPS
         if max_steps is not None:
             limit = whole_number("max_steps", max_steps)
-        widest = 1000 if self._maker.tensor_env else _SIDE_BY_SIDE
-        size = self._maker.fixed_size or min(episodes, widest)
+        max_envs = 1000 if self._maker.tensor_env else PARALLEL_EPISODES
+        size = self._maker.fixed_size or min(episodes, max_envs)
         if self._envs is None or self._envs.size != size:
             self._release()
             self._envs = Envs(self._maker.pool(size, self._subprocess), self._task)

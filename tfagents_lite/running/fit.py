@@ -1,6 +1,6 @@
 """`fit`: cutting a run into epochs for callbacks, and into calls short enough to interrupt.
 
-What is trained on is a trainer's concern. There are three: for steps, generations and a dataset.
+A `Trainer` does the training. There are three kinds: for steps, generations and a dataset.
 """
 
 import abc
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from tfagents_lite.running.workers import WorkerPool
 
 _SECONDS_PER_CALL = 0.25
-_MOST_GROWTH = 16
+_MAX_GROWTH = 16
 
 
 def default_epoch(steps: int, periods: Sequence[int | None] = ()) -> int:
@@ -43,7 +43,7 @@ def default_epoch(steps: int, periods: Sequence[int | None] = ()) -> int:
     given = [period for period in periods if period]
     if not given:
         return usual
-    # If they have next to nothing in common, the first decides.
+    # If their common divisor is very small, follow the first period alone.
     period = math.gcd(*given) if 10 * math.gcd(*given) >= min(given) else given[0]
     least = -(-period // usual)
     return period // next((n for n in range(least, 4 * least) if period % n == 0), 1)
@@ -250,7 +250,7 @@ class Fit:
     def _size_next_call(self, done: int, elapsed: float) -> None:
         """Aim at `_SECONDS_PER_CALL`. The result of training does not depend on the size."""
         fitting = int(done * _SECONDS_PER_CALL / max(elapsed, 1e-6))
-        size = min(fitting, _MOST_GROWTH * max(done, self._steps_per_call // _MOST_GROWTH))
+        size = min(fitting, _MAX_GROWTH * max(done, self._steps_per_call // _MAX_GROWTH))
         # Warm-up is far quicker than what follows, so it says nothing of the speed after it.
         if self._step - done <= (warmup_end := self._trainer().warmup_end):
             size = min(size, warmup_end - self._step)

@@ -15,7 +15,7 @@ from tfagents_lite.learner import Learner
 from tfagents_lite.networks import unflatten
 from tfagents_lite.ops import Tensors, derive_seed, fold_key, stream_key
 from tfagents_lite.policy import Actor
-from tfagents_lite.running.evaluation import ENDLESS_AFTER
+from tfagents_lite.running.evaluation import DEFAULT_MAX_STEPS
 from tfagents_lite.running.fit import EnvTrainer
 from tfagents_lite.running.relay import Relay
 from tfagents_lite.running.steps import first_fault
@@ -37,7 +37,7 @@ def play_in_graph(
 ) -> tuple[EpisodeResults, Any]:
     """Play `members`, which fill `envs` in order. Also returns the last step, and if it was valid.
 
-    Envs with equal keys pose equal episodes. Only the first `counted` rows add to the moments.
+    Envs with equal keys give equal episodes. Only the first `counted` rows add to the moments.
     """
     policy = actor.policy
     weights = unflatten(members, policy.trainable_weights)
@@ -146,7 +146,7 @@ class BridgedPopulation:
         self._program.prepare(*self._start)
 
     def _step(self, actions: np.ndarray) -> bytes:
-        """The observations, each env's member, weight, reward and `first`, and if any plays on."""
+        """The observations, each env's member, weight, reward and `first`, and 1 to go on."""
         begun, self._begun = self._begun, True
         try:
             _, episode, playing, *last = self._episodes_in_play.send(actions if begun else None)
@@ -167,7 +167,7 @@ class BridgedPopulation:
             if self._memory:
                 inputs[STATE] = self._memory.carried(last[NEXT_STATE], reward, first)
             results = self._generations.member_step(inputs)
-            # If the relay has said stop, it will want these very actions again.
+            # After a stop the program is run again, and must send the same actions.
             last = {name: tf.where(running > 0, results[name], x) for name, x in last.items()}
             return more[0], last, moments + results["moments"]
 
@@ -178,10 +178,8 @@ class BridgedPopulation:
     def play(
         self, seeds: Sequence[int], max_steps: int, stop: Callable[[], bool]
     ) -> EpisodeResults:
-        self._episodes_in_play, self._begun = (
-            episode_steps(self._envs, seeds, max_steps, stop),
-            False,
-        )
+        self._episodes_in_play = episode_steps(self._envs, seeds, max_steps, stop)
+        self._begun = False
         carry: list[Any] = list(self._start)
 
         def program(_: int) -> None:
@@ -212,7 +210,7 @@ class GenerationTrainer(EnvTrainer):
 
     @property
     def _max_steps(self) -> int:
-        return self._settings.max_episode_steps or self._envs.maker.time_limit or ENDLESS_AFTER
+        return self._settings.max_episode_steps or self._envs.maker.time_limit or DEFAULT_MAX_STEPS
 
     def advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
         """Play one generation and learn from it, however many `steps` are left."""

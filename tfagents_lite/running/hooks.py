@@ -44,7 +44,7 @@ class Callback(keras.callbacks.Callback):
     every: int | None = None
     tags: Sequence[str] = ()
     info_keys: Sequence[str] = ()
-    # Whether it has work left from the epoch at which an earlier `fit` was stopped.
+    # Whether it must run before the first epoch, since an earlier `fit` cut its work short.
     overdue = False
     # Whether it wants NaN for each tag that an epoch lacks.
     needs_all_tags = False

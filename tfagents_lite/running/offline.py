@@ -34,11 +34,11 @@ from tfagents_lite.state import StateDict, Stored, as_array, prefixed
 from tfagents_lite.values import Totals, means
 
 _HELD_OUT_ROWS = 4096
-# They go into checkpoints, so only this much of them is kept.
-_MOST_BYTES = 2**25
-# The cloning term's weight falls geometrically from the one to the other.
+# Demonstrations go into checkpoints, so only this much of them is kept.
+_DEMONSTRATION_BYTES = 2**25
+# Over `cloning_steps`, the cloning loss's weight falls geometrically between these.
 _FIRST_WEIGHT, _LAST_WEIGHT = 10.0, 0.01
-# A Q-network is its own critic, and its first errors dwarf the gaps between its actions.
+# A Q-network needs more: its first TD errors are far larger than the gaps between its actions.
 _Q_NETWORK_FACTOR = 100.0
 
 
@@ -130,10 +130,10 @@ def cloning_loss(
 
 
 def cloning_weight(experience: Experience[GradientSettings], sizes: RewardSizes) -> Any:
-    """What makes `cloning_loss` as large as the agent's own, whatever the rewards' scale."""
+    """The factor that puts `cloning_loss` on the scale of the agent's own loss."""
     if isinstance(experience.policy.head, QValues):
-        return tf.square(_scaled(experience, sizes.reward))  # Beside a squared error of values.
-    # Beside an actor's value, or beside advantages, which have no unit.
+        return tf.square(_scaled(experience, sizes.reward))  # Its loss is a squared error.
+    # A replay agent's actor loss is a value. Advantages have no unit.
     return _scaled(experience, sizes.value) if isinstance(experience, Replay) else 1.0
 
 
@@ -144,11 +144,11 @@ class Imitation:
         self,
         learner: Learner,
         experience: Experience[GradientSettings],
-        leader: Callable[[], keras.Optimizer],
+        agent_optimizer: Callable[[], keras.Optimizer],
     ) -> None:
-        """`leader` gives the agent's optimizer, whose rate this one follows."""
+        """Its learning rate follows that of `agent_optimizer()`."""
         self._learner, self._experience, self._policy = learner, experience, experience.policy
-        self._settings, self._leader = experience.settings, leader
+        self._settings, self._agent_optimizer = experience.settings, agent_optimizer
         self._optimizers = Optimizers(self._settings.optimizer, self._settings.rates())
         self._held: dict[str, Any] = {}
         self._saved: dict[str, np.ndarray] = {}
@@ -172,7 +172,7 @@ class Imitation:
                 self.prepare()
             self._optimizers.refuse_zero_rates(step)
         else:
-            learner.optimizers.refuse_zero_rates(step, only=self._leader())
+            learner.optimizers.refuse_zero_rates(step, only=self._agent_optimizer())
 
     def update(self, buffer: Buffer, sizes: RewardSizes) -> None:
         learner, optimizer = self._learner, self._held["optimizer"]
@@ -194,13 +194,13 @@ class Imitation:
             if not self._own_schedule:
                 # Schedules and Keras's callbacks move the rate of the agent's optimizer.
                 learner.optimizers.apply_schedules(learner.steps + learner.offline_updates)
-                optimizer.learning_rate.assign(self._leader().learning_rate)
+                optimizer.learning_rate.assign(self._agent_optimizer().learning_rate)
             learner.placement.per_replica(step, batch)
 
         learner.programs.update_program("imitate", placed)(batch)
 
     def held_out_loss(self, buffer: Buffer, sizes: RewardSizes) -> dict[str, float]:
-        """On the same random rows each time."""
+        """The cloning loss on held-out rows, which are the same each time."""
         sampler = cloning_sampler(self._experience)
 
         def loss(draw: tf.Tensor) -> tf.Tensor:
@@ -228,7 +228,7 @@ class Imitation:
 
 
 class Demonstrations:
-    """Lets `fit` go on cloning after `imitate`, ever less, while the critic is still untrained."""
+    """Lets `fit` keep cloning after `imitate`, with a falling weight, while the critic learns."""
 
     def __init__(
         self, learner: Learner, actor: Actor, experience: Experience[GradientSettings]
@@ -244,7 +244,7 @@ class Demonstrations:
         return self._buffer
 
     def keep(self, steps: Transitions, rows: np.ndarray, sizes: RewardSizes) -> None:
-        fitting = int(_MOST_BYTES / log_layout(self._actor, 1000).bytes * 1000)
+        fitting = int(_DEMONSTRATION_BYTES / log_layout(self._actor, 1000).bytes * 1000)
         rows = rows[: max(fitting, 1)]
         add_logged(self._allocate(log_capacity(steps, rows)), steps, self._actor.policy, rows)
         self._sizes = sizes

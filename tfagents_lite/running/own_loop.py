@@ -18,6 +18,8 @@ from tfagents_lite.state import StateDict, Stored, prefixed
 
 
 class OwnLoop:
+    """The state behind `act(deterministic=False)` and `observe`."""
+
     def __init__(
         self, learner: Learner, actor: Actor, num_envs: int, info_columns: Mapping[str, InfoColumn]
     ) -> None:
@@ -49,7 +51,7 @@ class OwnLoop:
         return results
 
     def _state_after(self, fields: Arrays, held: np.ndarray, reward: np.ndarray) -> Arrays:
-        """`observe` follows the state itself, so that the actions may come from anywhere."""
+        """The memory's state after a step. The action may have come from anywhere."""
 
         def step(inputs: Tensors) -> Tensors:
             policy, paid = self._actor.policy, inputs["_reward"]

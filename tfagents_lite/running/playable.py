@@ -1,4 +1,4 @@
-"""Acting through an episode with a policy that may have memory."""
+"""What agents and exports share: acting, evaluating and recording, with or without memory."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -68,6 +68,8 @@ class Player:
 
 
 class Playable:
+    """The base of agents and exports. A subclass writes the methods that start with `_`."""
+
     def _env_for(self, env: Any, extra: Mapping[str, Any], **shaping: Any) -> tuple[EnvMaker, Task]:
         """The env, made with `extra` kwargs, and the task as this policy sees it."""
         raise NotImplementedError

@@ -4,7 +4,7 @@ import contextlib
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from PIL import Image
@@ -18,32 +18,23 @@ from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.experience.transitions import arguments_of, observations_of
 from tfagents_lite.files import atomic_write
 from tfagents_lite.ops import derive_seed
-from tfagents_lite.running.evaluation import ENDLESS_AFTER, Acting, Chooser, require_same_task
+from tfagents_lite.running.evaluation import (
+    DEFAULT_MAX_STEPS,
+    PARALLEL_EPISODES,
+    Acting,
+    Chooser,
+    Evaluator,
+    require_same_task,
+)
 from tfagents_lite.running.reports import EpisodeProgress, to_stderr
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.fields import MASK, InfoColumn
-from tfagents_lite.spaces.task import Arrays, Task
+from tfagents_lite.spaces.task import Arrays, Task, random_actions
 from tfagents_lite.values import read_seed, whole_number
 
-_SIDE_BY_SIDE = 20
 # Browsers slow down a GIF whose frames are shorter than 20 ms.
-_MOST_GIF_FPS = 50
+_MAX_GIF_FPS = 50
 _WIDEST_GIF = 480
-
-
-def random_actions(task: Task, fields: Arrays, random: np.random.Generator) -> np.ndarray:
-    """A legal action for each row, as a policy would send it."""
-    count, actions, parts = len(next(iter(fields.values()))), task.actions, []
-    if choices := actions.choices:
-        scores = (1 + random.random((count, choices.mask_size))) * fields.get(MASK, 1)
-        each = np.split(scores, np.cumsum(choices.counts)[:-1], axis=1)
-        parts.append(np.stack([x.argmax(axis=1) for x in each], axis=1) + choices.starts)
-    if levels := actions.levels:
-        size = (count, levels.size)
-        spread = np.where(levels.bounded, random.uniform(-1, 1, size), random.normal(size=size))
-        parts.append(np.clip(levels.center + levels.radius * spread, levels.low, levels.high))
-    rows = np.concatenate(parts, axis=1).reshape(count, *actions.shape)
-    return (np.rint(rows) if actions.integer_box else rows).astype(actions.export_dtype)
 
 
 def _row(actions: Actions, action: Any) -> np.ndarray:
@@ -87,16 +78,18 @@ def record_dataset(
     task: Task,
     acting: Acting | None,
     options: RecordOptions,
-    widest: int = _SIDE_BY_SIDE,
+    max_envs: int = PARALLEL_EPISODES,
 ) -> Dataset:
-    """Play episodes, up to `widest` at a time. Without `acting` the actions are random."""
+    """Play episodes, up to `max_envs` at a time. Without `acting` the actions are random."""
     episodes, epsilon = whole_number("episodes", options.episodes), options.epsilon
     seed = read_seed(options.seed)
     if not (isinstance(epsilon, int | float) and 0 <= epsilon <= 1):
         raise SettingsError(f"epsilon must be from 0 to 1, not {epsilon!r}.")
     limit = options.max_steps
-    limit = whole_number("max_steps", maker.time_limit or ENDLESS_AFTER if limit is None else limit)
-    size = maker.fixed_size or min(episodes, widest)
+    limit = whole_number(
+        "max_steps", maker.time_limit or DEFAULT_MAX_STEPS if limit is None else limit
+    )
+    size = maker.fixed_size or min(episodes, max_envs)
     random = np.random.default_rng(derive_seed(seed, "record"))
     policy = acting and Chooser(acting, size, seed, options.deterministic)
     log: list[dict[str, Any]] = []
@@ -141,8 +134,19 @@ def record_dataset(
     )
 
 
+@runtime_checkable
+class RecordsItself(Protocol):
+    """An agent or an export."""
+
+    @property
+    def evaluator(self) -> Callable[..., Evaluator]: ...
+
+    @property
+    def record(self) -> Callable[..., Dataset]: ...
+
+
 def record(
-    policy: Any,
+    policy: RecordsItself | Callable[..., Any] | None,
     env: Any,
     episodes: int,
     seed: int | None = None,
@@ -164,11 +168,8 @@ def record(
         env_kwargs: Arguments for the env.
         info_keys: Numbers in each step's `info` to keep, as the dataset's `extras`.
     """
-    if hasattr(policy, "evaluator"):
-        dataset: Dataset = policy.record(
-            episodes, env, seed, max_steps, True, epsilon, env_kwargs, info_keys
-        )
-        return dataset
+    if isinstance(policy, RecordsItself):
+        return policy.record(episodes, env, seed, max_steps, True, epsilon, env_kwargs, info_keys)
     if not (policy is None or callable(policy)):
         raise SettingsError(
             f"Cannot record {policy!r:.60}: give an agent, an export or a function."
@@ -179,13 +180,13 @@ def record(
     task = maker.task(1)
     acting = None if policy is None else acting_by(policy, task)
     options = RecordOptions(episodes, seed, max_steps, epsilon, True, number_columns(info_keys))
-    return record_dataset(maker, task, acting, options, widest=1)
+    return record_dataset(maker, task, acting, options, max_envs=1)
 
 
 def renderable(
     make: Callable[[Any, dict[str, Any]], tuple[EnvMaker, Task]], env: Any, mode: str
 ) -> tuple[EnvMaker, Task]:
-    """Call `make(env, kwargs)` so that its env draws itself. A twin is drawn by its original."""
+    """Call `make(env, kwargs)` for an env that renders. A twin is replaced by its original."""
     if isinstance(env, str):
         name = env.strip()
         return make(name[3:] if name.lower().startswith("tf/") else name, {"render_mode": mode})
@@ -226,7 +227,7 @@ class Recorder:
             self._envs.start([derive_seed(seed, "evaluate", episode)])
             self.returns.append(0.0)
             reward = 0.0
-            for step in range(max_steps or self._maker.time_limit or ENDLESS_AFTER):
+            for step in range(max_steps or self._maker.time_limit or DEFAULT_MAX_STEPS):
                 yield self._env.render() if self._mode == "rgb_array" else None
                 last = np.array([[reward], [step == 0]], np.float32)
                 seen = Observed(
@@ -243,7 +244,7 @@ class Recorder:
 
 
 def to_gif(frames: Iterable[np.ndarray], fps: float) -> bytes:
-    stride = int(np.ceil(fps / _MOST_GIF_FPS * 2))
+    stride = int(np.ceil(fps / _MAX_GIF_FPS * 2))
     images = []
     for index, frame in enumerate(frames):
         if index % stride == 0:

@@ -1,4 +1,4 @@
-"""Two threads taking turns, without waking a second core."""
+"""Carrying each env step from a compiled program to the thread that called `fit`, and back."""
 
 import ctypes
 import os
@@ -57,8 +57,8 @@ class Relay:
     and the caller's does the steps, unless they may run on `any_thread`. Either way, errors and
     Ctrl-C arise in `run`. An `inline` program runs where it is called, and needs no helper.
 
-    A program works in rounds of `period` steps, and must keep nothing of a round in which `call`
-    has said to stop. It may then be run again, and is told that round's steps from memory.
+    A program works in rounds of `period` steps, and must discard a round in which `call` has said
+    to stop. It may then be run again, and gets that round's recorded results in place of new steps.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class Relay:
         self._answered: list[tuple[bytes, bytes]] = []
         self._caller, self._stopped, self._place = threading.get_ident(), False, 0
         self.rounds = 0
-        """How many rounds the program has had all the steps of."""
+        """How many rounds are complete."""
         self.has_stepped = False
         """Whether `work` has been called in this `run`."""
 

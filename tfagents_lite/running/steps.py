@@ -26,7 +26,7 @@ from tfagents_lite.values import Totals
 if TYPE_CHECKING:
     from tfagents_lite.running.workers import RemoteLoop, WorkerPool
 
-# Outside XLA, a graph loop costs as much per turn as a small policy does.
+# Outside XLA, an iteration of a graph loop costs as much as a small policy, so unroll short ones.
 _UNROLL_UP_TO = 8
 
 
@@ -82,7 +82,7 @@ class CarryVariables:
         return {name: x.numpy() for name, x in pairs}
 
     def load(self, saved: Arrays) -> bool:
-        """Take `saved`, if it has this very layout. The noise may be of another kind."""
+        """Load `saved` if its shapes match, apart from the noise. Returns whether they did."""
         present = self.snapshot()
         mine, theirs = (
             {k: x.shape for k, x in arrays.items() if not k.startswith(("stream/", "noise/"))}
@@ -111,10 +111,8 @@ def first_fault(task: Task, rollout: Rollout, done: int) -> EnvError:
         not_finite = np.flatnonzero(~np.isfinite(step.reward))
         fault = task.fault(step.observation) or task.fault(step.next_observation, step.terminated)
         if fault is None and len(not_finite):
-            fault = (
-                not_finite[0],
-                f"reward is {step.reward[not_finite[0]]}, which is not a finite float32",
-            )
+            row = not_finite[0]
+            fault = row, f"reward is {step.reward[row]}, which is not a finite float32"
         if fault is not None:
             return EnvError(f"Env {fault[0]}, step {done + time + 1}: {fault[1]}.")
     return EnvError(
@@ -240,7 +238,8 @@ class GymnasiumSource:
         try:
             self._relay.run(program)
         except BaseException:
-            self.in_sync = not self._relay.has_stepped  # Or the envs are ahead of the learner.
+            # The carry lacks any steps of the dropped rollout, so new episodes must start.
+            self.in_sync = not self._relay.has_stepped
             raise
         return True
 
@@ -347,9 +346,9 @@ class LocalLoop:
             action, results, noise = actor.explore(fields, carry.noise, carry.first, drawn)
             sent = results["action"]
             env, step, running = self._source.step(carry.env, seen, sent, key, time, running)
-            paid = step.reward, step.terminated
+            outcome = step.reward, step.terminated
             extras = extras_of(carry.memory | results) | step.columns
-            row = Rollout(seen, action, *paid, step.final, carry.first, extras)
+            row = Rollout(seen, action, *outcome, step.final, carry.first, extras)
             memory = actor.carried(results, step.reward, step.ended)
             return row, Carry(env, step.observation, step.ended, noise, memory), running
 

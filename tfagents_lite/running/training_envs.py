@@ -31,14 +31,17 @@ from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.task import Task
 
 # A change to one of these makes another task.
-_OF_TASK = set(ENV_SETTINGS)
-_OF_ENVS = {*_OF_TASK, "num_envs", "subprocess", "workers", "exact_resume", "seed"}
+_TASK_SETTINGS = set(ENV_SETTINGS)
+# A change to one of these needs new envs.
+_REOPENING_SETTINGS = {*_TASK_SETTINGS, "num_envs", "subprocess", "workers", "exact_resume", "seed"}
 _NORMALIZERS = ("NormalizeObservation", "NormalizeReward")
 _JSON = Codec(lambda value: json.dumps(to_json(value)), lambda text: from_json(json.loads(text)))
 
 
 @dataclasses.dataclass
 class EnvChanges:
+    """The calls and assignments that the user has made through `agent.envs`."""
+
     done: list[EnvChange] = dataclasses.field(default_factory=list)
     """In order. Pools that restart their envs share this list, so it changes in place."""
     lost: set[str] = dataclasses.field(default_factory=set)
@@ -109,12 +112,14 @@ class StoredEnv(NamedTuple):
         if self.env_name is None:
             return False
         if self.env_id and maker.id:
-            return _gymnasium_name(self.env_id) != _gymnasium_name(maker.id)
-        retitled = _gymnasium_name(self.env_title or self.env_name) != _gymnasium_name(maker.title)
+            return _original_id(self.env_id) != _original_id(maker.id)
+        retitled = _original_id(self.env_title or self.env_name) != _original_id(maker.title)
         if (old := self.identity) is not None:
             new = maker.identity
             comparable = (old.classes and new.classes) or (old.spec_id and new.spec_id)
-            return old.differs(new, not self.changed & _OF_TASK) or (retitled and not comparable)
+            return old.differs(new, not self.changed & _TASK_SETTINGS) or (
+                retitled and not comparable
+            )
         # An env that was never made in this process may be known only by its name.
         if self.env_name == maker.name:
             return retitled and self.env_title is not None
@@ -125,7 +130,8 @@ def _exact_resume(settings: AgentSettings) -> bool | None:
     return settings.exact_resume if isinstance(settings, GradientSettings) else False
 
 
-def _gymnasium_name(name: str) -> str:
+def _original_id(name: str) -> str:
+    """A twin counts as the same task as the Gymnasium env that it copies."""
     return name.removeprefix("tf/")
 
 
@@ -235,11 +241,8 @@ class TrainingEnvs:
         if settings.subprocess and settings.workers:
             raise SettingsError("Choose subprocess=True or workers, not both.")
         can_copy = self.id is not None if self._maker is None else self._maker.factory is not None
-        if (
-            (settings.subprocess or settings.workers)
-            and not can_copy
-            and (self._maker or not self.name)
-        ):
+        remote = settings.subprocess or settings.workers
+        if remote and not can_copy and (self._maker or not self.name):
             raise SettingsError(
                 "subprocess and workers need a Gymnasium id, or a function that makes one "
                 "Gymnasium env. A TensorFlow env is faster inside the loop."
@@ -249,7 +252,7 @@ class TrainingEnvs:
         """Check that the workers can share the envs."""
         size, workers = self.settings.num_envs, self.settings.workers
         if take_turns:
-            # Replay keeps its width, and any number of workers can take turns at filling it.
+            # A resumed replay keeps its `num_envs`, and any number of workers can fill it in turns.
             if workers and size % workers and not resumed:
                 raise SettingsError(
                     f"num_envs is {size}, which {workers} workers cannot share equally."
@@ -314,7 +317,7 @@ class TrainingEnvs:
             self._goals = goals
         return self._goals
 
-    def successor(
+    def rebuilt(
         self,
         env: Any,
         settings: AgentSettings,
@@ -327,15 +330,15 @@ class TrainingEnvs:
 
         `overridden` names the `env_kwargs` with new values, which win over `set_attr`'s.
         """
-        if env is None and not changed & _OF_ENVS:
+        if env is None and not changed & _REOPENING_SETTINGS:
             same = copy.copy(self)
             same.settings, same.is_other = settings, False
             return same
         if env is None and self._maker is not None:
-            env = self._maker.given if changed & _OF_TASK else self._maker
+            env = self._maker.given if changed & _TASK_SETTINGS else self._maker
         mine, changes = self._maker, self.changes
         same_objects = mine is not None and env is mine.given and not mine.copyable
-        if not same_objects and (env is not mine or changed & _OF_TASK):
+        if not same_objects and (env is not mine or changed & _TASK_SETTINGS):
             changes = changes.for_new_envs(overridden)
         known = self.task, self.id, self.name, self.title, self.identity
         stored = StoredEnv(env, *known, changes, changed, exact_resume_given, self._may_normalize)
@@ -353,11 +356,11 @@ class TrainingEnvs:
         if self.maker.tensor_env is not None and self.changes.done:
             self.maker.pool(1)  # Raises, since a TensorFlow env takes no values.
 
-    def close_unshared(self, successor: Self) -> None:
-        """Close what `successor` does not share."""
-        if self._stepped is not None and self._stepped is not successor._stepped:
+    def close_unshared(self, other: Self) -> None:
+        """Close what `other` does not share."""
+        if self._stepped is not None and self._stepped is not other._stepped:
             self._stepped.pool.close()
-        if self._maker is not None and self._maker is not successor._maker:
+        if self._maker is not None and self._maker is not other._maker:
             self._maker.close()
 
     def for_evaluation(self, env: Any, extra: Mapping[str, Any], **shaping: Any) -> EnvMaker:
@@ -374,8 +377,10 @@ class TrainingEnvs:
             "Pass the env to play in as an object, or as another function that makes it",
         )
         if env is None:
-            drawn = self.id and "render_mode" in extra  # A twin is drawn by its original.
-            env = self.id.removeprefix("tf/") if self.id and drawn else self.id or mine
+            rendered = (
+                self.id and "render_mode" in extra
+            )  # A twin cannot render, but its original can.
+            env = self.id.removeprefix("tf/") if self.id and rendered else self.id or mine
             if env is None:
                 raise UsageError("This agent has no env of its own, so pass env.")
         elif not trained_on:
@@ -454,7 +459,7 @@ class _GoalEnv:
     def __call__(self) -> Any:
         maker = self._envs.maker
         if maker.tensor_env is not None:
-            return maker.tensor_env  # It is pure.
+            return maker.tensor_env  # It has no state, so it needs no copy.
         if not self._remote:
             played = self._envs.local_envs
             return self._stand_ins.of(played[0] if played else maker.local_env())

@@ -36,8 +36,8 @@ from tfagents_lite.spaces.fields import InfoColumn
 from tfagents_lite.spaces.task import Arrays
 from tfagents_lite.values import Totals, add_totals
 
-_MOST_FAILURES = 3
-# A worker that has taken this many steps since it last failed was not failing for good.
+_MAX_FAILURES = 3
+# After this many good steps, a worker's count of failures in a row starts again.
 _RECOVERED_AFTER = 1000
 _START_SECONDS = 300.0
 _POLL_SECONDS = 0.1
@@ -297,10 +297,10 @@ class WorkerPool:
 
     def _replace(self, worker: _WorkerState, cause: str) -> None:
         worker.failures = 1 if worker.good_steps >= _RECOVERED_AFTER else worker.failures + 1
-        if worker.failures >= _MOST_FAILURES:
+        if worker.failures >= _MAX_FAILURES:
             self.close()
             raise WorkerError(
-                f"Worker {worker.index} failed {_MOST_FAILURES} times running. Last:\n{cause}"
+                f"Worker {worker.index} failed {_MAX_FAILURES} times running. Last:\n{cause}"
             )
         warnings.warn(
             f"Worker {worker.index} is being replaced: {cause.strip().splitlines()[-1]}",
@@ -319,7 +319,7 @@ class WorkerPool:
 
 
 class _Piece(NamedTuple):
-    """One worker's rollout. `serial` counts its rollouts, and `version` dates its policy."""
+    """One worker's rollout: its number for that worker, and the version of its policy."""
 
     worker: int
     serial: int
@@ -492,7 +492,7 @@ class RemoteLoop:
 
 
 class RemotePopulation:
-    """Each episode's seed belongs to its member, so it does not matter who plays it."""
+    """Plays a population on workers. Seeds go with members, so any split gives one result."""
 
     def __init__(self, generations: Generations, maker: EnvMaker) -> None:
         policy, settings = generations.policy, generations.settings

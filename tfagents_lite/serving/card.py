@@ -37,7 +37,7 @@ _CARD_TYPES: dict[str, Any] = {
 
 
 def input_name(name: str, has_memory: bool) -> str:
-    """A leaf of the observation gives way to the inputs that memory needs."""
+    """An observation's key `state` or `reward` is renamed if memory needs that input."""
     return f"observation__{name}" if has_memory and name in ("state", "reward") else name
 
 
@@ -67,12 +67,12 @@ class ExportSpec:
         self.mask_parts: list[MaskField] = []
         """The inputs that take the mask's place, where the order of a flat one would be unclear."""
         if task.masked and actions.nesting and not actions.nesting.takes_flat_masks:
-            self.mask_parts = list(map(_mask_of, actions.nesting.discrete_parts))
+            self.mask_parts = list(map(_mask_of, actions.nesting.discrete_leaves))
         fields = [*task.inputs, *self.mask_parts] if self.mask_parts else task.fields
         self.fields = {input_name(f.name, memory is not None): f for f in fields}
         self.inputs: Specs = {name: (f.export_dtype, f.shape) for name, f in self.fields.items()}
         self.outputs: Specs = {"action": (actions.export_dtype, actions.shape)}
-        """Those that every signature has."""
+        """The outputs that every signature has."""
         if actions.nesting:
             self.outputs = {x.name: (x.export_dtype, x.space.shape) for x in actions.nesting.parts}
         if memory:

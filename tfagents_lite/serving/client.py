@@ -59,7 +59,7 @@ def _dtype(tensor: dict[str, Any]) -> np.dtype:
 
 
 class Server:
-    """One served model. Requests share a connection, and asking twice does no harm."""
+    """One served model. Requests share a connection, and are safe to retry."""
 
     def __init__(self, url: str, timeout: float, retries: int) -> None:
         # urllib3 does not send these, and they must not show in an error.
@@ -459,7 +459,7 @@ def load_policy(
     if isinstance(path_or_url, str) and "://" in path_or_url:
         if not (isinstance(timeout, int | float) and timeout > 0):
             raise SettingsError(f"timeout must be above 0 seconds, not {timeout!r}.")
-        server = Server(path_or_url, timeout, whole_number("retries", retries, least=0))
+        server = Server(path_or_url, timeout, whole_number("retries", retries, minimum=0))
         return ServedPolicy(server, action_space)
     if action_space is not None:
         raise SettingsError("action_space is for a server. An export on disk knows its own.")

@@ -105,7 +105,7 @@ def _write_savedmodel(policy: Policy, file: Path, fields: Arrays, card: Mapping[
             "to be free of effects, so take that out of its layers."
         ) from None
     try:
-        require_agreement(policy, runtime, fields)
+        require_consistent(policy, runtime, fields)
         if "sample" in signatures:
             runtime("sample", spec.send(fields))
     except (SpaceError, tf.errors.OpError) as error:
@@ -122,7 +122,7 @@ def _write_converted(policy: Policy, file: Path, fields: Arrays, card: Mapping[s
     write = write_onnx if file.name == MODEL_FILES["onnx"] else _write_litert
     runtime = write(policy, file)
     try:
-        require_agreement(policy, runtime.run, fields)
+        require_consistent(policy, runtime.run, fields)
     except SpaceError as error:
         raise ExportError(f"The converted model fails when it is run. {error}") from error
     spec = export_spec(policy)
@@ -159,7 +159,7 @@ def _tolerance(values: np.ndarray) -> float:
 
 
 def _clear_choices(policy: Policy, fields: Arrays, output: np.ndarray, name: str) -> np.ndarray:
-    """Which integers of the action `name` are no near tie, that rounding could have tipped."""
+    """Which integers of the action `name` are clear of a tie, so that rounding cannot flip them."""
     noise = np.random.default_rng(0).uniform(-1, 1, (_NUDGES, *output.shape))
     noise[0] = 0
     nudged = np.concatenate(output + _tolerance(output) * noise).astype(np.float32)
@@ -169,7 +169,7 @@ def _clear_choices(policy: Policy, fields: Arrays, output: np.ndarray, name: str
     return np.asarray((actions == actions[0]).all(axis=0))
 
 
-def require_agreement(policy: Policy, run: Run, fields: Arrays) -> None:
+def require_consistent(policy: Policy, run: Run, fields: Arrays) -> None:
     """The export must match the live policy, on a batch and on one of its rows alone."""
     tensors = tf.nest.map_structure(tf.constant, fields)
     output, core = policy.output_of(tensors)

@@ -123,7 +123,7 @@ class ConvertedRuntime:
 
     signatures = ("serving_default", "details")
     stored_signatures: tuple[str, ...]
-    """Those that the file itself has."""
+    """The signatures that the file itself has."""
     inputs: Specs
     outputs: Specs
 

@@ -68,16 +68,20 @@ class Actions:
             self.radius = np.where(self.bounded, (high - low) / 2, 1.0)
         self.halves: tuple[Actions, Actions] | None = None
         """The discrete parts and the continuous ones, if it has both."""
-        if self.nesting and self.nesting.choices is not None and self.nesting.levels is not None:
-            self.halves = Actions(self.nesting.choices), Actions(self.nesting.levels)
+        if (
+            self.nesting
+            and self.nesting.discrete_part is not None
+            and self.nesting.continuous_part is not None
+        ):
+            self.halves = Actions(self.nesting.discrete_part), Actions(self.nesting.continuous_part)
 
     @property
-    def choices(self) -> "Actions | None":
+    def discrete_part(self) -> "Actions | None":
         """All that is discrete, which is what a mask is about."""
         return self.halves[0] if self.halves else self if self.discrete else None
 
     @property
-    def levels(self) -> "Actions | None":
+    def continuous_part(self) -> "Actions | None":
         """All that is continuous."""
         return self.halves[1] if self.halves else None if self.discrete else self
 
@@ -88,9 +92,9 @@ class Actions:
 
     @property
     def feature_size(self) -> int:
-        """How many numbers a past action is to a network: one per category or per level."""
-        return (self.choices.mask_size if self.choices else 0) + (
-            self.levels.size if self.levels else 0
+        """How many numbers a past action is to a network: one per category or per float."""
+        return (self.discrete_part.mask_size if self.discrete_part else 0) + (
+            self.continuous_part.size if self.continuous_part else 0
         )
 
     @property
@@ -279,6 +283,8 @@ def _nested_dicts(by_path: Mapping[KeyPath, Any]) -> dict[Any, Any]:
 
 
 class Nesting:
+    """How a Dict or Tuple action maps to one flat row: its discrete parts, then its Boxes."""
+
     def __init__(self, space: spaces.Space) -> None:
         self.space = space
         found = sorted(space_leaves(space, "action"), key=lambda x: isinstance(x[1], spaces.Box))
@@ -291,25 +297,25 @@ class Nesting:
             Part(name, *leaf, slice(*span))
             for name, leaf, span in zip(names, found, spans, strict=True)
         ]
-        self.discrete_parts = [x for x in self.parts if not isinstance(x.space, spaces.Box)]
-        self._keys_sorted = _declared_order(space) == [x.path for x in self.discrete_parts]
+        self.discrete_leaves = [x for x in self.parts if not isinstance(x.space, spaces.Box)]
+        self._keys_sorted = _declared_order(space) == [x.path for x in self.discrete_leaves]
         self.sorted_masks = False
         """Whether flat masks are known to follow the sorted keys, as in files without an order."""
-        count = sum(sizes[: len(self.discrete_parts)])
+        count = sum(sizes[: len(self.discrete_leaves)])
         low, high = np.concatenate([_bounds(part.space) for part in self.parts], axis=1)
         dtype = self._float_dtype()
-        self.choices = self.levels = None
+        self.discrete_part = self.continuous_part = None
         """The discrete parts as one MultiDiscrete, and the others as one Box, if there are any."""
         if count:
             first, last = (x[:count].astype(np.int64) for x in (low, high))
-            self.choices = spaces.MultiDiscrete(last - first + 1, start=first)
+            self.discrete_part = spaces.MultiDiscrete(last - first + 1, start=first)
         if count < len(low):
-            self.levels = spaces.Box(
+            self.continuous_part = spaces.Box(
                 low[count:].astype(dtype), high[count:].astype(dtype), None, dtype
             )
         self.flat: spaces.Space = (
-            self.choices
-            if self.choices is not None and self.levels is None
+            self.discrete_part
+            if self.discrete_part is not None and self.continuous_part is None
             else spaces.Box(low.astype(dtype), high.astype(dtype), None, dtype)
         )
 
@@ -347,7 +353,7 @@ class Nesting:
             self.require_flat_masks()
             return None
         pieces = []
-        for part in self.discrete_parts:
+        for part in self.discrete_leaves:
             where = label("action", part.path)
             try:
                 flags = value_at_path(mask, part.path)
@@ -366,12 +372,12 @@ class Nesting:
 
     def split_mask(self, flags: np.ndarray) -> list[np.ndarray]:
         """Each discrete part's columns of a mask as the agent holds it."""
-        ends = np.cumsum([part.mask_size for part in self.discrete_parts])
+        ends = np.cumsum([part.mask_size for part in self.discrete_leaves])
         return np.split(flags, ends[:-1], axis=-1)
 
     def nested_mask(self, flags: np.ndarray) -> dict[Any, Any]:
         """A mask as the agent holds it, as dicts by key and by a Tuple's index."""
-        found = zip(self.discrete_parts, self.split_mask(flags), strict=True)
+        found = zip(self.discrete_leaves, self.split_mask(flags), strict=True)
         return _nested_dicts({part.path: own for part, own in found})
 
     def nest(self, named: Mapping[str, Any]) -> Any:

@@ -14,12 +14,12 @@ from tfagents_lite.errors import FormatError, SpaceError
 
 KeyPath = tuple[str | int, ...]
 # A few bytes of a file can describe a space of any size. This admits a 4K colour image.
-_MOST_BYTES = 2**26
+_MAX_BYTES = 2**26
 _CATEGORY_BYTES = 4
 # What each leaf counts for at least, which limits their number.
 _LEAF_BYTES = 2**14
 # NumPy refuses more, so no more need be multiplied.
-_MOST_AXES = 64
+_MAX_AXES = 64
 
 
 def label(role: str, path: KeyPath) -> str:
@@ -138,7 +138,7 @@ def _bytes_needed(description: Any) -> int:
             counts = np.array(description["nvec"], object).flat
             size = sum(_count(n, "nvec") for n in counts) * _CATEGORY_BYTES
         case "MultiBinary" | "Box" as kind:
-            size = math.prod(_count(n, "shape") for n in description["shape"][:_MOST_AXES])
+            size = math.prod(_count(n, "shape") for n in description["shape"][:_MAX_AXES])
             size *= _dtype(description).itemsize if kind == "Box" else 2 * _CATEGORY_BYTES
         case other:
             raise ValueError(f"there is no kind of space {other!r:.40}")
@@ -171,11 +171,11 @@ def format_errors() -> Iterator[None]:
         raise FormatError(f"The stored spaces are damaged: {cause.rstrip('.')}.") from error
 
 
-def rebuild(description: Any, most_bytes: int = _MOST_BYTES) -> spaces.Space:
+def rebuild(description: Any, max_bytes: int = _MAX_BYTES) -> spaces.Space:
     """The space that `describe` was given. Raises `FormatError` if it cannot be."""
     with format_errors():
-        if _bytes_needed(description) > most_bytes:
-            raise ValueError(f"one value would take over {most_bytes // 2**20} MB")
+        if _bytes_needed(description) > max_bytes:
+            raise ValueError(f"one value would take over {max_bytes // 2**20} MB")
         return _build(description)
 
 

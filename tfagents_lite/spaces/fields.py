@@ -14,10 +14,10 @@ from tfagents_lite.spaces.description import KeyPath, categories, label, value_a
 MASK = "action_mask"
 _EXACT_IN_FLOAT32 = 2**24
 _SMALLEST_IMAGE = 5
-# Only the first observations are judged, so that a refusal costs no training.
+# `RoundingWatch` checks only this many observations, so that a refusal comes early.
 _SAMPLES = 256
 # A range is too narrow if float32 has fewer values than this in it.
-_FEWEST_LEVELS = 16
+_MIN_LEVELS = 16
 # Below this, what float32 loses is finer than 0.001: a simulator's noise, not a signal.
 _LARGE = 1e4
 # Relative differences as small as this are float64's own rounding.
@@ -138,8 +138,8 @@ class MaskField(Field):
     """The legal actions: one flag for each value of each choice, in order."""
 
     def __init__(self, actions: Actions, in_observation: bool) -> None:
-        assert actions.choices is not None
-        counts, self._nesting = actions.choices.counts, actions.nesting
+        assert actions.discrete_part is not None
+        counts, self._nesting = actions.discrete_part.counts, actions.nesting
         super().__init__(MASK, (MASK,), spaces.MultiBinary(int(counts.sum())))
         self.label = MASK
         self.in_observation = in_observation
@@ -219,7 +219,7 @@ class RoundingWatch:
     def _judge(self) -> None:
         size, width = np.abs(self._high), self._high - self._low
         step = np.spacing(size.astype(np.float32))
-        narrow = (width > _ROUNDING * size) & (width < _FEWEST_LEVELS * step)
+        narrow = (width > _ROUNDING * size) & (width < _MIN_LEVELS * step)
         if (merged := narrow & self._rounded & (size >= _LARGE)).any():
             place = np.unravel_index(merged.argmax(), self._shape)
             raise SpaceError(

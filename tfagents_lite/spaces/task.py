@@ -33,10 +33,10 @@ Arrays = dict[str, np.ndarray]
 # The shape of one step's value in each named column.
 ColumnShapes = Mapping[str, tuple[int, ...]]
 # Limits on a stored task. `Actions` keeps several wide arrays per element of its space.
-_MOST_ACTION_BYTES = 2**23
-_MOST_FRAMES = 2**16
-_MOST_STACKED_VALUES = 2**27
-# Its key among an observation's fields, whose own names have no capitals.
+_MAX_ACTION_BYTES = 2**23
+_MAX_FRAMES = 2**16
+_MAX_STACKED_VALUES = 2**27
+# The key of the memory's state among the fields. Their own names have no capitals.
 STATE = "STATE"
 NEXT_STATE = "next_state"
 _PLAUSIBLE_WIDTH = 1e6
@@ -109,10 +109,10 @@ class Task:
         ]
         self.wide = [field.name for field in self.inputs if field.dtype == np.float64]
         self.masked = masked or keyed
-        if self.masked and not self.actions.choices:
+        if self.masked and not self.actions.discrete_part:
             raise SpaceError(f"Action masks need discrete actions, not {action_space}.")
         # Also kept for an unmasked task, since `act` accepts a mask regardless.
-        self.mask = MaskField(self.actions, keyed) if self.actions.choices else None
+        self.mask = MaskField(self.actions, keyed) if self.actions.discrete_part else None
         self.fields: list[Field] = [
             *self.inputs,
             *([self.mask] if self.mask and self.masked else []),
@@ -136,7 +136,7 @@ class Task:
         return task
 
     def unrounded(self) -> "Task":
-        """A new agent's task: each Box keeps the digits that it declares, and must not get more."""
+        """The task with wide Boxes kept in float64, and float32 Boxes checked for lost digits."""
         dtypes = {field.name: np.dtype(field.space.dtype) for field in self.inputs if field.plain}
         task = self.widened([name for name, x in dtypes.items() if not np.can_cast(x, np.float32)])
         for field in task.inputs:
@@ -163,9 +163,9 @@ class Task:
             masked, stack = description["masked"], description["frame_stack"]
             if masked not in (False, True):
                 raise ValueError(f"masked is {masked!r:.40}, not true or false")
-            if type(stack) is not int or not 1 <= stack <= _MOST_FRAMES:
+            if type(stack) is not int or not 1 <= stack <= _MAX_FRAMES:
                 raise ValueError(f"frame_stack is {stack!r:.40}")
-            actions = rebuild(description["action_space"], _MOST_ACTION_BYTES)
+            actions = rebuild(description["action_space"], _MAX_ACTION_BYTES)
             observations = rebuild(description["observation_space"])
             task = cls(observations, actions, masked, stack, list(description.get("float64", ())))
             if task.actions.nesting:
@@ -173,7 +173,7 @@ class Task:
             widths = (
                 f.categories[1].sum() * stack if f.categories else f.size for f in task.inputs
             )
-            if sum(widths) > _MOST_STACKED_VALUES:
+            if sum(widths) > _MAX_STACKED_VALUES:
                 raise ValueError(f"a frame_stack of {stack} is too large for these observations")
             for name, columns in dict(description.get("columns", {})).items():
                 task.column_names[name] = names_as_text(columns)
@@ -235,9 +235,8 @@ class Task:
             if terminal is not None:
                 empty &= terminal == 0
             if empty.any():
-                return int(
-                    empty.argmax()
-                ), f"{MASK} allows no action in a state that is not terminal"
+                row = int(empty.argmax())
+                return row, f"{MASK} allows no action in a state that is not terminal"
         return None
 
     def read(self, observation: Any, mask: Any, batched: bool, terminal: bool = False) -> Arrays:
@@ -360,16 +359,14 @@ def _example_values(field: Field, unit: np.ndarray) -> np.ndarray:
     low, high = (bound.astype(np.float64) for bound in (field.space.low, field.space.high))
     wide = ~(high / 2 - low / 2 < _PLAUSIBLE_WIDTH)
     near = np.clip(0.0, low, high)
-    low, high = (
-        np.where(wide, np.maximum(low, near - 2), low),
-        np.where(wide, np.minimum(high, near + 2), high),
-    )
+    low = np.where(wide, np.maximum(low, near - 2), low)
+    high = np.where(wide, np.minimum(high, near + 2), high)
     values = low + unit * (high - low)
     return np.asarray(values if field.space.dtype.kind == "f" else np.round(values))
 
 
 def examples(task: Task, count: int, memory: Memory | None = None) -> Arrays:
-    """The same batch in every release of NumPy, since checkpoints hold outputs for it."""
+    """A batch of valid observations. It must never change: checkpoints hold outputs for it."""
     generator = np.random.RandomState(0)
     batch = {
         f.name: _example_values(f, generator.random_sample((count, *f.shape))).astype(f.dtype)
@@ -384,3 +381,18 @@ def examples(task: Task, count: int, memory: Memory | None = None) -> Arrays:
         batch[STATE] = generator.uniform(-0.5, 0.5, (count, memory.size)).astype(np.float32)
         batch[STATE][0] = 0
     return batch
+
+
+def random_actions(task: Task, fields: Arrays, random: np.random.Generator) -> np.ndarray:
+    """A legal action for each row, as a policy would send it."""
+    count, actions, parts = len(next(iter(fields.values()))), task.actions, []
+    if choices := actions.discrete_part:
+        scores = (1 + random.random((count, choices.mask_size))) * fields.get(MASK, 1)
+        each = np.split(scores, np.cumsum(choices.counts)[:-1], axis=1)
+        parts.append(np.stack([x.argmax(axis=1) for x in each], axis=1) + choices.starts)
+    if levels := actions.continuous_part:
+        size = (count, levels.size)
+        spread = np.where(levels.bounded, random.uniform(-1, 1, size), random.normal(size=size))
+        parts.append(np.clip(levels.center + levels.radius * spread, levels.low, levels.high))
+    rows = np.concatenate(parts, axis=1).reshape(count, *actions.shape)
+    return (np.rint(rows) if actions.integer_box else rows).astype(actions.export_dtype)
