@@ -21,6 +21,7 @@ plugins:
 nav:
   - index.md
   - choosing.md
+  - settings.md
   - Agents: [agents/dqn.md, agents/a2c-ppo.md, agents/ddpg-td3-sac.md, agents/xqc.md, agents/pgpe.md]
   - own-envs.md
   - memory.md

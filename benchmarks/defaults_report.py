@@ -47,9 +47,9 @@ def breadth_table(tasks: list[breadth.Task]) -> str:
     for task in tasks:
         for agent, steps in task.steps.items():
             name = breadth.row_name(agent, task)
-            found = (scores(done, name + x, breadth.seeds_of(name)) for x in ("", "-released"))
-            rows.append([task.env, agent, f"{steps // 1000}k", *map(summary, found)])
-    return table(["Task", "Agent", "Steps", "Defaults", "The last release's"], rows)
+            found = scores(done, name, breadth.seeds_of(name))
+            rows.append([task.env, agent, f"{steps // 1000}k", summary(found)])
+    return table(["Task", "Agent", "Steps", "Defaults"], rows)
 
 
 if __name__ == "__main__":

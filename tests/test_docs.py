@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tfagents_lite as tfl
-from benchmarks.defaults import AGENTS_OF_PAGE, defaults_table, memory_table
+from benchmarks.defaults import AGENTS_OF_PAGE, defaults_table, memory_table, shared_tables
 from benchmarks.pages import DOCS, filled
 from tests.helpers.agents import ALL, ROOT
 from tests.helpers.commands import run
@@ -45,7 +45,8 @@ def test_an_agents_page_has_the_defaults_of_the_code(page):
     assert (DOCS / page).read_text("utf-8") == current, "Run `make defaults`."
 
 
-def test_the_page_on_memory_has_the_defaults_of_the_code():
+def test_the_other_pages_have_the_defaults_of_the_code():
+    assert (DOCS / "settings.md").read_text("utf-8") == filled("settings.md", **shared_tables())
     assert (DOCS / "memory.md").read_text("utf-8") == filled("memory.md", defaults=memory_table())
 
 
@@ -63,5 +64,6 @@ def names_explained_in(page):
 @pytest.mark.parametrize("agent", ALL)
 def test_every_setting_is_explained_on_the_agents_page_or_among_the_shared_ones(agent):
     (page,) = (page for page, agents in AGENTS_OF_PAGE.items() if agent in agents)
-    explained = names_explained_in(page) | names_explained_in("choosing.md")
+    shared = re.findall(r"^\| `(\w+)`", (DOCS / "settings.md").read_text("utf-8"), re.M)
+    explained = names_explained_in(page) | set(shared)
     assert getattr(tfl, agent).Settings.model_fields.keys() - explained == set()
