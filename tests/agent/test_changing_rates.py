@@ -130,14 +130,14 @@ def test_other_attributes_can_be_assigned_but_not_a_copy_of_a_setting():
     class Own(tfl.DQN):
         def __init__(self, *args, **settings):
             super().__init__(*args, **settings)
-            self.env = "mine"
+            self.shop = "mine"
 
         def build(self):
             super().build()
             self.gamma = self.settings.gamma
 
     agent = small("DQN", kind=Own)
-    agent.env, agent.note = "still mine", 1
+    agent.shop, agent.note = "still mine", 1
     with pytest.raises(SettingsError, match="configure"):
         agent.gamma = 0.9
-    assert (agent.env, agent.note, agent.gamma) == ("still mine", 1, 0.99)
+    assert (agent.shop, agent.note, agent.gamma) == ("still mine", 1, 0.99)

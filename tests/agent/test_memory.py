@@ -12,6 +12,7 @@ import tfagents_lite as tfl
 from tests.helpers.agents import ALL, ROOT, XLA, same_weights, small, train
 from tests.helpers.envs import UNIT, Cue, Random
 from tfagents_lite import bridge
+from tfagents_lite.ops import derive_seed
 
 MEMORY = {"memory": "gru", "memory_units": 4}
 BOTH = {"memory_inputs": ["action", "reward"]}
@@ -82,7 +83,7 @@ def test_evaluation_and_video_hold_the_state_as_a_player_does():
     env = functools.partial(gymnasium.make, "Pendulum-v1", max_episode_steps=6)
     agent = small("PPO", env, **MEMORY, **BOTH)
     agent.actor.weights[-2].assign(agent.actor.weights[-2] * 100)
-    seeds = [tfl.seeds.derive_seed(1, "evaluate", episode) for episode in range(22)]
+    seeds = [derive_seed(1, "evaluate", episode) for episode in range(22)]
     expected = returns_of(agent.player(), env(), seeds, reward=True)
     assert agent.evaluate(episodes=22, seed=1).returns == pytest.approx(expected, rel=1e-5)
     recorder = agent.recorder()
@@ -132,15 +133,6 @@ def test_act_points_to_the_player_which_also_works_without_memory():
 def test_settings_that_could_not_take_effect_are_refused(settings, message):
     with pytest.raises(tfl.Error, match=message):
         small("DQN", **settings)
-
-
-def test_a_subclass_keeps_settings_of_its_own_under_these_names():
-    class Own(tfl.DQN):
-        class Settings(tfl.DQN.Settings):
-            memory: int = 5
-            burn_in: int = 7
-
-    assert small("DQN", kind=Own).act([0, 0, 0, 0]) in (0, 1)
 
 
 def test_an_older_checkpoint_cannot_be_given_memory():

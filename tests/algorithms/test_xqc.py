@@ -8,6 +8,7 @@ import tensorflow as tf
 import tfagents_lite as tfl
 from tests.helpers.agents import XLA, small, train
 from tests.helpers.envs import UNIT, Constant
+from tfagents_lite.agent import presets
 from tfagents_lite.networks import layers_in
 
 
@@ -80,5 +81,5 @@ def test_a_value_far_beyond_max_value_is_learnt(normalize):
 
 
 def test_the_papers_preset_has_its_sizes():
-    settings = tfl.XQC.Settings(**tfl.presets.find(["XQC"], "Humanoid-v5").settings)
+    settings = tfl.XQC.Settings(**presets.find(["XQC"], "Humanoid-v5").settings)
     assert (settings.hidden_units, settings.actor_units) == ((512,) * 4, (256,) * 4)

@@ -20,7 +20,7 @@ def test_saving_and_restoring_episodes_takes_memory_in_proportion_to_the_envs():
     first.start_training()
     for _ in range(steps):
         seen, _, _ = first.training_arrays(np.arange(size))
-    tracemalloc.start_training()
+    tracemalloc.start()
     try:
         assert second.restore(first.snapshot(), seen, np.dtype(np.int64)) is None
         again = second.snapshot()

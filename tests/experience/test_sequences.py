@@ -66,7 +66,7 @@ def test_replayed_sequences_and_their_outcomes_have_the_true_state(settings):
     sides = [x for batch in agent.batches for x in (batch.observation, batch.next_observation)]
     assert_true(agent, [agent.encoder(x) for x in sides] + [agent.target_encoder(sides[-1])])
     assert agent.batches[0].weight.numpy().min() == 0  # Its sequences reach before the first step.
-    assert agent.experience.buffer.layout.tables["float32"]["state"] == (agent.policy.memory.size,)
+    assert agent.experience.buffer.layout.extras["state"] == (agent.policy.memory.size,)
 
 
 @pytest.mark.parametrize("own_loop", [False, True])

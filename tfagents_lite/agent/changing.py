@@ -270,7 +270,7 @@ def restore(
     agent._learner.diverged, agent.best = manifest.diverged, None
     if manifest.best is not None and not other_task:
         names = stored.under("weights").state
-        named = dict(zip(names, stored.under("best").arrays().values(), strict=False))
+        named = {name: stored[f"best/{index}"] for index, name in enumerate(names)}
         agent.best = Best(weights=agent._attributes().in_order(named), **dict(manifest.best))
     if "behaviour" in stored:
         _require_same_outputs(agent, stored)

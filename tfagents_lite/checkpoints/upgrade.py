@@ -151,7 +151,10 @@ def state(stored: StateDict, wanted: StateDict, old: "Manifest") -> StateDict:
             "initial value.",
             stacklevel=2,
         )
-    return found | {key: x for key, x in wanted.items() if key.split("/")[1] in missing}
+    added = {key: x for key, x in wanted.items() if key.split("/")[1] in missing}
+    weights = [key for key in found | added if key.startswith("weights/")]
+    best = {f"best/{i}": added[key] for i, key in enumerate(weights) if key in added}
+    return found | added | best
 
 
 # Tasks, exports and `.keras` files.
