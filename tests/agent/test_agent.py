@@ -124,7 +124,8 @@ def test_an_agent_can_be_driven_from_the_users_own_loop(name):
         agent.observe(observation, action, reward, following, terminated, truncated)
         logs = agent.update()
         observation = env.reset()[0] if terminated else following
-    assert agent.steps == 24
+    # An update a step from the 16th on, or one a rollout of 4 steps, or in PPO two passes over it.
+    assert (agent.steps, agent.updates) == (24, {"A2C": 6, "PPO": 12}.get(name, 9))
     assert any(tag.startswith("loss/") for tag in logs)
     assert not np.array_equal(start[0], agent.get_weights()[0])
     with pytest.raises(tfl.Error, match="no env"):

@@ -32,6 +32,7 @@ def test_a_fit_after_its_schedules_have_ended_at_0_is_refused_until_given_a_rate
     assert (agent.steps, agent.requested_steps) == (before.steps, before.requested_steps)
     agent.configure(learning_rate=0.01)
     train(agent, 200 if name == "PGPE" else 8)
+    assert float(agent.optimizer.learning_rate) == pytest.approx(0.01)
     assert not same_weights(agent, before)
 
 
@@ -41,13 +42,17 @@ def test_a_schedule_that_ends_within_the_warm_up_is_refused():
 
 
 @pytest.mark.parametrize(
-    "rate", ["linear(0, 0.1, 16)", schedules.PiecewiseConstantDecay([0, 9], [0.0, 0.1, 0.0])]
+    "rate", ["linear(0, 0.2, 16)", schedules.PiecewiseConstantDecay([0, 9], [0.0, 0.1, 0.0])]
 )
 def test_a_rate_that_rises_from_0_trains(rate):
-    agent = small("A2C", learning_rate=rate, **EAGER)
-    before = agent.actor.get_weights()[-1]
-    train(agent, 16)
-    assert not np.array_equal(before, agent.actor.get_weights()[-1])
+    agent = small("A2C", learning_rate=rate, optimizer="sgd", max_gradient_norm=None, **EAGER)
+    train(agent, 0 if isinstance(rate, str) else 8)  # Up to the update whose rate is 0.1.
+    weights = agent.actor.weights + agent.critic.weights
+    before = [weight.numpy() for weight in weights]
+    (norm,) = train(agent, 8)["train/gradient_norm"]
+    after = [weight.numpy() for weight in weights]
+    moved = np.concatenate([np.ravel(a - b) for a, b in zip(after, before, strict=True)])
+    assert np.linalg.norm(moved) == pytest.approx(0.1 * norm, rel=1e-3)
 
 
 @pytest.mark.parametrize("method", ["imitate", "fit_offline"])

@@ -8,6 +8,7 @@ from gymnasium import spaces
 import tfagents_lite as tfl
 from tests.helpers.agents import small, train
 from tests.helpers.envs import UNIT, Counter, Random
+from tfagents_lite.networks import unflatten
 
 
 def searcher(**settings):
@@ -84,12 +85,18 @@ def test_mirrored_pairs_face_the_same_episode_and_the_mean_another():
     assert {"train/best_return", "train/mean_policy_return", "train/sigma"} <= set(history)
 
 
-def test_a_population_of_convolutions_falls_back_to_a_loop():
-    image = spaces.Box(0, 255, (6, 6, 1), np.uint8)
-    agent = small("PGPE", functools.partial(Random, image, spaces.Discrete(2)))
-    before = mean_of(agent)
+def test_each_member_of_a_population_of_convolutions_acts_with_its_own_weights():
+    image, box = spaces.Box(0, 255, (6, 6, 1), np.uint8), spaces.Box(-np.inf, np.inf, (1,))
+    agent = small("PGPE", functools.partial(Random, image, box))
     train(agent, 48)
-    assert not np.array_equal(before, mean_of(agent))
+    seen, members = np.arange(36, dtype=np.uint8).reshape(6, 6, 1), agent.ask()
+    actions = [agent.act(seen, member=index) for index in range(len(members))]
+    assert len(np.unique(actions)) == len(members)
+    for member, action in zip(members, actions, strict=True):
+        weights = agent.policy.trainable_weights
+        for weight, value in zip(weights, unflatten(member, weights), strict=True):
+            weight.assign(value)
+        assert agent.act(seen) == pytest.approx(action, rel=1e-4)
 
 
 def test_a_linear_policy_balances_the_pole():

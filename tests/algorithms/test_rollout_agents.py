@@ -56,12 +56,16 @@ def test_advantages_do_not_cross_episodes(terminated, expected):
     assert batches[0].advantage.numpy() == pytest.approx([*expected, 100])
 
 
-def test_a_shared_trunk_is_trained_by_the_critic_too():
-    agent = small("A2C", shared_trunk=True, hidden_units=(8, 8))
+@pytest.mark.parametrize("value_weight", [0, 0.5])
+def test_a_shared_trunk_is_trained_by_the_critic_too(value_weight):
+    agent = small("A2C", shared_trunk=True, hidden_units=(8, 8), value_weight=value_weight)
     assert [len(x.weights) for x in (agent.encoder, agent.actor, agent.critic)] == [4, 2, 2]
+    # No gradient passes through an actor that is all zeros.
+    agent.actor.set_weights([0 * weight for weight in agent.actor.get_weights()])
+    agent.actor.trainable = False
     before = agent.encoder.get_weights()[0]
     train(agent, 16)
-    assert not np.array_equal(before, agent.encoder.get_weights()[0])
+    assert np.array_equal(before, agent.encoder.get_weights()[0]) == (value_weight == 0)
 
 
 def test_rewards_are_normalised_for_the_loss_but_logged_raw():
