@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 import signal
 
@@ -14,6 +15,8 @@ os.environ.pop("RAY_ADDRESS", None)
 
 import pytest
 import tensorflow as tf
+
+from tfagents_lite.agent.presets import AGENTS
 
 # Two devices, for the tests of placement and of replicas.
 tf.config.set_logical_device_configuration(
@@ -34,3 +37,24 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not tf.config.list_physical_devices("GPU"):
         pytest.skip("there is no GPU")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Leave the matrix of agents to the slow suite: `make test` takes DQN and PPO, or the first."""
+
+    def agent_of(case):
+        values = getattr(getattr(case, "callspec", None), "params", {}).values()
+        return next((x for x in values if isinstance(x, str) and x in AGENTS), None)
+
+    for _, group in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        cases = quick = [case for case in group if not case.get_closest_marker("slow")]
+        if cases and not cases[0].get_closest_marker("every_agent"):
+            agents = [agent for agent in map(agent_of, cases) if agent]
+            kept = {"DQN", "PPO"}.intersection(agents) or set(agents[:1])
+            quick = [case for case in cases if agent_of(case) in {None, *kept}]
+        if cases and cases[0].get_closest_marker("slow_after_first"):
+            quick = quick[:1]
+        for case in cases:
+            if case not in quick:
+                case.add_marker(pytest.mark.slow)

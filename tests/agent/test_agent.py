@@ -47,6 +47,7 @@ def test_a_seed_fixes_the_weights_however_the_run_is_cut_or_watched(name, env, s
     assert not same_weights(small(name), small(name, seed=1))
 
 
+@pytest.mark.slow
 def test_envs_and_episodes_start_differently():
     starts = []
 
@@ -94,6 +95,7 @@ def test_nothing_is_traced_again():
     assert len(agent._acting.call.traced) == 1
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("how", ["assigned", "ours", "keras"])
 def test_a_learning_rate_of_zero_stops_the_weights_after_tracing(how):
     keras_decay = keras.optimizers.schedules.PiecewiseConstantDecay([4], [0.1, 0.0])
@@ -178,6 +180,7 @@ def test_evaluation_gives_each_env_its_share_and_changes_nothing():
     np.testing.assert_equal(whole_state(agent), before)
 
 
+@pytest.mark.slow
 def test_an_endless_task_is_cut_with_a_warning():
     with pytest.warns(UserWarning, match="had not ended"):
         assert small("DQN", lambda: Counter(10**9)).evaluate(episodes=1).lengths == [30_000]

@@ -54,6 +54,7 @@ def encoder():
     return keras.Sequential([keras.layers.Dense(3), keras.layers.BatchNormalization()])
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ALL)
 def test_freezing_between_fits_takes_effect_and_is_saved(name):
     agent = small(name, encoder=encoder, run_eagerly=name not in ("DQN", "PGPE"))

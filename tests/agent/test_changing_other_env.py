@@ -49,6 +49,7 @@ def has_replay(agent):
     return (whole_state(agent).get("replay/table/float32", np.zeros(0)) == 7.5).any()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("trained", "given", "kept"),
     [

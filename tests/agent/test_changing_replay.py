@@ -30,6 +30,7 @@ def held(agent):
     return set(before.astype(int).tolist())
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("stack", [1, 2])
 @pytest.mark.parametrize("envs", [4, 7])
 def test_other_envs_keep_every_transition_and_sample_no_other(envs, stack):
@@ -40,6 +41,7 @@ def test_other_envs_keep_every_transition_and_sample_no_other(envs, stack):
     assert (replayed(loaded, 4000, n_step=3).reward == 1.75).mean() > 0.95
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("stack", [1, 2])
 @pytest.mark.parametrize(("capacity", "oldest"), [(100, 15), (4, 21)])
 def test_another_capacity_keeps_the_newest_and_the_episode_goes_on(capacity, oldest, stack):
@@ -65,6 +67,7 @@ def test_priorities_follow_their_transitions_and_a_new_exponent():
     assert drawn.priority == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", [False, True])
 def test_no_window_joins_an_observed_step_to_the_envs(saved):
     agent = collector(n_step=3)
@@ -85,6 +88,7 @@ def harder():
     return Pays(5.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["load", "configure"])
 @pytest.mark.parametrize(("replay", "rewards"), [(True, {1, 5}), (False, {5}), (None, {5})])
 def test_fine_tuning_takes_the_replay_along_or_not_and_forgets_the_best(how, replay, rewards):
@@ -103,6 +107,7 @@ def test_fine_tuning_takes_the_replay_along_or_not_and_forgets_the_best(how, rep
     ]
 
 
+@pytest.mark.slow
 def test_an_env_of_other_spaces_is_refused_and_training_goes_on_as_before():
     agent, twin = small("DQN", Counter), small("DQN", Counter)
     train(agent, 20), train(twin, 40)

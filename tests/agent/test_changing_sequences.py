@@ -72,6 +72,7 @@ def observe(agent, env, steps):
     agent.update()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "stack"), [*((name, 1) for name in ALL), ("DQN", 3), ("SAC", 2)])
 def test_every_sampled_transition_is_one_that_happened(name, stack):
     rng, kind = np.random.default_rng([ALL.index(name), stack]), watching(name)

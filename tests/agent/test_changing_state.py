@@ -27,6 +27,7 @@ def silence():
         yield
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ALL)
 def test_configure_keeps_the_networks_and_disturbs_nothing_else(name):
     agent, unbroken = (small(name, run_eagerly=name != "PGPE") for _ in range(2))
@@ -38,6 +39,7 @@ def test_configure_keeps_the_networks_and_disturbs_nothing_else(name):
     assert same_weights(agent, unbroken)
 
 
+@pytest.mark.slow
 def test_a_callback_may_configure_without_restarting_a_vector_envs_episodes():
     envs = gymnasium.wrappers.vector.RecordEpisodeStatistics(
         gymnasium.vector.SyncVectorEnv([lambda: Counter(100)])
@@ -135,6 +137,7 @@ def test_env_kwargs_are_kept_or_asked_for_again_by_name():
         assert tfl.load(path, env).evaluate(episodes=1).mean_return == -15
 
 
+@pytest.mark.slow
 def test_episodes_that_an_error_cut_short_are_not_resumed_in_silence():
     def trouble(env):
         if env.total == 7:
@@ -151,6 +154,7 @@ def actor_with(layer):
     return lambda: keras.Sequential([keras.layers.Dense(8), layer(), keras.layers.Dense(2)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layer", [keras.layers.BatchNormalization, lambda: keras.layers.Dropout(0.5, trainable=False)]
 )
@@ -163,6 +167,7 @@ def test_ppo_clips_nothing_while_its_policy_stands_still(layer):
     assert statistics_moved == (layer is keras.layers.BatchNormalization)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -200,6 +205,7 @@ def test_waiting_rollouts_keep_the_acting_policys_probabilities():
     assert seen == pytest.approx([np.log(0.5)] * 10 + [now] * 2, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_large_replay_is_loaded_a_block_at_a_time():
     class Film(Ledger):
         observation_space = spaces.Box(0, 1, (20_000,))

@@ -59,6 +59,7 @@ def test_a_resume_in_mid_episode_is_exact(name):
     assert not any(map(np.array_equal, start, agent.encoder.get_weights()))
 
 
+@pytest.mark.slow
 def test_masks_images_and_a_cell_of_your_own_go_through_checkpoints_and_keras_files():
     image = spaces.Box(0, 255, (20, 20, 3), np.uint8)
     space = spaces.Dict(view=image, gear=spaces.Discrete(3))
@@ -91,6 +92,7 @@ def test_evaluation_and_video_hold_the_state_as_a_player_does():
     assert recorder.returns == pytest.approx(expected[:2], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_population_scores_the_same_through_the_bridge_and_member_by_member(monkeypatch):
     env = functools.partial(gymnasium.make, "Pendulum-v1", max_episode_steps=5)
     agents = [small("PGPE", env, **MEMORY, **BOTH, **XLA) for _ in range(2)]

@@ -125,6 +125,7 @@ def test_a_stored_agent_with_a_bounded_output_acts_but_does_not_train_on(monkeyp
         train(agent, 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "space",
     [
@@ -159,6 +160,7 @@ class NotesKeys(tfl.envs.Environment):
         return state, tf.zeros(self.num_envs), tf.zeros(self.num_envs, tf.bool)
 
 
+@pytest.mark.slow
 def test_no_generation_steps_a_tensorflow_env_with_anothers_key():
     train(small("PGPE", NotesKeys, mirrored=False, run_eagerly=True), 3 * 24)
     assert len(set(NotesKeys.keys)) == len(NotesKeys.keys) == 3 * 6 * 2

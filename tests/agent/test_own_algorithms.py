@@ -50,6 +50,7 @@ def example(file):
     return runpy.run_path(str(ROOT / "examples" / file))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("file", "name", "settings"),
     [("qr_dqn.py", "QRDQN", {"warmup_steps": 8}), ("pqn.py", "PQN", {"batch_size": 4})],

@@ -27,6 +27,7 @@ def functional():
     return keras.Model(x, layers.Dense(2)(layers.Lambda(lambda x: 2 * x)(x)))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("as_builder", [False, True])
 @pytest.mark.parametrize("build", [functional, Subclassed, lambda: tfl.networks.mlp(2)])
 def test_any_kind_of_model_trains_with_an_independent_target(build, as_builder):
@@ -40,6 +41,7 @@ def test_any_kind_of_model_trains_with_an_independent_target(build, as_builder):
     assert np.array_equal(agent.target_q_network(x), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ALL)
 def test_an_encoders_frozen_layers_stay_frozen_and_the_rest_learn(name):
     frozen = [layers.Dense(5, trainable=False), layers.BatchNormalization(trainable=False)]
@@ -51,6 +53,7 @@ def test_an_encoders_frozen_layers_stay_frozen_and_the_rest_learn(name):
     assert same == [True] * 6 + [False] * 2
 
 
+@pytest.mark.slow
 def test_dropout_is_fresh_in_training_repeatable_and_off_in_acting():
     class Probe(tfl.DQN):
         def train_step(self, batch, key):
@@ -67,6 +70,7 @@ def test_dropout_is_fresh_in_training_repeatable_and_off_in_acting():
     assert agent.value([[1, 2, 3, 4]]) == agent.value([[1, 2, 3, 4]])
 
 
+@pytest.mark.slow
 def test_an_encoder_gets_a_dict_observation_by_its_keys():
     def encoder():
         parts = {"gear": keras.Input((3,), name="gear"), "speed": keras.Input((1,), name="speed")}

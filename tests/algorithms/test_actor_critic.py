@@ -23,6 +23,7 @@ def first_norm(model):
     return next(x for x in layers_in(model) if isinstance(x, keras.layers.BatchNormalization))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_batch_norm_learns_its_statistics_once_per_update(jit_compile):
     agent = primed("DDPG", jit_compile=jit_compile)
@@ -44,6 +45,7 @@ def test_targets_average_the_statistics_too():
         assert first_norm(target).moving_mean.numpy() == pytest.approx([5])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONTINUOUS)
 def test_with_tau_zero_training_leaves_the_targets_alone(name):
     agent = primed(name, tau=0, normalization="batch")
@@ -58,6 +60,7 @@ def test_with_tau_zero_training_leaves_the_targets_alone(name):
     assert not all(map(np.array_equal, before, weights(agent.critic)))
 
 
+@pytest.mark.slow
 def test_acting_depends_on_no_other_row_and_changes_nothing():
     agent = small("DDPG", normalize_observations=True)
     train(agent, 60)
@@ -68,6 +71,7 @@ def test_acting_depends_on_no_other_row_and_changes_nothing():
     np.testing.assert_equal(whole_state(agent), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bias", "expected"), [(-50, [0, -3]), (0, [5, -2]), (50, [10, -1])])
 def test_the_actor_covers_the_whole_range(bias, expected):
     agent = primed("DDPG", spaces.Box(np.float32([0, -3]), np.float32([10, -1])))
@@ -85,6 +89,7 @@ def test_bounds_without_a_finite_width_are_refused(name, high):
         primed(name, box)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["DDPG", "SAC"])
 def test_equal_bounds_give_that_constant(name):
     agent = primed(name, spaces.Box(np.float32([2, 0]), np.float32([2, 1])))
@@ -92,6 +97,7 @@ def test_equal_bounds_give_that_constant(name):
     assert agent.act([0])[0] == agent.act([0], deterministic=False)[0] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("noise", "correlation"), [("ou", 0.85), ("gaussian", 0)])
 def test_exploration_noise_has_its_scale_and_its_memory(noise, correlation):
     agent = primed("DDPG", noise=noise, noise_scale=0.2, noise_theta=0.15)
@@ -152,13 +158,16 @@ def test_twin_critics_must_start_different(name):
 
 def test_sacs_density_is_that_of_the_squashed_gaussian_even_when_saturated():
     policy, key = primed("SAC").policy, tf.constant([1, 2])
-    action, log_prob = policy.draw_with_log_prob(tf.constant([[0.3, -1.0], [30.0, 0.0]]), key)
+    action, log_prob = policy.head.sample_with_log_prob(
+        tf.constant([[0.3, -1.0], [30.0, 0.0]]), key
+    )
     a = float(action[0, 0])
     normal = -0.5 * ((np.arctanh(a) - 0.3) * np.e) ** 2 + 1 - 0.5 * np.log(2 * np.pi)
     assert float(log_prob[0]) == pytest.approx(normal - np.log(1 - a * a), abs=1e-4)
     assert np.isfinite(log_prob[1])
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("target", "direction"), [(-50, -1), (50, 1)])
 def test_sacs_temperature_steers_towards_the_target_entropy(target, direction):
     agent = primed("SAC", target_entropy=target, temperature=1)

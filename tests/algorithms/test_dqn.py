@@ -61,6 +61,7 @@ def test_joint_actions_put_the_most_significant_bit_first():
         tfl.DQN(observation_space=UNIT, action_space=spaces.MultiBinary(17))
 
 
+@pytest.mark.slow
 def test_epsilon_decays_inside_the_compiled_loop():
     env = Bandit(spaces.Discrete(5), lambda action: 0)
     agent = small("DQN", env, epsilon=Linear(1, 0, 100), learning_rate=0, warmup_steps=0, **XLA)

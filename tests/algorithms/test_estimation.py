@@ -27,6 +27,7 @@ def always_one():
     return agent
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("terminates", [False, True])
 def test_the_estimate_is_the_policys_return_and_not_the_logs(always_one, terminates):
     log = tfl.record(None, Paying, 200, seed=0, env_kwargs={"terminates": terminates})
@@ -37,6 +38,7 @@ def test_the_estimate_is_the_policys_return_and_not_the_logs(always_one, termina
     assert (estimate.unsupported, estimate.max_steps) == (0, None if terminates else 3)
 
 
+@pytest.mark.slow
 def test_a_policy_whose_actions_the_log_lacks_is_refused(always_one):
     log = tfl.record(lambda seen: 0, Paying, 20)
     with pytest.raises(tfl.errors.DataError, match="At 100% of the logged.*max_unsupported=1"):
@@ -71,6 +73,7 @@ def test_rows_out_of_order_are_refused(order, levels):
         tfl.estimate_return(Ones(), pick(shops(levels), ORDERS[order]), 0.9, max_steps=20)
 
 
+@pytest.mark.slow
 def test_with_first_rows_any_order_will_do():
     rows = ORDERS["shuffled"]
     log, first = pick(shops(), rows), rows % 20 == 0
@@ -101,6 +104,7 @@ def test_missing_rows_are_no_ends():
     assert (estimate, estimate.max_steps) == (pytest.approx(40, rel=0.02), 20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pay", "terminates", "gamma"), [(0, False, 1), (1, False, 1), (1, False, 0.999), (1, True, 1)]
 )

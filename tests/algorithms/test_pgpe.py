@@ -99,6 +99,7 @@ def test_each_member_of_a_population_of_convolutions_acts_with_its_own_weights()
         assert agent.act(seen) == pytest.approx(action, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_linear_policy_balances_the_pole():
     agent = tfl.PGPE("tf/CartPole-v1", seed=0, hidden_units=())
     train(agent, 300_000)

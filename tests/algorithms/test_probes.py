@@ -14,7 +14,6 @@ from tests.helpers.agents import (
     GRADIENT,
     XLA,
     actions_for,
-    matrix,
     replayed,
     small,
     train,
@@ -35,6 +34,7 @@ QUICK = {
     ("terminates", "length", "expected"),
     [(False, 5, 10), pytest.param(True, 1, 1, marks=pytest.mark.slow)],
 )
+@pytest.mark.every_agent
 @pytest.mark.parametrize("name", GRADIENT)
 def test_time_limits_bootstrap_and_terminations_do_not(name, terminates, length, expected):
     env = functools.partial(Constant, length, terminates, actions_for(name))
@@ -46,7 +46,9 @@ def test_time_limits_bootstrap_and_terminations_do_not(name, terminates, length,
     assert agent.value([[1.0]]) == pytest.approx([expected], rel=0.1 if name == "DDPG" else 0.03)
 
 
-@pytest.mark.parametrize("name", matrix(["DQN", "A2C", "PPO", "PGPE"], quick=["PGPE"]))
+@pytest.mark.every_agent
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("name", ["PGPE", "DQN", "A2C", "PPO"])
 def test_the_paying_action_is_found_from_a_negative_start(name):
     env = Bandit(spaces.Discrete(3, start=-1), lambda action: action == -1)
     agent = small(name, env, learning_rate=0.02, jit_compile="auto")

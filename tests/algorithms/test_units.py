@@ -68,6 +68,7 @@ def assert_same_actions(found):
     assert len(set(found[0])) > 1
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -95,6 +96,7 @@ def test_other_units_leave_a_runs_actions_unchanged(name, settings):
     np.testing.assert_equal(*outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "method"),
     [
@@ -153,6 +155,7 @@ def test_rewards_that_only_hindsight_sees_are_scaled_too():
     assert values[0] == values[1] != 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gamma", "horizon"), [(0.9, 10), (1, 100)])
 def test_hindsight_scales_by_what_a_goal_can_be_worth_past_a_short_episode(gamma, horizon):
     agent = small("DQN", functools.partial(Reach, 3.0), hindsight=4, gamma=gamma)
@@ -160,6 +163,7 @@ def test_hindsight_scales_by_what_a_goal_can_be_worth_past_a_short_episode(gamma
     assert float(agent.experience.scale_reward(3.0 * horizon)) == pytest.approx(50)
 
 
+@pytest.mark.slow
 def test_hindsight_lets_one_prize_span_xqcs_atoms():
     class Glide(Reach):
         action_space = actions_for("XQC")
@@ -188,6 +192,7 @@ def test_values_and_losses_are_in_the_envs_units(name):
         assert logs[1][tag] == pytest.approx([1024 ** powers[tag] * x for x in logs[0][tag]]), tag
 
 
+@pytest.mark.slow
 def test_q_values_are_in_the_envs_units_wherever_the_policy_goes():
     env = functools.partial(Constant, 1, True, trouble=lambda env: {"reward": 5000.0})
     agent = small("DQN", env, learning_rate=Linear(0.2, 0, 1500))
@@ -246,7 +251,7 @@ def test_statistics_are_those_of_numpy_however_far_from_zero(summed):
     noise = np.random.default_rng(0).normal(size=(4, 50, 4))
     batches = noise * [1e-9, 1, 1e6, 0] + [0, 1.7e12, -3e6, 0.1]
     task = Task(box(4, np.float64), spaces.Discrete(2)).unrounded()
-    layer = Preprocessor(task, normalize=True, unit_free=True)
+    layer = Preprocessor(task, normalize=True, unit_free=True, takes_reward=False)
     for batch in map(tf.constant, batches):
         if summed:
             layer.add_moments(layer.moments({"observation": batch}, tf.ones(50)))
@@ -283,6 +288,7 @@ def test_sac_matches_such_targets_one_after_another_at_a_squared_cost():
     assert np.abs(agent.predict(wanted)["action"] - wanted).mean() < 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["DDPG", *map(slow, CONTINUOUS[1:])])
 def test_a_narrow_actor_learns_from_single_steps(name):
     agent = small(name, n_step=3, gamma=0.5, batch_size=64)
@@ -293,6 +299,7 @@ def test_a_narrow_actor_learns_from_single_steps(name):
         assert np.min(drawn.batch.discount) == discount
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["DDPG", *map(slow, CONTINUOUS[1:])])
 def test_a_narrow_actor_takes_a_share_of_each_step(name):
     moves = []

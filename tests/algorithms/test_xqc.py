@@ -29,6 +29,7 @@ def believe(critic, *logits):
     last.kernel.assign(tf.zeros(last.kernel.shape)), last.bias.assign(logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
 def test_each_units_weights_keep_length_one(optimizer):
     agent = small("XQC", learning_rate=0.1, optimizer=optimizer)
@@ -38,6 +39,7 @@ def test_each_units_weights_keep_length_one(optimizer):
     assert (len(layers), lengths) == (6, pytest.approx(1, abs=1e-4))
 
 
+@pytest.mark.slow
 def test_the_critics_statistics_are_of_steps_and_their_successors_together():
     agent = primed()
     agent.update()
@@ -45,6 +47,7 @@ def test_the_critics_statistics_are_of_steps_and_their_successors_together():
     assert norm.moving_mean.numpy()[0] == pytest.approx(0.01 * (10 + 30) / 2)
 
 
+@pytest.mark.slow
 def test_a_targets_moving_statistics_are_never_used():
     first, second = primed(), primed()
     for norm in of_kind(
@@ -64,6 +67,7 @@ def test_the_target_is_the_whole_distribution_of_the_critic_with_the_lower_mean(
     assert (logs["loss/critic"], logs["train/clipped"]) == pytest.approx((expected, 0), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_actor_waits_for_policy_delay():
     agent = primed(policy_delay=3)
     assert ["loss/actor" in agent.update() for _ in range(6)] == [False, False, True] * 2

@@ -73,6 +73,7 @@ def test_the_best_is_not_exported_with_an_old_score(agent):
     assert tfl.load_policy("out").card["score"]["mean_return"] == 3
 
 
+@pytest.mark.slow
 def test_scoring_the_best_again_leaves_training_as_it_was():
     whole, cut = small("PPO"), small("PPO")
     train(whole, 48, Evaluate(episodes=1), steps_per_epoch=8)

@@ -32,6 +32,7 @@ def saved_steps():
     return [int(path.stem.removeprefix("step-")) for path in sorted(Path("saved").glob("*.tfl"))]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("name", "act", "kind"),
     [
@@ -51,6 +52,7 @@ def test_the_last_whole_rollout_is_saved_when_the_env_fails(name, act, kind):
     assert same_weights(saved, healthy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "callback", [lambda: at_epoch(0, fail), lambda: Evaluate(failing(2), episodes=1)]
 )
@@ -74,6 +76,7 @@ def test_the_first_error_is_raised_even_if_saving_and_closing_fail_too():
     assert tfl.load("other").steps == 8
 
 
+@pytest.mark.slow
 def test_failing_at_once_leaves_the_checkpoint_that_resumes_exactly():
     train(small("A2C", Counter, exact_resume=True), 8, Checkpoint("saved"))
     with pytest.raises(LookupError):
@@ -82,6 +85,7 @@ def test_failing_at_once_leaves_the_checkpoint_that_resumes_exactly():
         train(tfl.load("saved", Counter), 8)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Step 16 is not saved")
 @pytest.mark.parametrize("weight", [1e30, np.nan])
 def test_a_diverged_agent_does_not_push_out_the_last_good_checkpoint(weight):

@@ -37,6 +37,7 @@ class FullAtClose(io.FileIO):
             refuse()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("kind", [FullAtWrite, FullAtClose])
 @pytest.mark.parametrize("writer", WRITERS)

@@ -79,6 +79,7 @@ def test_the_best_is_kept_by_any_tag(monitor, step):
     assert agent.best.steps == step
 
 
+@pytest.mark.slow
 def test_evaluations_come_at_the_interval_that_was_asked_for():
     agent, seen = small("A2C", "tf/CartPole-v1", num_envs=5, rollout_length=50), []
     note = keras.callbacks.LambdaCallback(

@@ -80,11 +80,13 @@ def test_history_and_remote_monitor_get_the_logs(agent, monkeypatch):
     assert [json.loads(text)["loss/actor"] for text in posted] == logged["loss/actor"]
 
 
+@pytest.mark.slow
 def test_the_members_of_a_callback_list_take_their_usual_turns(agent):
     train(agent, 8, theirs.CallbackList([Checkpoint("saved"), Evaluate(episodes=1)]))
     assert tfl.load("saved").best.steps == 8
 
 
+@pytest.mark.slow
 def test_terminate_on_nan_ends_a_diverged_run_in_order(agent):
     def ruin(epoch, logs):
         if epoch:

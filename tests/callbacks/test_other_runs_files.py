@@ -21,6 +21,7 @@ def read(folder):
     return EventAccumulator(folder).Reload()
 
 
+@pytest.mark.slow
 def test_export_prunes_only_its_own_versions():
     for year in ("2023", "2024"):
         Path("out", year).mkdir(parents=True)
@@ -34,6 +35,7 @@ def test_export_prunes_only_its_own_versions():
     assert names("out") == sorted(["2023", "2024", "7", "8", other.name, newest.name])
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("released", [False, True])
 def test_a_folder_with_another_runs_checkpoints_is_refused(released):
     first, other = small("A2C"), small("A2C", "Acrobot-v1")
@@ -50,6 +52,7 @@ def test_a_folder_with_another_runs_checkpoints_is_refused(released):
     assert names("saved") == ["step-000000000024.tfl"] and Path("saved/.partial-notes").exists()
 
 
+@pytest.mark.slow
 def test_two_agents_loaded_from_one_file_are_two_runs():
     small("A2C").save("base.tfl")
     first, second = tfl.load("base.tfl"), tfl.load("base.tfl")
@@ -59,6 +62,7 @@ def test_two_agents_loaded_from_one_file_are_two_runs():
         train(second, 8, Checkpoint("saved"))
 
 
+@pytest.mark.slow
 def test_another_runs_curves_and_videos_stay():
     for seed in (0, 1):
         agent = small("A2C", seed=seed)

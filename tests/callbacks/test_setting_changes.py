@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import tfagents_lite as tfl
@@ -18,6 +19,7 @@ def configuring(agent, at, **changes):
     return keras.callbacks.LambdaCallback(on_epoch_begin=configure)
 
 
+@pytest.mark.slow
 def test_evaluations_and_videos_move_to_the_new_env():
     drawn = []
 
@@ -38,6 +40,7 @@ def test_evaluations_and_videos_move_to_the_new_env():
     assert drawn == [3, 3, 3, 2, 2]
 
 
+@pytest.mark.slow
 def test_tensorboard_shows_each_change_once_at_its_step():
     agent = small("A2C", Counter, gamma=0.9)
     train(agent, 8, TensorBoard("log"))

@@ -42,6 +42,7 @@ def test_playing_gives_up_within_a_step_and_the_checkpoint_follows(name, video):
     assert tfl.load("saved").steps == agent.steps < 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [8, 24])
 def test_the_next_fit_makes_up_for_an_evaluation_that_was_given_up(steps):
     def first_is_best(agent):
@@ -66,6 +67,7 @@ def test_an_evaluation_that_is_made_up_for_can_end_the_run():
     assert agent.steps == 8
 
 
+@pytest.mark.slow
 def test_a_generation_is_given_up_and_played_again_after_loading():
     def trouble(env):
         cut.stop_training |= env.total == 11

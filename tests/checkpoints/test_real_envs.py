@@ -41,6 +41,7 @@ def saved(env, steps=8, **settings):
     return agent.save("a.tfl")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "wrappers", "steps"),
     [
@@ -57,6 +58,7 @@ def test_no_order_is_placed_twice(env, wrappers, steps):
     assert len(orders) == steps + 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["built", "loaded"])
 def test_exact_resume_vouches_for_an_env(when):
     vouch = {"exact_resume": True}
@@ -65,6 +67,7 @@ def test_exact_resume_vouches_for_an_env(when):
     assert len(orders) == 8 + 8 + 4
 
 
+@pytest.mark.slow
 def test_an_older_checkpoints_default_vouches_for_nothing():
     as_released(saved(Market))
     with pytest.warns(UserWarning, match="exact_resume=True"):

@@ -57,6 +57,7 @@ def test_a_new_process_continues_every_agent_bit_for_bit():
     assert_resumes(agents)
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_weights_in_another_process():
     agent = small("TD3")
     train(agent, 40)
@@ -65,6 +66,7 @@ def test_a_seed_gives_the_same_weights_in_another_process():
     np.testing.assert_equal(whole_state(tfl.load("other.tfl")), whole_state(agent))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["somewhere else", "exact_resume is off"])
 def test_an_episode_that_cannot_be_replayed_is_dropped_with_one_warning(cause):
     agent = small("DQN", lambda: Counter(100), exact_resume="off" not in cause, warmup_steps=99)
@@ -80,6 +82,7 @@ def test_an_episode_that_cannot_be_replayed_is_dropped_with_one_warning(cause):
     assert set(drawn.reward) == {1, 1.5, 1.75, 2, 3, 3.5}  # No window mixes the two.
 
 
+@pytest.mark.slow
 def test_without_replay_it_is_smaller_and_warms_up_again():
     agent = small("DQN", replay_capacity=5000, warmup_steps=1000)
     train(agent, 2000)

@@ -51,6 +51,7 @@ def flat(arrays):
     return np.concatenate([np.ravel(x) for x in arrays if x is not None])
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("case", STATES)
 def test_the_released_optimizers_and_replay_come_back_and_train_on(case):
     expected = dict(np.load(STATES[case].with_suffix(".npz")))
@@ -103,6 +104,7 @@ def test_a_released_dataset_with_dict_actions_and_masks_opens():
     assert log.action_masks[np.arange(8), log.actions["job"]].all()
 
 
+@pytest.mark.slow
 def test_a_stored_agent_with_memory_acts_as_it_did_in_every_form_and_trains_on():
     folder = FIXTURES / "v1" / "memory"
     expected, agent = (
@@ -141,6 +143,7 @@ def test_a_record_of_format_1_keeps_the_default_rate_of_its_optimizer():
     assert settings_of(record).learning_rate == 0.02
 
 
+@pytest.mark.slow
 def test_a_released_sweep_goes_on_with_its_own_defaults_and_preset(monkeypatch):
     monkeypatch.setattr("tfagents_lite.cli.sweeps.RayJobs", JobsHere)
     shutil.copytree(FIXTURES / "v1" / "sweep", "s")

@@ -160,6 +160,7 @@ def test_a_change_with_no_training_left_is_refused(finished, arguments, way_out)
     assert files() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["agent.save", "write_changes", ".applied.toml", "training"])
 def test_changes_are_recorded_once_wherever_a_kill_falls(finished, no_export, monkeypatch, victim):
     def die(*_):
@@ -173,7 +174,7 @@ def test_changes_are_recorded_once_wherever_a_kill_falls(finished, no_export, mo
             "tfagents_lite.cli.runs.write_plan",
             lambda plan, path: die() if path.name == victim else write(plan, path),
         ),
-        "training": ("tfagents_lite.running.fit.Online.advance", die),
+        "training": ("tfagents_lite.running.steps.StepTrainer.advance", die),
     }
     with monkeypatch.context() as patch:
         patch.setattr(*target[victim])
@@ -184,6 +185,7 @@ def test_changes_are_recorded_once_wherever_a_kill_falls(finished, no_export, mo
     assert (tfl.load("r").steps, tfl.load("r").settings.gamma) == (120, 0.5)
 
 
+@pytest.mark.slow
 def test_an_export_of_the_old_policy_is_said_to_be_one(no_export, capsys):
     Path("fading.py").write_text(
         "from tests.helpers.envs import Counter\nimport time\n"
@@ -194,6 +196,7 @@ def test_an_export_of_the_old_policy_is_said_to_be_one(no_export, capsys):
     assert "still the old policy" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flag", "rewards"), [(["--replay"], {2, 10}), ([], {2})])
 def test_another_env_is_fine_tuned_on_with_or_without_the_replay(no_export, flag, rewards):
     Path("pays.py").write_text(PAYS)
@@ -207,6 +210,7 @@ def test_another_env_is_fine_tuned_on_with_or_without_the_replay(no_export, flag
     assert (("60", "replay", "kept", "dropped") in changes()) == (not flag)
 
 
+@pytest.mark.slow
 def test_a_value_set_on_the_envs_of_a_runs_checkpoint_holds_for_the_commands(no_export, capsys):
     env = "tests.helpers.envs:Counter"
     run("train", "dqn", env, "--steps=30", "--out=r", *QUICK)
@@ -219,6 +223,7 @@ def test_a_value_set_on_the_envs_of_a_runs_checkpoint_holds_for_the_commands(no_
     assert "Mean return 7.00" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_dropping_the_replay_alone_is_no_change_of_env(finished, no_export):
     run("resume", "r", "--steps=120", "--no-replay")
     assert changes() == [("100", "steps", "100", "120"), ("100", "replay", "kept", "dropped")]
@@ -231,6 +236,7 @@ def test_env_kwargs_that_a_released_record_lost_are_asked_for(finished):
         run("resume", "r", "--steps=120")
 
 
+@pytest.mark.slow
 def test_a_released_records_text_for_infinity_is_not_taken_for_an_edit(no_export):
     Path("pays.py").write_text(PAYS)
     run(

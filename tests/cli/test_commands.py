@@ -47,6 +47,7 @@ def test_train_leaves_a_whole_run_and_no_noise(finished):
     assert tfl.load_policy(out).card["steps"] == int(best["train/steps"])
 
 
+@pytest.mark.slow
 def test_settings_toml_reproduces_the_run(finished):
     record = tomllib.loads((finished[0] / "settings.toml").read_text())
     assert record["versions"]["tfagents_lite"] == tfl.__version__
@@ -73,6 +74,7 @@ def test_export_plot_and_evaluate_a_run(finished, capsys):
     assert "over 3 episodes" in lines[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ALL[1:])
 def test_every_agent_trains_and_trains_further(name):
     short = ["--set=env_kwargs.max_episode_steps=10", "--set=jit_compile=false"]
@@ -92,6 +94,7 @@ def test_play_records_without_a_display(monkeypatch):
     assert imageio_ffmpeg.count_frames_and_secs("e.mp4")[0] == 20
 
 
+@pytest.mark.slow
 def test_a_users_env_is_named_by_file_or_module(capsys):
     Path("my env.py").write_text(
         "from tests.helpers.envs import Counter\nclass Mine(Counter): pass"
@@ -106,6 +109,7 @@ def test_a_users_env_is_named_by_file_or_module(capsys):
     assert run("resume", "r", "--steps=64", "--env=my env.py:Mine") == 0
 
 
+@pytest.mark.slow
 def test_a_printed_preset_is_a_settings_file(capsys):
     run("presets", "ddpg", "pendulum-v1")
     Path("preset.toml").write_text(capsys.readouterr().out)
@@ -119,6 +123,7 @@ def test_a_printed_preset_is_a_settings_file(capsys):
     )
 
 
+@pytest.mark.slow
 def test_a_mistake_prints_one_message_and_leaves_nothing():
     process = start("train", "dqn", "Pendulum-v1")
     (line,) = process.communicate()[0].splitlines()

@@ -15,6 +15,7 @@ from tfagents_lite.cli.settings_file import SettingsFile
 from tfagents_lite.schedules import Linear
 
 
+@pytest.mark.slow
 def test_resume_stretches_the_rate_that_ended_with_the_run_and_records_it(monkeypatch):
     monkeypatch.setattr(tfl.Agent, "export", lambda self, base: base)
     sets = ["learning_rate=linear(0.001,0,60)", "epsilon=linear(1,0.1,40)", "warmup_steps=20"]

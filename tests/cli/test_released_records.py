@@ -7,6 +7,7 @@ import pytest
 
 import tfagents_lite as tfl
 from tests.helpers.agents import ROOT
+from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.settings_file import SettingsFile
 from tfagents_lite.cli.sweeps import record_command
@@ -16,9 +17,7 @@ V2 = ROOT / "tests" / "fixtures" / "v2"
 
 @pytest.fixture(autouse=True)
 def a_default_has_changed(monkeypatch):
-    monkeypatch.setattr(
-        "tfagents_lite.checkpoints.upgrade.former_defaults", lambda *_: {"gae_lambda": 0.5}
-    )
+    monkeypatch.setitem(upgrade._FORMER_DEFAULTS[2], "A2C", {"gae_lambda": 0.5})
 
 
 def read(path, **given):

@@ -25,6 +25,7 @@ def own_env(in_scratch_folder):
     Path("mine.py").write_text(ENV)
 
 
+@pytest.mark.slow
 def test_env_kwargs_come_back_as_they_went_in():
     kwargs = {"start": datetime.date(2020, 1, 1), "limit": math.inf, "word": "inf", "cap": None}
     typed = ["start=2020-01-01", "limit=inf", 'word="inf"', "cap=null"]
@@ -39,6 +40,7 @@ def test_env_kwargs_come_back_as_they_went_in():
         assert Path("seen.txt").read_text() == repr(sorted(kwargs.items()))
 
 
+@pytest.mark.slow
 def test_a_sweep_hands_its_runs_the_env_kwargs_as_typed(monkeypatch):
     monkeypatch.setattr("tfagents_lite.cli.sweeps.RayJobs", JobsHere)
     shared = ["--set=env_kwargs.start=2020-01-01", "--set=jit_compile=false", "--steps=40"]
@@ -48,6 +50,7 @@ def test_a_sweep_hands_its_runs_the_env_kwargs_as_typed(monkeypatch):
     assert Path("seen.txt").read_text() == repr(kwargs)
 
 
+@pytest.mark.slow
 def test_an_empty_progress_file_does_not_block_resume():
     run(*TRAIN, "--out=r")
     for content in ("", "\n", "\0" * 99, "train/st"):

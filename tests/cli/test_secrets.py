@@ -100,6 +100,7 @@ def test_arguments_can_be_dropped_from_beside_a_secret(monkeypatch):
     assert list(tfl.load("out").settings.env_kwargs) == ["api_key"]
 
 
+@pytest.mark.slow
 def test_a_search_keeps_a_secret_out_of_its_journal_even_when_the_env_tells_it(capsys):
     with pytest.raises(tfl.Error, match="no such key: <secret>"):
         run("tune", *OWN, "--set=env_kwargs.branch=closed", "--set=run_eagerly=true")

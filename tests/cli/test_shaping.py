@@ -11,6 +11,7 @@ ERRAND, SCALED = "tests.helpers.goals:Errand", "tests.helpers.goals:Scaled(by=3)
 OPTIONS = [*SMALL, "--set=observation_keys=age", "--set=jit_compile=false", "--out=run"]
 
 
+@pytest.mark.slow
 def test_a_run_with_own_code_resumes_by_its_printed_command_and_is_scored(capsys):
     shape = [f"--wrapper={SCALED}", "--set=reset_options.length=4", "--sample", "--best-by=success"]
     assert run("train", "a2c", ERRAND, "--steps=64", *shape, *OPTIONS) == 0
@@ -29,6 +30,7 @@ def test_a_run_with_own_code_resumes_by_its_printed_command_and_is_scored(capsys
         assert "Mean return 6.00" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_settings_file_holds_gymnasiums_wrappers_and_never_imports_one(capsys):
     text = 'agent = "a2c"\nenv = "CartPole-v1"\nsteps = 64\n[settings]\nwrappers = ["%s"]\n'
     Path("s.toml").write_text(text % SCALED)

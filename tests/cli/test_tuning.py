@@ -147,6 +147,7 @@ def test_a_search_prunes_survives_divergence_continues_and_hands_over_its_winner
         run(*command, "--space=gamma=0.5,0.9")
 
 
+@pytest.mark.slow
 def test_an_env_that_always_fails_ends_the_search_with_its_error(here):
     with pytest.raises(tfl.Error, match="Every trial.*no such valve"):
         run(*TUNE, "--space=gamma=0.5,0.9", "--set=env_kwargs.fault=raise", "--trials=100")
@@ -220,6 +221,7 @@ def test_the_verdict_claims_no_more_than_the_seeds_show(tuned, words):
     assert words in _verdict(summarize(tuned), summarize([2, 3, 4]), "defaults", 3)
 
 
+@pytest.mark.slow
 def test_a_stored_search_goes_on(here):
     shutil.copytree(ROOT / "tests" / "fixtures" / "v2" / "tune", "t")
     command = ["tune", "a2c", "CartPole-v1", "--no-preset", "--steps=40", "--seeds=0", "--out=t"]

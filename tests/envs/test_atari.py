@@ -6,6 +6,7 @@ from tests.helpers.agents import replayed, small, train
 from tfagents_lite.envs.maker import EnvMaker
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("game", ["ALE/Pong-v5", "ALE/Seaquest-v5"])
 def test_a_seed_gives_the_usual_episode_without_reading_the_rom_again(game, monkeypatch):
     def episode(env, seed):
@@ -20,6 +21,7 @@ def test_a_seed_gives_the_usual_episode_without_reading_the_rom_again(game, monk
     np.testing.assert_equal([episode(quick, seed) for seed in (3, 2, 1, 0)], expected[::-1])
 
 
+@pytest.mark.slow
 def test_ales_own_vector_env_trains_with_no_autoreset_step():
     from ale_py.vector_env import AtariVectorEnv
 

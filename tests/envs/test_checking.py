@@ -55,6 +55,7 @@ class Fuse(tfl.envs.Environment):
         return state + 1, tf.where(blown, np.nan, 1.0), tf.zeros(self.num_envs, tf.bool)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["DQN", "PGPE"])
 def test_a_tensorflow_envs_nan_is_named_and_kept_out(name):
     agent = small(name, Fuse, **XLA)

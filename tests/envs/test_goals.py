@@ -88,6 +88,7 @@ class Dealing(Ring):
         return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [Dealing, Dealing()], ids=["class", "object"])
 def test_relabelling_never_changes_an_env_that_is_being_played(env):
     assert trained(env, 80, warmup_steps=16).updates > 10
@@ -129,6 +130,7 @@ class Moving(Ring):
         return seen if self.late else self.look(), reward - self.cost * action, *rest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("late", "cost"), [(True, 0), (False, 0), (True, 0.25)])
 def test_a_goal_that_changes_on_success_gives_only_rewards_that_the_env_could_pay(late, cost):
     distance, action, reward, _ = drawn(trained(functools.partial(Moving, late, cost)))
@@ -170,6 +172,7 @@ class Multiplied(gymnasium.Wrapper):
         return seen, 1e-6 * reward, *rest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "prize"),
     [
@@ -226,6 +229,7 @@ def test_compute_reward_gets_the_info_of_its_step_also_after_a_change_of_layout(
         assert_informed(agent)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_holds_the_infos():
     whole = trained(Informed, 40, warmup_steps=16, exact_resume=True, replay_capacity=30)
     resumed = tfl.load(whole.save("agent.tfl"), Informed)
@@ -233,6 +237,7 @@ def test_a_checkpoint_holds_the_infos():
     np.testing.assert_equal(whole_state(resumed), whole_state(whole))
 
 
+@pytest.mark.slow
 def test_a_step_without_the_info_that_is_read_is_refused():
     class Misspelt(Ring):
         def step(self, action):
@@ -248,6 +253,7 @@ def test_a_step_without_the_info_that_is_read_is_refused():
         agent.observe(seen, 0, 0.0, env.step(0)[0], False, False)
 
 
+@pytest.mark.slow
 def test_a_dataset_is_relabelled_unless_the_reward_needs_its_info():
     agent = small("DQN", Ring, hindsight=4)
     agent.fit_offline(tfl.record(None, Ring, 10, seed=0), 20, verbose=0)

@@ -33,6 +33,7 @@ def test_ctrl_c_drops_the_unfinished_rollout_and_leaves_the_agent_usable():
     assert set(gap.ravel()) == {1, 2}
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_tensorflow_env_too():
     agent = small("DQN", "tf/CartPole-v1")
     train(agent, 100)
@@ -44,6 +45,7 @@ def test_ctrl_c_stops_a_tensorflow_env_too():
     assert agent.steps >= stopped + 4
 
 
+@pytest.mark.slow
 def test_sloppy_replies_give_the_same_weights():
     clean = small("DQN")
     train(clean, 80)
@@ -54,6 +56,7 @@ def test_sloppy_replies_give_the_same_weights():
 
 
 # A bare SyncVectorEnv's envs are stepped one by one, so its mode plays no part.
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("kind", "mode"),
     [("sync", AutoresetMode.NEXT_STEP), *itertools.product(["wrapped", "async"], AutoresetMode)],
@@ -117,6 +120,7 @@ def test_a_misspelt_id_gets_a_suggestion_and_case_does_not_matter():
     assert "CartPole-v1" in repr(tfl.DQN(" cartpole-V1 "))
 
 
+@pytest.mark.slow
 def test_atari_is_preprocessed_and_logs_raw_scores():
     agent = tfl.DQN("ALE/SpaceInvaders-v5", seed=0, replay_capacity=1500, warmup_steps=9999)
     history = train(agent, 1200)

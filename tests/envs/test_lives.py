@@ -53,6 +53,7 @@ def whole_game():
         return first_game(envs)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("env", "options"),
     [
@@ -70,6 +71,7 @@ def test_training_ends_an_episode_at_each_life_and_logs_the_whole_game(env, opti
     assert (logs, ends[-1:]) == whole_game()
 
 
+@pytest.mark.slow
 def test_evaluation_scores_whole_games_and_leaves_the_users_wrapper_as_it_was():
     env, scores = own_function(), []
     for game in (env, own_function(lives=False)):

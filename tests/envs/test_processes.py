@@ -34,6 +34,7 @@ def test_subprocesses_give_the_serial_runs_weights_on_a_locally_registered_env()
     assert not env_processes()
 
 
+@pytest.mark.slow
 def test_subprocesses_do_not_load_tensorflow():
     env = functools.partial(Counter, trouble=reports_process)
     with small("A2C", env, subprocess=True) as agent:
@@ -41,6 +42,7 @@ def test_subprocesses_do_not_load_tensorflow():
     assert history["info/tensorflow"] == [0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("act", "kind", "message"),
     [(die, tfl.Error, "died with exit code 3"), (lambda: 1 / 0, ZeroDivisionError, "division")],

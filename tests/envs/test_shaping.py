@@ -11,6 +11,7 @@ from tests.helpers.goals import AGE, Errand, Scaled
 LIMIT = ("TimeLimit", {"max_episode_steps": 3})
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("subprocess", [False, True])
 def test_wrappers_and_options_shape_training_evaluation_and_a_checkpoint(subprocess):
     shape = {"wrappers": [(Scaled, {"by": 5})], "reset_options": {"length": 4}, **AGE}
@@ -67,6 +68,7 @@ def test_what_cannot_work_is_refused_with_the_way_out(env, settings, message):
         tfl.PPO(env, **settings)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("way", ["serial", "subprocess", "vector", "population"])
 def test_a_curriculum_reaches_the_live_envs(way):
     env = gymnasium.vector.SyncVectorEnv([Errand] * 2) if way == "vector" else Errand
@@ -79,6 +81,7 @@ def test_a_curriculum_reaches_the_live_envs(way):
         assert train(agent, 24)["train/return"] == [30]
 
 
+@pytest.mark.slow
 def test_one_env_object_is_trained_on_and_a_copy_is_evaluated():
     env = gymnasium.make("CartPole-v1", max_episode_steps=5)
     with pytest.warns(UserWarning, match="one env, not 8"):

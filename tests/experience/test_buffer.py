@@ -38,6 +38,7 @@ class Film(Counter):
         return np.full((40, 40), self.count, np.uint8)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("prioritized", [False, True])
 @pytest.mark.parametrize(("env", "stack"), [(Counter, 1), (Counter, 3), (Film, 1), (Film, 2)])
 def test_a_reset_never_overwrites_the_last_observation(env, stack, prioritized):
@@ -98,6 +99,7 @@ def test_importance_weights_undo_the_priorities():
     assert weight == pytest.approx(1 / reward, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_many_keys_keep_their_places_in_the_table_and_across_a_resume():
     class Many(gymnasium.Env):
         observation_space = spaces.Dict({f"k{i}": spaces.Box(0, 999, (2,)) for i in range(8)})

@@ -21,6 +21,7 @@ def assert_columns_match_their_steps(logs):
     assert np.max([logs[tag] for tag in ("cost_error", "pair_error", "choice_error")]) == 0
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -39,6 +40,7 @@ def test_each_row_of_a_batch_has_the_columns_of_its_own_step(name, settings):
         assert_columns_match_their_steps(train(agent, 48))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_columns_come_through_your_own_loop_and_a_checkpoint(name):
     env = Costly()
@@ -66,6 +68,7 @@ def test_a_resume_with_columns_is_exact_and_a_converted_replay_keeps_them():
     np.testing.assert_equal(log.extras["cost"], 10 * log.observations[:, 0] + log.actions)
 
 
+@pytest.mark.slow
 def test_stored_steps_with_other_columns_are_refused_unless_they_are_dropped():
     class Renamed(tfl.DQN):
         class Settings(tfl.DQN.Settings):

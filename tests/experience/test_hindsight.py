@@ -33,6 +33,7 @@ def drawn(env, n_step, **settings):
     return *places, sample.reward.numpy(), sample.discount.numpy()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("env", "ends", "settings"),
     [
@@ -58,6 +59,7 @@ def test_a_new_goal_is_later_in_the_episode_and_pays_as_it_would_have(env, ends,
     assert not (ends and ((start < goal) & (goal < end)).any())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "settings"), [("DQN", XLA), ("SAC", {"prioritized": True})])
 def test_it_resumes_exactly_and_stores_each_step_once(name, settings):
     env = functools.partial(March, actions_for(name), True, True)

@@ -78,6 +78,7 @@ def test_hindsight_refuses_rows_out_of_order():
             learn(agent, method, turned)
 
 
+@pytest.mark.slow
 def test_shuffled_steps_do_where_order_does_not_matter():
     log = pick(shops(), ORDERS["shuffled"])
     agent = tfl.DQN(**SHOP, hidden_units=(8,), jit_compile=False)

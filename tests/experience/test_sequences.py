@@ -50,6 +50,7 @@ def blank_ledger():
     NotingDQN.batches = []
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "settings",
     [
@@ -69,6 +70,7 @@ def test_replayed_sequences_and_their_outcomes_have_the_true_state(settings):
     assert agent.experience.buffer.layout.extras["state"] == (agent.policy.memory.size,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_loop", [False, True])
 def test_rollouts_have_the_true_state_and_time_limits_bootstrap_from_it(own_loop):
     encoded = []
@@ -118,6 +120,7 @@ def test_no_gradient_crosses_an_episode_s_start_or_enters_the_burn_in():
     assert tape.gradient(second, early) is None
 
 
+@pytest.mark.slow
 def test_a_burn_in_brings_a_stale_state_up_to_date():
     agent = small("DQN", ENV, NotingDQN, memory="gru", **FROZEN, sequence_length=2, burn_in=12)
     train(agent, 60)

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
 import tensorflow as tf
 from gymnasium import spaces
 
@@ -28,12 +27,6 @@ _SMALL = {
     "PPO": {"rollout_length": 4, "batch_size": 4, "passes": 2},
     "PGPE": {"population_size": 4},
 }
-
-
-def matrix(names, quick=("DQN", "PPO")):
-    """Agents to parametrize over. Only the `quick` ones, or else the first, run in `make test`."""
-    quick = [name for name in names if name in quick] or names[:1]
-    return [x if x in quick else pytest.param(x, marks=pytest.mark.slow) for x in names]
 
 
 def small_settings(name, **settings):

@@ -62,6 +62,7 @@ def at_call(number, action):
     return lambda env: next(calls) == number and action()
 
 
+@pytest.mark.slow_after_first
 def test_the_first_line_says_which_way_is_in_use(rig, way, capsys):
     rig.agent.fit(1, verbose=2)
     assert capsys.readouterr().out.splitlines()[0].endswith(f"through the {way}")
@@ -112,6 +113,7 @@ def test_a_bad_value_is_named_before_anything_learns_from_it(rig, change):
     np.testing.assert_equal(rig.agent.get_weights(), before)
 
 
+@pytest.mark.slow_after_first
 def test_an_env_may_use_the_agent_and_a_resume_is_exact(rig, monkeypatch):
     monkeypatch.setattr(relay, "_NO_WAITING_SECONDS", 0.3)
     agent, seen = rig.agent, []
@@ -136,6 +138,7 @@ def test_an_env_may_use_the_agent_and_a_resume_is_exact(rig, monkeypatch):
     assert agent.steps > 400 and same_weights(agent, loaded)
 
 
+@pytest.mark.slow
 def test_on_any_thread_errors_still_arrive_and_the_agent_is_off_limits(way):
     rig, threads = Rig("A2C", env_thread="any"), []
     rig.train(16, lambda _: threads.append(threading.get_ident()))
@@ -194,6 +197,7 @@ class Mixed(gymnasium.Env):
         return self.observe(n), float(n), n == 5, False, {}
 
 
+@pytest.mark.slow
 def test_bytes_floats_categories_and_masks_cross_whole(way):
     agent = small("DQN", Mixed, num_envs=3, subprocess=way == "XLA bridge", **XLA)
     with agent:

@@ -33,6 +33,7 @@ def error_in_fork(work):
         process.join()
 
 
+@pytest.mark.slow
 @needs_fork
 def test_a_forked_child_of_a_process_that_has_trained_is_told_to_spawn():
     agent, policy = small("A2C"), tfl.load_policy(ROOT / "savedmodels" / "td3_pendulum")

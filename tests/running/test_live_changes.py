@@ -25,6 +25,7 @@ class Paying(Counter):
         return self.pay
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("make", [lambda: Paying, Paying])
 def test_plain_values_are_set_again_after_load(make):
     agent = small("A2C", make(), num_envs=1, exact_resume=True)
@@ -65,6 +66,7 @@ def test_configure_keeps_a_value_unless_it_gives_a_new_one_or_another_env():
     assert agent.envs.get_attr("pay") == (5, 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "change"),
     [

@@ -47,6 +47,7 @@ def test_every_gradient_agent_clones_a_rule_without_an_env(name):
     assert (agent.steps, agent.offline_updates) == (0, updates)
 
 
+@pytest.mark.slow
 def test_a_clone_with_memory_recalls_a_cue():
     shown = []
 
@@ -92,6 +93,7 @@ def test_remember_names_the_capacity_that_it_needs():
         small("DQN", **SPACES, replay_capacity=8).remember(tfl.Dataset.from_arrays(**walk()))
 
 
+@pytest.mark.slow
 def test_a_replay_becomes_a_dataset_of_steps_that_happened():
     agent = small("TD3", functools.partial(Ledger, UNIT), replay_capacity=30)
     train(agent, 60)
@@ -121,6 +123,7 @@ def test_offline_dqn_takes_the_best_logged_action_and_shuns_an_unlogged_one():
     assert chosen == {0: {2}, 0.03: {1}, 100: {0}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONTINUOUS)
 def test_conservatism_holds_an_actor_near_the_logged_actions(name):
     chance = np.random.default_rng(1)

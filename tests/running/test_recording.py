@@ -32,6 +32,7 @@ def assert_same(first, second):
     assert first.action_space == second.action_space
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", TASKS)
 def test_a_log_of_any_space_is_stored_without_loss_and_can_be_learned_from(name, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("minari").resolve()))

@@ -104,6 +104,7 @@ def test_a_layer_with_an_effect_is_refused_at_export():
         small("DQN", encoder=Chatty()).export("out")
 
 
+@pytest.mark.slow
 def test_convolutions_recurrence_attention_and_lookups_export_and_load():
     layers = keras.layers
     Path("words.txt").write_text("1\n2\n")

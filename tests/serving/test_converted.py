@@ -35,6 +35,7 @@ def copy_of(model):
     return shutil.copytree(model.parent, Path("copy")) / model.name
 
 
+@pytest.mark.slow
 @both
 def test_it_acts_predicts_and_scores_as_the_live_policy(kind, exports, masked):
     (agent, env, _), model = masked, exports[kind]

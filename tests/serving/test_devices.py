@@ -19,6 +19,7 @@ class RoundsOnTheSecondDevice(keras.Layer):
         return tf.round(x) if x.device.endswith("CPU:1") else x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["savedmodel", "onnx", "litert"])
 def test_the_check_runs_both_sides_on_the_cpu(kind):
     agent = small("TD3", device="cpu:1", encoder=RoundsOnTheSecondDevice())

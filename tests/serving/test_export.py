@@ -38,6 +38,7 @@ def test_every_agents_export_keeps_the_contract(name):
     assert numbers == agent.policy.count_params()
 
 
+@pytest.mark.slow
 def test_statistics_travel_with_the_policy():
     near_1000 = spaces.Box(np.float32([991, 7]), np.float32([1009, 7]))
     space = spaces.Dict(level=near_1000, gear=spaces.Discrete(2))
@@ -84,6 +85,7 @@ def test_the_card_describes_the_export(masked):
     assert card["versions"]["tensorflow"] == tf.__version__
 
 
+@pytest.mark.slow
 def test_replicas_sample_differently_even_under_a_global_seed():
     tf.random.set_seed(1)
     try:
@@ -104,6 +106,7 @@ class Wrapped(keras.Layer):
         return tf.ensure_shape(self.function(x), x.shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -119,6 +122,7 @@ def test_a_model_that_a_server_would_get_wrong_is_refused(function, message, tmp
     assert list((tmp_path / "out").iterdir()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "env", "settings"),
     [
@@ -137,6 +141,7 @@ def test_the_policy_saves_as_a_keras_file(name, env, settings):
         np.testing.assert_allclose(loaded[key], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_litert_agrees_with_the_live_policy(masked):
     from ai_edge_litert.interpreter import Interpreter
 

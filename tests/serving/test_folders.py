@@ -43,6 +43,7 @@ def test_a_policy_reaches_workers_through_a_temporary_folder_of_any_name(odd_tem
     assert LoadedBundle(bundle.files)("scale", 2.0) == 6
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("kind", "room"), [("savedmodel", 0), ("savedmodel", 20_000), ("onnx", 100), ("litert", 100)]
 )

@@ -48,6 +48,7 @@ def assert_plays_alike(agent, policy):
             policy.predict(batch, state=state, reward=[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["onnx", "litert"])
 def test_a_converted_export_plays_as_the_agent_does(agent, kind):
     assert_plays_alike(agent, tfl.load_policy(agent.export("out", kind)))
@@ -76,6 +77,7 @@ def test_the_graph_itself_checks_the_state_and_keeps_rows_apart(version):
             graph.run(graph.columns([row | wrong]))
 
 
+@pytest.mark.slow
 def test_a_gru_alone_adds_one_input_and_one_output():
     agent = small("DQN", memory="gru", memory_units=5)
     signature = Graph(agent.export("out")).signatures["serving_default"]

@@ -100,6 +100,7 @@ class Own(keras.Layer):
         return self.function(x)
 
 
+@pytest.mark.slow
 def test_a_users_layers_convert():
     table = tf.constant(np.linspace(-1, 1, 160, dtype=np.float32).reshape(4, 40))
     encoder = keras.Sequential(
@@ -146,6 +147,7 @@ def test_an_input_that_is_named_like_an_output_takes_a_prefix():
 WORDS = layers.IntegerLookup(vocabulary=[0, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -203,6 +205,7 @@ def test_exporting_is_silent_and_leaves_the_environment_and_logging_alone(
     assert caplog.messages == []
 
 
+@pytest.mark.slow
 def test_the_callback_and_the_command_export_and_the_commands_play_it(capsys):
     agent = small("DQN")
     train(agent, 4, tfl.callbacks.Export("out", format="onnx"))

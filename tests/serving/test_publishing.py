@@ -47,11 +47,12 @@ def test_exporters_that_race_each_get_a_number_of_their_own():
     assert sorted(int(path.name) for path in paths) == list(range(1, 65))
 
 
+@pytest.mark.slow
 def test_a_killed_exporter_leaves_no_version():
     code = (
         "import os; from tests.helpers.agents import small;"
-        "from tfagents_lite.serving import extras;"
-        "extras.write_requests = lambda *_: os.kill(os.getpid(), 9); small('DQN').export('out')"
+        "from tfagents_lite.serving import export;"
+        "export.write_requests = lambda *_: os.kill(os.getpid(), 9); small('DQN').export('out')"
     )
     assert python("-c", code, check=False).returncode == -signal.SIGKILL
     assert list(Path("out").rglob("saved_model.pb"))
@@ -59,6 +60,7 @@ def test_a_killed_exporter_leaves_no_version():
     assert small("DQN").export("out") == Path("out/1")
 
 
+@pytest.mark.slow
 def test_the_number_is_above_all_that_a_server_would_see_and_pruning_is_on_request():
     agent = small("DQN")
     agent.export("out")

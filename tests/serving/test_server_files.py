@@ -40,6 +40,7 @@ def test_a_new_exports_warm_up_runs_each_signature(masked):
     replay_warm_up(masked[2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", BASES, ids=lambda base: base.name)
 def test_a_shipped_policy_loads_and_warms_up(base):
     replay_warm_up(base / "1")

@@ -60,6 +60,7 @@ def test_a_damaged_description_is_a_format_error_and_takes_little_memory():
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_large_but_real_spaces_are_rebuilt():
     camera = spaces.Box(0, 255, (720, 1280, 3), np.uint8)
     task = Task(

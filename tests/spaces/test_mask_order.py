@@ -13,6 +13,7 @@ from tests.helpers.agents import small, train
 from tests.helpers.envs import UNIT
 from tests.helpers.graph import Graph
 from tests.helpers.server import stand_in
+from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.running.evaluation import require_same_task
 from tfagents_lite.spaces.task import Task
@@ -52,6 +53,7 @@ def test_a_flat_mask_is_refused_before_any_step_unless_the_orders_agree():
     assert tfl.check_env(Shop(SORTED, flat=True), steps=5).episodes == 5
 
 
+@pytest.mark.slow
 def test_an_agent_its_checkpoint_and_its_keras_file_take_only_masks_by_part(agent):
     for policy in (agent, tfl.load(agent.save("agent.tfl"))):
         assert policy.act([0], MASK) == LEGAL
@@ -67,6 +69,7 @@ def test_an_agent_its_checkpoint_and_its_keras_file_take_only_masks_by_part(agen
         model(seen, FLAT[None])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["savedmodel", pytest.param("onnx", marks=pytest.mark.slow)])
 def test_an_export_has_a_mask_input_for_each_part(agent, kind):
     policy = tfl.load_policy(path := agent.export("out", kind))
@@ -107,6 +110,6 @@ def test_a_recorded_dataset_has_masks_by_part_and_a_flat_one_is_refused(agent):
 def test_a_task_stored_without_an_order_goes_on_reading_masks_in_sorted_order():
     stored = Task(UNIT, SORTED, masked=True).describe()
     del stored["sorted_masks"]
-    in_env = require_same_task(Task.rebuild(stored), EnvMaker(Shop))
+    in_env = require_same_task(Task.rebuild(upgrade.task(stored)), EnvMaker(Shop))
     for task in (in_env, Task.rebuild(in_env.describe())):
         assert task.read([0], FLAT, batched=False)["action_mask"].tolist() == [FLAT.tolist()]

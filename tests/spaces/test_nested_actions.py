@@ -81,6 +81,7 @@ def deep():
 LEGAL = {"arm": (None, ([1, 0], [0, 1])), "gear": [0, 0, 1]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["savedmodel", "onnx", "litert"])
 def test_an_export_gives_one_output_per_leaf(deep, kind):
     policy = tfl.load_policy(path := deep.export("out", kind))
@@ -94,6 +95,7 @@ def test_an_export_gives_one_output_per_leaf(deep, kind):
         assert DEEP.contains(policy.act([0.5], LEGAL, deterministic=False))
 
 
+@pytest.mark.slow
 def test_a_served_action_is_nested_as_the_caller_says(deep):
     env = functools.partial(Random, UNIT, DEEP, "info")
     with stand_in(deep.export("out").parent) as server:
@@ -107,6 +109,7 @@ def test_a_served_action_is_nested_as_the_caller_says(deep):
             tfl.load_policy(server.url, action_space=VALVES)
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_and_its_keras_file_loads(deep):
     env = functools.partial(Random, UNIT, DEEP, "info")
     first, second = (small("A2C", env) for _ in range(2))
@@ -119,6 +122,7 @@ def test_it_resumes_exactly_and_its_keras_file_loads(deep):
     assert_same(keras.saving.load_model("policy.keras")(*inputs), deep.predict(*inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["subprocess", "vector"])
 def test_other_pools_get_members_of_the_space(how):
     env = functools.partial(Random, UNIT, VALVES)
@@ -131,6 +135,7 @@ def test_other_pools_get_members_of_the_space(how):
     assert agent.updates == 2
 
 
+@pytest.mark.slow
 def test_your_own_loop_gives_and_takes_members():
     agent = small("A2C", observation_space=UNIT, action_space=VALVES, rollout_length=2)
     for _ in range(2):

@@ -51,6 +51,7 @@ def timed():
     return agent
 
 
+@pytest.mark.slow
 def test_float64_is_centred_before_it_is_rounded_in_every_form_of_the_policy(timed):
     timed.policy.save("policy.keras")
     loaded, exported = tfl.load(timed.save("agent.tfl"), Clock), timed.export("out")
@@ -86,6 +87,7 @@ def test_other_agents_and_wide_integers_keep_the_signal(name, dtype, settings):
         assert policy.predict(times(dtype))["action"].tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_tensorflow_envs_float64_is_kept():
     class Ticking(tfl.envs.Environment):
         observation_space = spaces.Box(0, 2e9, (1,), np.float64)

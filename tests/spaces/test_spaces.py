@@ -98,6 +98,7 @@ def test_a_space_survives_its_description_and_gets_distinct_valid_names(space):
     assert all(name.isidentifier() and name.isascii() for name in names)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ALL)
 def test_a_dict_with_an_image_trains_reloads_and_exports(name):
     image = spaces.Box(0, 255, (6, 6, 3), np.uint8)
@@ -115,6 +116,7 @@ def test_a_dict_with_an_image_trains_reloads_and_exports(name):
         agent.act(sample, legal)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("space", "value", "shape", "expected"),
     [
@@ -134,12 +136,14 @@ def test_only_true_pixels_are_scaled(space, value, shape, expected):
         assert q_values == pytest.approx(agent.q_network(features).numpy(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_an_action_box_keeps_its_shape():
     agent = small("TD3", functools.partial(Random, UNIT, spaces.Box(-2, 2, (2, 3))))
     train(agent, 24)
     assert agent.act([0]).shape == (2, 3)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("mask", ["key", "info", "method"])
 @pytest.mark.parametrize("name", ["DQN", "PPO"])
 def test_no_illegal_action_reaches_the_env(name, mask):
