@@ -162,9 +162,9 @@ def shortcuts(monkeypatch):
         raise Reached("a child process")
 
     def workers(*arguments):
-        numbers = [getattr(x, "worker_timeout", x) for x in arguments]
-        counts = [x.workers for x in arguments if hasattr(x, "workers")]
-        raise Reached("workers", [x for x in numbers if isinstance(x, int | float)], counts)
+        (settings,) = (x.settings for x in arguments if isinstance(x, tfl.experience.Experience))
+        stale = getattr(settings, "max_staleness", None)
+        raise Reached("workers", settings.workers, settings.worker_timeout, stale)
 
     def apply(setting):
         if setting == "env_thread":

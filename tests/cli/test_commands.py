@@ -137,3 +137,13 @@ def test_help_imports_no_tensorflow():
     assert "check-env" in done.stdout
     assert "typer" in done.stderr
     assert "tensorflow" not in done.stderr
+
+
+def test_arguments_are_read_before_tensorflow_is_imported():
+    """Otherwise it would print its notices before the command could silence them."""
+    code = (
+        "import sys; from tfagents_lite.cli import jobs, main;"
+        "main._plan(None, ['gamma=0.9'], True, agent='dqn', env='CartPole-v1', steps='1M');"
+        "assert 'tensorflow' not in sys.modules"
+    )
+    assert python("-c", code).stderr == ""

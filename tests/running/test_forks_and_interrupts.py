@@ -81,7 +81,7 @@ def test_a_fork_trains_until_the_parent_has_used_tensorflow_in_any_way():
 
 _INTERRUPTS = """
 import ctypes, os, signal, time
-from tfagents_lite.compute import bridge
+from tfagents_lite import bridge
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 read = ctypes.string_at

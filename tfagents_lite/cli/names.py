@@ -1,4 +1,4 @@
-"""Envs and datasets as the command line names them."""
+"""Envs and datasets as the command line names them. It must not import TensorFlow at its top."""
 
 import importlib
 import importlib.util
@@ -11,7 +11,6 @@ from typing import Any
 
 import tfagents_lite as tfl
 from tfagents_lite.errors import EnvError, SettingsError, StorageError
-from tfagents_lite.experience import minari
 from tfagents_lite.files import atomic_write, storage_errors
 
 # The name and the fingerprint of the data that a run last trained on.
@@ -108,6 +107,8 @@ def read_data(name: str, observation_keys: Sequence[Any] | None) -> "tfl.Dataset
 
 
 def require_new_data(name: str) -> None:
+    from tfagents_lite.experience import minari
+
     if not _is_file(name):
         minari.require_free(name)
     elif Path(name).expanduser().exists():
