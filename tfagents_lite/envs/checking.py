@@ -104,18 +104,19 @@ def _play(envs: Envs, steps: int) -> tuple[int, dict[str, str], str | None]:
     seen, cause, replay_at = envs.start_training(), None, None
     while steps > 0:
         out_of_bounds = _fields_out_of_bounds(task, seen) | out_of_bounds
-        seen, _, signals = envs.training_arrays(random_actions(task, seen, rng))
+        action = random_actions(task, seen, rng)
+        seen, _, signals = envs.training_arrays(action)
         steps -= 1
         if replay_at is None and signals[:, 2].any():
             replay_at = steps - min(_REPLAYED_STEPS, steps // 2)
         if steps == replay_at and not pool.lockstep:
             snapshot = envs.snapshot()
             if (length := int(snapshot["lengths"].max())) <= steps:
-                cause = envs.restore(snapshot, seen, task.actions.export_dtype)
+                cause = envs.restore(snapshot, seen, action.dtype)
                 steps -= length
                 seen = envs.start_training() if cause else seen
     if pool.lockstep:
-        cause = envs.restore(envs.snapshot(), seen, task.actions.export_dtype)
+        cause = envs.restore(envs.snapshot(), seen, action.dtype)
     return int(envs.drain().get("train/return", (0, 0))[1]), out_of_bounds, cause
 
 

@@ -386,6 +386,10 @@ def examples(task: Task, count: int, memory: Memory | None = None) -> Arrays:
 def random_actions(task: Task, fields: Arrays, random: np.random.Generator) -> np.ndarray:
     """A legal action for each row, as a policy would send it."""
     count, actions, parts = len(next(iter(fields.values()))), task.actions, []
+    if actions.integer_box and isinstance(box := actions.space, spaces.Box):
+        # Floats skip whole numbers beyond 2**53.
+        dtype = np.uint64 if box.dtype == np.uint64 else np.int64
+        return random.integers(box.low, box.high, (count, *box.shape), dtype, endpoint=True)
     if choices := actions.discrete_part:
         scores = (1 + random.random((count, choices.mask_size))) * fields.get(MASK, 1)
         each = np.split(scores, np.cumsum(choices.counts)[:-1], axis=1)
