@@ -174,7 +174,7 @@ def test_real_processes_share_the_trials_and_outlive_a_crash_and_a_stop():
 def test_the_setting_that_decides_the_score_is_the_most_important():
     searched = space_of("gamma=uniform(0,1)", "tau=uniform(0,1)", "n_step=1,2,3")
     trials = Study(Path(), searched, 0)
-    with trials.taking(30) as ticket:
+    with trials.open_for(30) as ticket:
         assert trials.begin("an earlier one", "here") is None
         while trial := trials.begin(ticket, "here"):
             trial.report(trial.params["tau"], 1)
@@ -193,7 +193,7 @@ def test_a_trial_is_pruned_by_its_latest_score():
             found.append(trial.should_prune())
         return trial.number, found
 
-    with trials.taking(6) as ticket:
+    with trials.open_for(6) as ticket:
         for score in (130, 120, 110, 100):
             number, found = verdicts(ticket, [score] * 5)
             assert not any(found)
@@ -205,7 +205,7 @@ def test_a_trial_is_pruned_by_its_latest_score():
 @pytest.mark.parametrize("values", ["gamma=uniform(0,1)", "n_step=1,2,3,4,5,6"])
 def test_no_settings_are_tried_twice_after_an_interruption(values):
     trials = Study(Path(), space_of(values), 0)
-    with trials.taking(6) as ticket:
+    with trials.open_for(6) as ticket:
         first, second = trials.begin(ticket, "one"), trials.begin(ticket, "other")
         trials.end(second.number, "complete", 1.0)
         trials.end(first.number, "interrupted")
