@@ -19,12 +19,20 @@ test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow and not ray" --ignore tests/test_examples.py --ignore tests/typing
 
 # These take every agent through whole jobs, settings, devices and crashes.
+# They run in three parts, since a process keeps all that it has compiled.
+SLOW := $(BIN)/pytest --numprocesses 2 --dist worksteal -m "slow and not ray"
+SLOW_AGENTS := tests/agent tests/algorithms
+SLOW_LOOPS := tests/envs tests/experience tests/running
 test-slow: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "slow and not ray"
+	$(SLOW) $(SLOW_AGENTS)
+	$(SLOW) $(SLOW_LOOPS)
+	$(SLOW) $(addprefix --ignore=,$(SLOW_AGENTS) $(SLOW_LOOPS))
 
 # Lists the lines of the package that no test reaches. It runs the slow and the Ray tests too.
 coverage: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/test_examples.py --ignore tests/typing --cov --cov-report term-missing:skip-covered
+	$(BIN)/coverage erase
+	PYTEST_ADDOPTS="--cov --cov-append --cov-report=" $(MAKE) test test-slow test-ray
+	$(BIN)/coverage report --show-missing --skip-covered
 
 # These train every example to its score.
 test-examples: setup
