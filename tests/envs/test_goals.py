@@ -12,7 +12,7 @@ from gymnasium.wrappers import TransformObservation, TransformReward
 
 import tfagents_lite as tfl
 from tests.helpers.agents import small, train, whole_state
-from tfagents_lite.envs.goals import StandIns, UncopyableError
+from tfagents_lite.envs.goals import Info, StandIns, UncopyableError
 from tfagents_lite.experience.buffer import Returns
 
 CELLS = 6
@@ -269,3 +269,21 @@ def test_a_reward_that_ignores_the_goals_is_refused():
 
     with pytest.raises(tfl.Error, match="same reward for every goal"):
         trained(Blind)
+
+
+@pytest.mark.parametrize(
+    ("read", "keys"),
+    [
+        (lambda info: info.get("cost"), {"cost"}),
+        (lambda info: info.get("absent", 7), {"absent"}),
+        (lambda info: info and info["cost"], {"cost"}),
+        (lambda info: sorted(info), {"cost", "wind"}),
+        (lambda info: list(info.items()), {"cost", "wind"}),
+        (lambda info: sum(info.values()), {"cost", "wind"}),
+        (lambda info: info.copy(), {"cost", "wind"}),
+    ],
+)
+def test_each_way_to_read_info_gives_its_values_and_tells_which_keys_to_store(read, keys):
+    entries, asked = {"cost": 2, "wind": 3}, set()
+    assert read(Info(entries, asked)) == read(entries)
+    assert asked == keys

@@ -1,5 +1,8 @@
 """What `agent.envs` changes is carried to new envs, or training and scoring are refused."""
 
+import contextlib
+
+import gymnasium
 import keras
 import numpy as np
 import pytest
@@ -37,6 +40,17 @@ def test_plain_values_are_set_again_after_load(make):
     assert train(loaded, 8)["train/return"] == train(agent, 8)["train/return"] == [12]
     assert same_weights(agent, loaded)
     assert loaded.envs.get_attr("table")[0]["a"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("kind", [gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv])
+def test_the_single_envs_of_a_vector_env_can_be_reached(kind):
+    with contextlib.closing(kind([Paying, Paying])) as env:
+        agent = small("A2C", env)
+        agent.envs.set_attr("pay", 3.0)
+        assert agent.envs.get_attr("pay") == (3, 3)
+        agent.envs.set_attr("pay", [2.0, 5.0])
+        agent.envs.call("double")
+        assert agent.envs.call("get_pay") == (4, 10)
 
 
 def test_evaluation_and_recording_get_the_values_unless_given_another_env():
