@@ -29,6 +29,7 @@ test-slow: setup
 	$(SLOW) $(addprefix --ignore=,$(SLOW_AGENTS) $(SLOW_LOOPS))
 
 # Lists the lines of the package that no test reaches. It runs the slow and the Ray tests too.
+# It cannot see into Ray's workers, forks, or functions that AutoGraph has rewritten.
 coverage: setup
 	$(BIN)/coverage erase
 	PYTEST_ADDOPTS="--cov --cov-append --cov-report=" $(MAKE) test test-slow test-ray
