@@ -398,5 +398,4 @@ def random_actions(task: Task, fields: Arrays, random: np.random.Generator) -> n
         size = (count, levels.size)
         spread = np.where(levels.bounded, random.uniform(-1, 1, size), random.normal(size=size))
         parts.append(np.clip(levels.center + levels.radius * spread, levels.low, levels.high))
-    rows = np.concatenate(parts, axis=1).reshape(count, *actions.shape)
-    return (np.rint(rows) if actions.integer_box else rows).astype(actions.export_dtype)
+    return np.concatenate(parts, axis=1).reshape(count, *actions.shape).astype(actions.export_dtype)
