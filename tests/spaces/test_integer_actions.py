@@ -22,6 +22,13 @@ def test_check_env_plays_varied_members_of_a_wide_integer_box(space):
     assert len(np.unique(env.actions)) > 3
 
 
+def test_random_actions_reach_the_ends_of_an_integer_box_as_often_as_its_middle():
+    env = Bandit(spaces.Box(0, 2, (1,), np.int32), lambda _: 0)
+    tfl.check_env(env, steps=1200)
+    shares = np.bincount(np.ravel(env.actions)) / len(env.actions)
+    assert shares == pytest.approx([1 / 3] * 3, abs=0.05)
+
+
 @pytest.mark.parametrize("space", WIDE, ids=str)
 def test_the_bounds_of_a_wide_integer_box_are_encoded_exactly(space):
     actions = Actions(space)
