@@ -18,7 +18,7 @@ from tests.helpers.agents import (
     small,
     train,
 )
-from tests.helpers.envs import Bandit, Constant
+from tests.helpers.envs import Bandit, Counter
 from tfagents_lite.schedules import Linear
 
 QUICK = {
@@ -30,6 +30,13 @@ QUICK = {
 }
 
 
+class Noise(Counter):
+    """Observes noise. A constant has no variance, so batch-norm would magnify its mean's lag."""
+
+    def observe(self):
+        return self.np_random.uniform(0, 2, 1).astype(np.float32)
+
+
 @pytest.mark.parametrize(
     ("terminates", "length", "expected"),
     [(False, 5, 10), pytest.param(True, 1, 1, marks=pytest.mark.slow)],
@@ -37,13 +44,12 @@ QUICK = {
 @pytest.mark.every_agent
 @pytest.mark.parametrize("name", GRADIENT)
 def test_time_limits_bootstrap_and_terminations_do_not(name, terminates, length, expected):
-    env = functools.partial(Constant, length, terminates, actions_for(name))
+    env = functools.partial(Noise, length, terminates, actions_for(name))
     rate = Linear(0.05, 0, 4000)
     jit = False if terminates else "auto"  # Each agent takes the default path once, and the other.
     agent = small(name, env, gamma=0.9, learning_rate=rate, jit_compile=jit, **QUICK.get(name, {}))
     train(agent, 4000)
-    # Batch-norm's statistics of 8 rows move DDPG's value by 5%. With no bootstrap it is below 4.
-    assert agent.value([[1.0]]) == pytest.approx([expected], rel=0.1 if name == "DDPG" else 0.03)
+    assert agent.value([[1.0]]) == pytest.approx([expected], rel=0.03)
 
 
 @pytest.mark.every_agent
