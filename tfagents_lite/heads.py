@@ -55,6 +55,8 @@ class Head:
 
     stochastic: ClassVar[bool] = False
     """Whether it has `noise` and `sample`. Its export then has a `sample` signature."""
+    serves_probability: ClassVar[bool] = False
+    """Whether that signature also gives the sampled action's `probability`."""
 
     def __init__(self, action_space: gymnasium.Space) -> None:
         self.actions = Actions(action_space)
@@ -91,6 +93,12 @@ class Head:
     def sample(self, output: tf.Tensor, mask: tf.Tensor | None, noise: tf.Tensor) -> tf.Tensor:
         """The random action that `noise` stands for."""
         raise NotImplementedError(f"{type(self).__name__} cannot sample.")
+
+    def probability(
+        self, output: tf.Tensor, mask: tf.Tensor | None, action: tf.Tensor
+    ) -> tf.Tensor:
+        """For each row, the chance that `sample` gives the discrete `action`."""
+        return tf.exp(-self.imitation_loss(output, mask, action, tf.constant(1.0)))
 
     def details(self, output: tf.Tensor, mask: tf.Tensor | None) -> dict[str, tf.Tensor]:
         """What `predict` and an export's `details` give beside the action."""

@@ -23,6 +23,7 @@ from tfagents_lite.experience.transitions import MaskError, OutsideSpaceError, T
 from tfagents_lite.files import atomic_write, storage_errors
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.description import describe, rebuild
+from tfagents_lite.spaces.schema import Schema
 from tfagents_lite.spaces.task import Task
 
 _NESTED = ("observations", "actions", "next_observations", "action_masks", "next_action_masks")
@@ -61,6 +62,10 @@ class Dataset:
     action_space: gymnasium.Space | None = None
     extras: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """Further columns by name, for an algorithm that adds them in its `build`."""
+    probabilities: np.ndarray | None = None
+    """The logging policy's probability of each logged action, if it is known."""
+    schema: Schema | None = None
+    """The columns, categories and labels of the table that it was read from."""
 
     @classmethod
     def from_arrays(
@@ -77,6 +82,7 @@ class Dataset:
         observation_space: gymnasium.Space | None = None,
         action_space: gymnasium.Space | None = None,
         extras: Any = None,
+        probabilities: Any = None,
     ) -> "Dataset":
         """From arrays, lists or pandas columns, each with a row per step. Arrays are not copied.
 
@@ -105,6 +111,7 @@ class Dataset:
             observation_space=observation_space,
             action_space=action_space,
             extras=_read_extras(extras, len(paid)),
+            probabilities=probabilities,
             **nested,
         )
         dataset.starts  # noqa: B018 - fails now if the two observations differ in form
@@ -171,7 +178,9 @@ class Dataset:
                 "This dataset does not know its spaces. Give observation_space and action_space "
                 "to Dataset.from_arrays."
             )
-        return Task(self.observation_space, self.action_space, self.action_masks is not None)
+        task = Task(self.observation_space, self.action_space, self.action_masks is not None)
+        task.schema = self.schema
+        return task
 
     @functools.cached_property
     def order(self) -> RowOrder:

@@ -27,6 +27,7 @@ from tfagents_lite.spaces.fields import (
     names_as_text,
     table_in_order,
 )
+from tfagents_lite.spaces.schema import Schema
 
 Arrays = dict[str, np.ndarray]
 
@@ -119,6 +120,8 @@ class Task:
         ]
         self.column_names: dict[str, list[str]] = {}
         """The columns of each table that was learnt from, by the label of its space."""
+        self.schema: Schema | None = None
+        """With one, callers give raw rows of a table and get its labels."""
 
     @property
     def observation_space(self) -> spaces.Space:
@@ -130,7 +133,7 @@ class Task:
     def widened(self, names: Collection[str]) -> "Task":
         """The same task, with just the fields `names` held in float64."""
         task = Task(self.env_space, self.actions.space, self.masked, self.frame_stack, names)
-        task.column_names = self.column_names
+        task.column_names, task.schema = self.column_names, self.schema
         if task.actions.nesting and self.actions.nesting:
             task.actions.nesting.sorted_masks = self.actions.nesting.sorted_masks
         return task
