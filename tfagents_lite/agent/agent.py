@@ -21,7 +21,6 @@ from tfagents_lite.errors import SettingsError, SpaceError, UsageError
 from tfagents_lite.experience import Experience, Generations, Replay
 from tfagents_lite.experience.base import Context
 from tfagents_lite.experience.dataset import Dataset
-from tfagents_lite.experience.transitions import Transitions
 from tfagents_lite.exploration import Exploration
 from tfagents_lite.heads import Head
 from tfagents_lite.learner import Algorithm, Learner
@@ -34,7 +33,7 @@ from tfagents_lite.running.fit import EnvTrainer, Fit, Trainer
 from tfagents_lite.running.generations import GenerationTrainer
 from tfagents_lite.running.offline import DatasetTrainer, Offline, accept_log
 from tfagents_lite.running.own_loop import OwnLoop
-from tfagents_lite.running.playable import Playable
+from tfagents_lite.running.playable import Playable, read_log
 from tfagents_lite.running.recording import RecordOptions
 from tfagents_lite.running.reports import History
 from tfagents_lite.running.steps import StepTrainer
@@ -77,6 +76,7 @@ class Agent(Playable):
     Args:
         env: A Gymnasium id, an env, a function that returns one, a `VectorEnv`, a
             `tfl.envs.Environment`, or the id of a TensorFlow twin such as `"tf/CartPole-v1"`.
+            Or a `tfl.Dataset`, for its spaces, masks, columns and labels.
         seed: Determines the whole run. By default one is drawn, and kept as `seed`.
         observation_space: With `action_space` and no env, for use in your own loop.
         action_space: See `observation_space`.
@@ -88,6 +88,8 @@ class Agent(Playable):
     reward_powers: ClassVar[dict[str, int]] = {"train/q_value": 1, "train/value": 1}
     """The logs of `train_step` that are put back into the env's units: 1 for a value, 2 for a
     squared error."""
+    own_conservatism: ClassVar[bool] = False
+    """Whether `train_step` applies `conservatism` itself, so that `minimize` adds nothing."""
     policy: Policy
     """The Keras model that acts, from raw observations to the env's actions."""
     exploration: Exploration
@@ -195,7 +197,7 @@ class Agent(Playable):
 
     def remember(self, dataset: Dataset) -> None:
         """Add the dataset to the replay. It counts no steps, so schedules do not move."""
-        replay, steps = self._replay_for("remember"), Transitions(dataset, self._envs.task)
+        replay, steps = self._replay_for("remember"), read_log(dataset, self._envs.task)
         assert self._offline is not None
         accept_log(steps, replay.settings, cloning=False)
         replay.remember(steps)
@@ -233,6 +235,19 @@ class Agent(Playable):
     def offline_updates(self) -> int:
         """Updates that `imitate` and `fit_offline` have made. They leave `steps` as it is."""
         return int(self._learner.offline_updates.numpy())
+
+    @property
+    def conservatism(self) -> float:
+        """The weight that `fit_offline` is using: the setting, or what was chosen from the data.
+
+        It is 0 on an env.
+        """
+        return 0.0 if self._offline is None else self._offline.conservatism
+
+    @property
+    def offline_rows(self) -> int:
+        """How many rows `fit_offline` is learning from, or 0 on an env."""
+        return 0 if self._offline is None else self._offline.rows
 
     @property
     def timeline_step(self) -> int:
@@ -720,6 +735,7 @@ class Agent(Playable):
             )
             return
         self._offline = offline = Offline(learner, actor, experience, lambda: self.optimizer)
+        offline.adds_penalty = not self.own_conservatism
 
         def before_steps() -> int:
             own_loop.previous = {}
@@ -808,14 +824,14 @@ class Agent(Playable):
     def _dataset_trainer(
         self, dataset: Dataset, validation_split: float | None
     ) -> Callable[[], Trainer]:
-        steps = Transitions(dataset, self._envs.task)
+        steps = read_log(dataset, self._envs.task)
         return lambda: DatasetTrainer(cast(Offline, self._offline), steps, validation_split)
 
     def _replay_for(self, method: str) -> Replay:
         if not isinstance(self.experience, Replay):
             raise UsageError(
                 f"{type(self).__name__} has no replay, so it cannot {method}. "
-                "Use imitate, or DQN, DDPG, TD3, SAC or XQC."
+                "Use imitate, or IQL, Bandit, DQN, DDPG, TD3, SAC or XQC."
             )
         return self.experience
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfagents_lite.envs.maker import EnvMaker
-from tfagents_lite.errors import UsageError
+from tfagents_lite.errors import DataError, UsageError
 from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.experience.transitions import Transitions
 from tfagents_lite.running.evaluation import Acting, Evaluator, require_same_task
@@ -30,6 +30,16 @@ def refuse_with_memory(memory: Memory | None, way: str = "player()") -> None:
             f"This policy has memory, so an action depends on the steps before it. Use {way}, "
             "whose act holds the state, and call its reset() at each episode's start."
         )
+
+
+def read_log(dataset: Dataset, task: Task | None) -> Transitions:
+    """A dataset's steps for a policy, which must know the table's categories if there are any."""
+    if task is not None and task.schema is None and getattr(dataset, "schema", None):
+        raise DataError(
+            "This dataset has a table's columns and labels, which this policy does not know. "
+            "Build the agent from the dataset, as in tfl.DQN(dataset)."
+        )
+    return Transitions(dataset, task)
 
 
 class Player:
@@ -108,7 +118,7 @@ class Playable:
 
     def acting_on(self, dataset: Dataset) -> tuple[Transitions, Acting]:
         """For tools such as `tfl.estimate_return`: the checked log, and how to act on its rows."""
-        steps = Transitions(dataset, self._own_task())
+        steps = read_log(dataset, self._own_task())
         return steps, self._acting_in(steps.task)
 
     def _evaluator(self, maker: EnvMaker, task: Task) -> Evaluator:

@@ -25,9 +25,11 @@ from tfagents_lite.envs.relabelling import require_unchanged_goals
 from tfagents_lite.envs.secrets import fill_in
 from tfagents_lite.envs.wrappers import ENV_SETTINGS, select_keys
 from tfagents_lite.errors import SettingsError, UsageError
+from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.running.evaluation import require_same_task
 from tfagents_lite.settings import AgentSettings, GradientSettings
 from tfagents_lite.spaces.fields import MASK
+from tfagents_lite.spaces.schema import Schema
 from tfagents_lite.spaces.task import Task
 
 # A change to one of these makes another task.
@@ -135,6 +137,15 @@ def _original_id(name: str) -> str:
     return name.removeprefix("tf/")
 
 
+def _observed(schema: Schema, task: Task) -> Schema:
+    """The schema without any columns that `observation_keys` has left out."""
+    if task.frame_stack > 1:
+        raise SettingsError("frame_stack does not work with a table's rows. Use memory instead.")
+    kept = {field.path[0] for field in task.inputs}
+    columns = tuple(x for x in schema.observation if x.name in kept)
+    return dataclasses.replace(schema, observation=columns)
+
+
 class TrainingEnvs:
     """Makes envs when they are first needed, so that a loaded agent needs none to act.
 
@@ -150,7 +161,17 @@ class TrainingEnvs:
         seed: int,
     ) -> None:
         stored, env = (env, env.given) if isinstance(env, StoredEnv) else (None, env)
-        self._seed = seed
+        self._seed, schema = seed, None
+        if isinstance(env, Dataset):
+            if stored is not None:
+                raise SettingsError(
+                    "Only a new agent takes a dataset in place of an env. Give it to fit_offline."
+                )
+            if masked or any(space is not None for space in spaces):
+                raise SettingsError("A dataset has its own spaces and masks, so give no others.")
+            logged, env = env.task(), None
+            spaces, masked = (logged.env_space, logged.actions.space), logged.masked
+            schema = logged.schema
         made = env is None or isinstance(env, EnvMaker)
         self._maker: EnvMaker | None = (
             env if made else EnvMaker(env, settings.env_kwargs, settings.env_recipe())
@@ -179,6 +200,7 @@ class TrainingEnvs:
             if self._maker is not None:
                 self.task = require_same_task(stored.task, self._maker)
                 self.task.column_names = stored.task.column_names
+                self.task.schema = stored.task.schema
                 self._require_size(self._maker.fixed_size)
         elif self._maker is not None:
             single = self._maker.fixed_size == 1 and not hasattr(env, "num_envs")
@@ -197,6 +219,7 @@ class TrainingEnvs:
                 raise SettingsError("wrappers and reset_options need an env.")
             observations = select_keys(spaces[0], settings.observation_keys, MASK)
             self.task = Task(observations, spaces[1], masked, self.settings.frame_stack)
+            self.task.schema = schema and _observed(schema, self.task)
         else:
             raise SettingsError(
                 "An agent needs an env, or both observation_space and action_space."
@@ -265,7 +288,8 @@ class TrainingEnvs:
         if self._maker is None:
             if self.id is None:
                 how = "tfl.load(path, env=...)" if self.name else "an env in its constructor"
-                raise UsageError(f"This agent has no env to step. It needs {how}.")
+                other = "" if self.name else " To learn from a dataset, use fit_offline or imitate."
+                raise UsageError(f"This agent has no env to step. It needs {how}.{other}")
             maker = EnvMaker(self.id, self.settings.env_kwargs, self.settings.env_recipe())
             require_same_task(self.task, maker)
             maker.changes, self._maker = self.changes.done, maker
