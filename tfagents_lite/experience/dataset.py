@@ -6,6 +6,7 @@ Its file is an `.npz` of its arrays, with a JSON header that says how they nest.
 import dataclasses
 import functools
 import json
+import numbers
 import os
 import zipfile
 import zlib
@@ -17,7 +18,7 @@ import gymnasium
 import numpy as np
 
 from tfagents_lite.errors import DataError, FormatError, NotFoundError, SettingsError, StorageError
-from tfagents_lite.experience import minari, tables
+from tfagents_lite.experience import identity, importing, minari, tables
 from tfagents_lite.experience.tables import RowOrder, Table
 from tfagents_lite.experience.transitions import MaskError, OutsideSpaceError, Transitions
 from tfagents_lite.files import atomic_write, storage_errors
@@ -27,6 +28,8 @@ from tfagents_lite.spaces.schema import Schema
 from tfagents_lite.spaces.task import Task
 
 _NESTED = ("observations", "actions", "next_observations", "action_masks", "next_action_masks")
+_COLUMNS = (*_NESTED, "rewards", "terminated", "truncated", "extras")
+_OPTIONAL = ("probabilities", "times")
 # Format 2 adds `extras`. A dataset without any is still written as format 1.
 FORMAT_VERSION = 2
 _SPACES = ("observation_space", "action_space")
@@ -45,9 +48,9 @@ def _read_extras(given: Any, count: int) -> dict[str, np.ndarray]:
 class Dataset:
     """Logged steps, with raw observations and the env's own actions.
 
-    Each episode's rows come together, oldest first. Make one with `from_arrays`, `from_minari`,
-    `load` or `record`. `len` counts its steps, and `+` joins two. A column of a Dict or Tuple
-    space is a dict or a tuple of arrays.
+    Each episode's rows come together, oldest first. Make one with `from_table`, `from_arrays`,
+    `from_minari`, `load` or `record`. `len` counts its steps, and `+` joins two. A column of a
+    Dict or Tuple space is a dict or a tuple of arrays.
     """
 
     observations: Any
@@ -66,6 +69,60 @@ class Dataset:
     """The logging policy's probability of each logged action, if it is known."""
     schema: Schema | None = None
     """The columns, categories and labels of the table that it was read from."""
+    times: np.ndarray | None = None
+    """Each step's time in that table: a number, or a `datetime64` in UTC."""
+    roles: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The names of that table's other columns, by role, such as `"reward"`."""
+    contexts: np.ndarray | None = None
+    """The second of `row_ids`, if its rows were taken from other datasets."""
+
+    @classmethod
+    def from_table(
+        cls,
+        source: Any,
+        *,
+        observation: str | Sequence[str],
+        action: str | Sequence[str],
+        reward: str,
+        episode: str | None = None,
+        time: str | None = None,
+        terminated: str | None = None,
+        probability: str | None = None,
+        action_space: gymnasium.Space | None = None,
+        categories: str | Sequence[str] = (),
+        decimal: str | None = None,
+        time_format: str | None = None,
+        verbose: bool = True,
+    ) -> "Dataset":
+        """From a table with a row per step. Print the result to see how it was understood.
+
+        Args:
+            source: The path of a CSV, TSV or Parquet file, or a pandas, Polars or Arrow table.
+            observation: The columns that the policy sees. Text and booleans are categories, and
+                a blank is a value of its own.
+            action: The column, or columns, of what was done. Text, booleans and up to 100
+                numbers that repeat are labels. Other numbers are a range.
+            reward: The column of what that earned.
+            episode: The column whose value an episode's rows share. Without it, each row is an
+                episode of one step.
+            time: The column of numbers or dates that orders the rows. Without it, they keep the
+                table's order.
+            terminated: The column that marks an episode's end. A last row that it does not mark
+                is only the next observation of the row before. Without it, each episode ends at
+                its last row.
+            probability: The column of the logging policy's probability of its action.
+            action_space: Overrides the space that the actions suggest.
+            categories: Columns to read as categories or labels, though they look like numbers.
+            decimal: `"."` or `","`, for a file that leaves its decimal mark in doubt.
+            time_format: Such as `"%d/%m/%Y"`, for dates that are in doubt or unusual.
+            verbose: Whether a slow load shows a progress bar.
+        """
+        roles: dict[str, Any] = {"observation": observation, "action": action, "reward": reward}
+        roles |= {"episode": episode, "time": time, "terminated": terminated}
+        roles |= {"probability": probability}
+        return cls(
+            **importing.read(source, roles, action_space, categories, decimal, time_format, verbose)
+        )
 
     @classmethod
     def from_arrays(
@@ -88,7 +145,8 @@ class Dataset:
 
         With the two spaces, the rows are checked against them now. Otherwise that happens
         when an agent takes the dataset. Without `next_action_masks`, each is the next row's.
-        `extras` is a dict or a DataFrame of further columns.
+        `extras` is a dict or a DataFrame of further columns. `probabilities` are the logging
+        policy's, of each logged action.
         """
         paid = tables.single(rewards, "rewards")
         if not len(paid):
@@ -104,6 +162,8 @@ class Dataset:
         }
         for name in ("observations", "action_masks"):
             nested[f"next_{name}"] = tables.in_order_of(nested[name], nested[f"next_{name}"])
+        if probabilities is not None:
+            probabilities = tables.probabilities(probabilities, len(paid))
         dataset = cls(
             rewards=paid,
             terminated=tables.flags(terminated, "terminated", len(paid)),
@@ -208,6 +268,76 @@ class Dataset:
         paid = (self.rewards[rows][:max_steps].astype(np.float64) for rows in self.episodes)
         return np.array([x @ gamma ** np.arange(len(x)) for x in paid])
 
+    def split(
+        self, share: float, *, seed: int = 0, by: str | None = None
+    ) -> tuple["Dataset", "Dataset"]:
+        """The rest, and `share` of the episodes. Each part has at least one, and none is cut.
+
+        They are drawn at random, or with `by="time"` are those that began latest. Then `seed`
+        only decides between episodes that began at once.
+        """
+        if not (isinstance(share, numbers.Real) and 0 < float(share) < 1):
+            raise SettingsError(f"share must be a number between 0 and 1, not {share!r:.60}.")
+        if not (isinstance(seed, numbers.Integral) and seed >= 0):
+            raise SettingsError(f"seed must be a whole number from 0 up, not {seed!r:.60}.")
+        if by not in (None, "time"):
+            raise SettingsError(f"by must be None or 'time', not {by!r:.60}.")
+        self.order.require("Splitting")
+        starts = np.flatnonzero(np.append(True, (self.terminated | self.truncated)[:-1]))
+        if len(starts) < 2:
+            raise DataError("Cannot split a dataset of one episode, since episodes stay whole.")
+        ranked = np.random.default_rng(seed).permutation(len(starts))
+        if by:
+            if self.times is None:
+                raise DataError("by='time' needs a dataset from from_table, with a time column.")
+            began = self.times[starts[ranked]]
+            if began.min() == began.max():
+                raise DataError(f"by='time' cannot choose, as every episode began at {began[0]}.")
+            ranked = ranked[np.argsort(began, kind="stable")]
+        held = np.zeros(len(starts), bool)
+        held[ranked[-min(max(round(share * len(starts)), 1), len(starts) - 1) :]] = True
+        held = np.repeat(held, np.diff(starts, append=len(self)))
+        return self.take(~held), self.take(held)
+
+    def take(self, rows: Any) -> "Dataset":
+        """Some of its rows, by a slice, indices or a mask. A cut episode is left with a gap."""
+        rows = rows if isinstance(rows, slice) else np.asarray(rows)
+        try:
+            contexts = self._contexts[rows]
+        except IndexError as error:
+            raise SettingsError(f"Cannot take these rows: {error}.") from None
+        if contexts.ndim != 1 or not len(contexts):
+            raise SettingsError(
+                "take needs a slice, a list of indices or a mask, of one row or more."
+            )
+        taken: dict[int, np.ndarray] = {}
+
+        def part(values: np.ndarray) -> np.ndarray:
+            """Columns that share an array go on sharing one."""
+            if id(values) not in taken:
+                taken[id(values)] = values[rows]
+            return taken[id(values)]
+
+        columns = {name: getattr(self, name) for name in (*_COLUMNS, *_OPTIONAL)}
+        columns = {name: tables.mapped(part, x) for name, x in columns.items() if x is not None}
+        return dataclasses.replace(self, **columns, contexts=contexts)
+
+    def row_ids(self) -> tuple[np.ndarray, np.ndarray]:
+        """Two uint32 hashes for each row, by which it is recognised in another dataset.
+
+        The first is of its observation, action and reward, whatever their codes and dtypes. The
+        second tells equal rows apart: it also covers the 63 rows before, where it was first read.
+        """
+        return self._contents, self._contexts
+
+    @functools.cached_property
+    def _contents(self) -> np.ndarray:
+        return identity.contents(self.observations, self.actions, self.rewards, self.schema)
+
+    @functools.cached_property
+    def _contexts(self) -> np.ndarray:
+        return identity.contexts(self._contents) if self.contexts is None else self.contexts
+
     def __len__(self) -> int:
         return len(self.rewards)
 
@@ -280,6 +410,8 @@ def _write_file(values: Mapping[str, Any], path: Path) -> Path:
         return [type(column).__name__.lower(), parts]
 
     given = {name: x for name, x in values.items() if x is not None}
+    for name in ("roles", "contexts", "times", "schema"):
+        given.pop(name, None)
     if not given["extras"]:
         del given["extras"]
     header = {

@@ -14,6 +14,7 @@ _BLOCK_BYTES = 2**23
 # An element is compared in float64 if its range is below this share of its size. float32 has
 # only about a thousand values in such a range.
 _NARROW = 2.0**-13
+NO_PROBABILITY = "but the probability of an action that was taken is above 0 and at most 1."
 
 
 class Table(dict):
@@ -221,6 +222,18 @@ def flags(given: Any, name: str, count: int) -> np.ndarray:
     return array.astype(bool, copy=False)
 
 
+def probabilities(given: Any, count: int) -> np.ndarray:
+    array = single(given, "probabilities", count)
+    for row in np.flatnonzero((array <= 0) | (array > 1))[:1]:
+        raise DataError(f"Row {row:,}: probabilities is {array[row]:g}, {NO_PROBABILITY}")
+    return array if array.dtype.kind == "f" else array.astype(np.float64)
+
+
+def is_narrow(low: Any, high: Any) -> Any:
+    """Whether float32 would blur values that lie between these."""
+    return (low < high) & (high - low < _NARROW * np.maximum(-low, high))
+
+
 class _Leaf(NamedTuple):
     """One array of the observations, the same of the next ones, and its narrow elements."""
 
@@ -243,7 +256,7 @@ def _leaf(before: np.ndarray, after: np.ndarray) -> _Leaf:
     narrow = np.zeros(before[0].size, bool)
     if np.float32 not in (np.promote_types(x.dtype, np.float32).type for x in (before, after)):
         low, high = (np.ravel(x).astype(np.float64) for x in (before.min(0), before.max(0)))
-        narrow = (low < high) & (high - low < _NARROW * np.maximum(-low, high))
+        narrow = is_narrow(low, high)
     return _Leaf(before, after, narrow)
 
 
