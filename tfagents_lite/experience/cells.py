@@ -11,7 +11,9 @@ from tfagents_lite.experience.sources import Source
 from tfagents_lite.spaces.schema import category_key
 
 MAX_CATEGORIES = 1_000
-_BLANKS = "('na', 'n/a', '#n/a', '<na>', 'nan', 'nat', 'null', 'none', '\\n', '-', '–', '—')"
+_BLANKS = (
+    "('na', 'n/a', '#n/a', '<na>', 'nan', 'nat', 'null', 'none', '\\n', '-', '\u2013', '\u2014')"
+)
 _TRUE, _FALSE = "('true', 't', 'yes', 'y')", "('false', 'f', 'no', 'n')"
 _DAYS = {
     "%Y-%m-%d %Y/%m/%d %Y.%m.%d %b_%d_%Y %B_%d_%Y": (0, 1),
@@ -32,6 +34,11 @@ _DATES = [
     ]
     for reader in (0, 1)
 ]
+_NAT = "(-9223372036854775807 - 1)"
+_NO_DATE = (
+    ", which is not a time like the others. Correct the cell, or give from_table a time_format "
+    "such as '%d/%m/%Y %H:%M'."
+)
 
 
 def _blank(cell: str) -> str:
@@ -40,9 +47,9 @@ def _blank(cell: str) -> str:
 
 def _number(cell: str, decimal: str) -> str:
     """SQL for the number in a text with this decimal mark, or NULL."""
-    group = ("," if decimal == "." else ".") + " '’\xa0\u202f"
+    group = ("," if decimal == "." else ".") + " '\u2019\xa0\u202f"
     group = group.replace("'", "''")
-    bare = f"regexp_replace(replace({cell}, '−', '-'), '\\pZ*\\p{{Sc}}\\pZ*|\\pZ*%$', '')"
+    bare = f"regexp_replace(replace({cell}, '\u2212', '-'), '\\pZ*\\p{{Sc}}\\pZ*|\\pZ*%$', '')"
     bare = f"regexp_replace({bare}, '^\\((.*)\\)$', '-\\1')"
     form = rf"[+-]?(\d*|[1-9]\d{{0,2}}([{group}]\d{{2,3}})*[{group}]\d{{3}})([{decimal}]\d*)?"
     digits = f"replace(regexp_replace({bare}, '[{group}]', '', 'g'), ',', '.')"
@@ -81,7 +88,7 @@ class Cells:
         return self.source.array(f"coalesce({expression}, 'NaN'::DOUBLE)")
 
     def _marks(self, column: int) -> tuple[int, int, int]:
-        """How many cells are numbers only with a decimal point, only with a comma, and with both."""
+        """How many cells need a decimal point, need a comma, and differ with each."""
         point, comma = (_number(f"c{column}", mark) for mark in ".,")
         return tuple(
             self.source.one(
@@ -294,10 +301,3 @@ class Cells:
                 "it. Give from_table a time_format, such as '%d/%m/%Y' or '%m/%d/%Y'.",
             )
         return whole[0]
-
-
-_NAT = "(-9223372036854775807 - 1)"
-_NO_DATE = (
-    ", which is not a time like the others. Correct the cell, or give from_table a time_format "
-    "such as '%d/%m/%Y %H:%M'."
-)

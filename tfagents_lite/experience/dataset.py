@@ -18,7 +18,8 @@ import gymnasium
 import numpy as np
 
 from tfagents_lite.errors import DataError, FormatError, NotFoundError, SettingsError, StorageError
-from tfagents_lite.experience import identity, importing, minari, tables
+from tfagents_lite.experience import identity, importing, minari, recoding, tables
+from tfagents_lite.experience.summary import summary
 from tfagents_lite.experience.tables import RowOrder, Table
 from tfagents_lite.experience.transitions import MaskError, OutsideSpaceError, Transitions
 from tfagents_lite.files import atomic_write, storage_errors
@@ -30,8 +31,9 @@ from tfagents_lite.spaces.task import Task
 _NESTED = ("observations", "actions", "next_observations", "action_masks", "next_action_masks")
 _COLUMNS = (*_NESTED, "rewards", "terminated", "truncated", "extras")
 _OPTIONAL = ("probabilities", "times")
-# Format 2 adds `extras`. A dataset without any is still written as format 1.
-FORMAT_VERSION = 2
+# Format 2 adds `extras`, and 3 `probabilities`, `times` and a schema. A dataset is written in the
+# oldest format that holds it.
+FORMAT_VERSION = 3
 _SPACES = ("observation_space", "action_space")
 _DAMAGE = (ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile, zlib.error)
 _KINDS: dict[str, Any] = {"table": Table, "dict": dict, "tuple": lambda x: tuple(dict(x).values())}
@@ -140,13 +142,14 @@ class Dataset:
         action_space: gymnasium.Space | None = None,
         extras: Any = None,
         probabilities: Any = None,
+        schema: Schema | None = None,
     ) -> "Dataset":
         """From arrays, lists or pandas columns, each with a row per step. Arrays are not copied.
 
         With the two spaces, the rows are checked against them now. Otherwise that happens
         when an agent takes the dataset. Without `next_action_masks`, each is the next row's.
         `extras` is a dict or a DataFrame of further columns. `probabilities` are the logging
-        policy's, of each logged action.
+        policy's, of each logged action. `schema` is that of a table whose codes the arrays hold.
         """
         paid = tables.single(rewards, "rewards")
         if not len(paid):
@@ -162,6 +165,8 @@ class Dataset:
         }
         for name in ("observations", "action_masks"):
             nested[f"next_{name}"] = tables.in_order_of(nested[name], nested[f"next_{name}"])
+        if schema is not None and getattr(schema, "observation_space", ()) != observation_space:
+            raise DataError("schema must be a table's, with that dataset's two spaces beside it.")
         if probabilities is not None:
             probabilities = tables.probabilities(probabilities, len(paid))
         dataset = cls(
@@ -172,6 +177,7 @@ class Dataset:
             action_space=action_space,
             extras=_read_extras(extras, len(paid)),
             probabilities=probabilities,
+            schema=schema,
             **nested,
         )
         dataset.starts  # noqa: B018 - fails now if the two observations differ in form
@@ -216,13 +222,24 @@ class Dataset:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Dataset":
         """Read what `save` wrote."""
-        return cls.from_arrays(**_read_file(Path(path)))
+        return cls._checked(**_read_file(Path(path)))
+
+    @classmethod
+    def _checked(
+        cls, times: Any = None, roles: Any = (), contexts: Any = None, **arguments: Any
+    ) -> "Dataset":
+        """`from_arrays`, with the fields that only the library fills in."""
+        dataset = cls.from_arrays(**arguments)
+        if times is None and contexts is None and not roles:
+            return dataset
+        return dataclasses.replace(dataset, times=times, roles=dict(roles), contexts=contexts)
 
     def to_minari(self, id: str, **metadata: Any) -> Any:
         """Store it under a new Minari id, such as `"shop/rule-v0"`, with lossless images.
 
         `metadata` goes to `minari.create_dataset_from_buffers`. Returns the Minari dataset.
-        `extras` become keys of `info`. If it fails, nothing is left behind.
+        `extras` become keys of `info`, and so does `probability`. A table's categories and labels
+        are stored as their codes. If it fails, nothing is left behind.
         """
         return minari.write(Transitions(self), id, metadata)
 
@@ -256,12 +273,13 @@ class Dataset:
     def episodes(self) -> list[slice]:
         """The rows of each whole episode: from a start to an end, with no gap between."""
         self.order.require("Finding episodes")
-        ended, stops = self.terminated | self.truncated, [*self.starts[1:], len(self)]
-        return [
-            slice(int(start), int(stop))
-            for start, stop in zip(self.starts, stops, strict=True)
-            if ended[stop - 1] and (start == 0 or ended[start - 1])
-        ]
+        return list(map(slice, *(x.tolist() for x in self._whole())))
+
+    def _whole(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where the whole episodes start and stop."""
+        ended, stops = self.terminated | self.truncated, np.append(self.starts[1:], len(self))
+        whole = ended[stops - 1] & ((self.starts == 0) | ended[self.starts - 1])
+        return self.starts[whole], stops[whole]
 
     def returns(self, gamma: float = 1.0, max_steps: int | None = None) -> np.ndarray:
         """The discounted return of each of `episodes`, or of its first `max_steps`."""
@@ -310,14 +328,7 @@ class Dataset:
             raise SettingsError(
                 "take needs a slice, a list of indices or a mask, of one row or more."
             )
-        taken: dict[int, np.ndarray] = {}
-
-        def part(values: np.ndarray) -> np.ndarray:
-            """Columns that share an array go on sharing one."""
-            if id(values) not in taken:
-                taken[id(values)] = values[rows]
-            return taken[id(values)]
-
+        part = tables.once(lambda values: values[rows])
         columns = {name: getattr(self, name) for name in (*_COLUMNS, *_OPTIONAL)}
         columns = {name: tables.mapped(part, x) for name, x in columns.items() if x is not None}
         return dataclasses.replace(self, **columns, contexts=contexts)
@@ -344,25 +355,37 @@ class Dataset:
     def __add__(self, other: "Dataset") -> "Dataset":
         if not isinstance(other, Dataset):
             return NotImplemented
-        joined: dict[str, Any] = {}
-        for name in ("observation_space", "action_space"):
-            mine, theirs = getattr(self, name), getattr(other, name)
+        both = recoding.in_common(self, other)
+        joined: dict[str, Any] = {"schema": both[0].schema or both[1].schema}
+        for name in _SPACES:
+            mine, theirs = (getattr(x, name) for x in both)
             if mine is not None and theirs is not None and mine != theirs:
                 raise DataError(f"Cannot join datasets whose {name} is {mine} and {theirs}.")
             joined[name] = theirs if mine is None else mine
-        for name in (*_NESTED, "rewards", "terminated", "truncated", "extras"):
-            pair = [getattr(self, name), getattr(other, name)]
+        concatenated = tables.once(lambda *x: np.concatenate(x))
+        for name in _COLUMNS:
+            pair = [getattr(x, name) for x in both]
             forms = [x is not None and {k: v.shape[1:] for k, v in tables.leaves(x)} for x in pair]
             if forms[0] != forms[1]:
                 raise DataError(f"Cannot join datasets whose {name} differ in form.")
-            joined[name] = tables.mapped(lambda *x: np.concatenate(x), *pair) if forms[0] else None
+            joined[name] = tables.mapped(concatenated, *pair) if forms[0] else None
+        for name in _OPTIONAL:
+            pair = [getattr(x, name) for x in both]
+            # Dates and numbers have no order in common.
+            if all(x is not None for x in pair) and len({x.dtype.kind == "M" for x in pair}) == 1:
+                joined[name] = np.concatenate(pair)
+        joined["truncated"] = joined["truncated"].copy()
         joined["truncated"][len(self) - 1] |= not self.terminated[-1]
-        return self.from_arrays(**joined)
+        contexts = np.concatenate([self._contexts, other._contexts])
+        return self._checked(**joined, roles={**other.roles, **self.roles}, contexts=contexts)
 
     def __repr__(self) -> str:
         if self.order.problem:
             return f"<Dataset of {len(self):,} steps, which are not in the order of episodes>"
-        return f"<Dataset of {len(self):,} steps, with {len(self.episodes):,} whole episodes>"
+        return f"<Dataset of {len(self):,} steps, with {len(self._whole()[0]):,} whole episodes>"
+
+    def __str__(self) -> str:
+        return repr(self) if self.schema is None else f"{self!r}\n{summary(self)}"
 
 
 def _require_npz(path: Path) -> None:
@@ -401,21 +424,31 @@ def _write_file(values: Mapping[str, Any], path: Path) -> Path:
     _refuse_foreign(path)
     arrays: dict[str, Any] = {}
 
+    @tables.once
+    def stored(column: np.ndarray) -> str:
+        arrays[name := str(len(arrays))] = column
+        return name
+
     def outline(column: Any) -> Any:
         if isinstance(column, np.ndarray):
-            arrays[name := str(len(arrays))] = column
-            return name
+            return stored(column)
         pairs = column.items() if isinstance(column, dict) else enumerate(column)
         parts = [[_key_to_json(key), outline(part)] for key, part in pairs]
         return [type(column).__name__.lower(), parts]
 
     given = {name: x for name, x in values.items() if x is not None}
-    for name in ("roles", "contexts", "times", "schema"):
-        given.pop(name, None)
     if not given["extras"]:
         del given["extras"]
+    newest = bool(given.keys() & {"schema", *_OPTIONAL})
+    # These lie outside "columns", where a reader of an older format does not look.
+    notes, roles = {}, given.pop("roles")
+    if "contexts" in given:
+        notes["contexts"] = stored(given.pop("contexts"))
+    if "schema" in given:
+        notes |= {"schema": given.pop("schema").describe(), "roles": dict(roles)}
     header = {
-        "format_version": FORMAT_VERSION if "extras" in given else 1,
+        "format_version": FORMAT_VERSION if newest else 2 if "extras" in given else 1,
+        **notes,
         "columns": {name: outline(x) for name, x in given.items() if name not in _SPACES},
         "spaces": {
             name: describe(x, ordered=name == "action_space")
@@ -429,11 +462,12 @@ def _write_file(values: Mapping[str, Any], path: Path) -> Path:
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    """The arguments of `Dataset.from_arrays`."""
+    """The fields of a `Dataset`."""
+    array = functools.cache(lambda name: arrays[name])
 
     def column(outline: Any) -> Any:
         if isinstance(outline, str):
-            return arrays[outline]
+            return array(outline)
         return _KINDS[outline[0]]([(_key_from_json(key), column(part)) for key, part in outline[1]])
 
     if not path.is_file():
@@ -444,6 +478,13 @@ def _read_file(path: Path) -> dict[str, Any]:
             if header["format_version"] > FORMAT_VERSION:
                 raise ValueError("a newer version of tfagents_lite made it")
             found = {name: column(outline) for name, outline in header["columns"].items()}
+            if "contexts" in header:
+                found["contexts"] = array(header["contexts"])
+            if "schema" in header:
+                found |= {"schema": Schema.rebuild(header["schema"]), "roles": {**header["roles"]}}
+            for name in found.keys() & {"times", "contexts"}:
+                if found[name].shape != (len(found["rewards"]),):
+                    raise ValueError(f"its {name} are not one for each step")
             return found | {name: rebuild(space) for name, space in header["spaces"].items()}
     except _DAMAGE as error:
         raise FormatError(f"{path} is not a whole file from Dataset.save: {error}.") from None

@@ -1,4 +1,4 @@
-"""Hashes by which a row is recognised in another dataset. Agents store them, so they never change."""
+"""Hashes by which a row is recognised elsewhere. Agents store them, so they must never change."""
 
 import hashlib
 from collections.abc import Iterator

@@ -181,7 +181,9 @@ def _episode(steps: Transitions, rows: np.ndarray) -> dict[str, Any]:
     truncated = dataset.truncated[rows]
     truncated[-1] |= not dataset.terminated[rows[-1]]
     # Minari also wants an info for the reset.
-    infos = {k: np.concatenate([np.zeros_like(x[:1]), x[rows]]) for k, x in dataset.extras.items()}
+    columns = {} if dataset.probabilities is None else {"probability": dataset.probabilities}
+    columns |= dataset.extras
+    infos = {k: np.concatenate([np.zeros_like(x[:1]), x[rows]]) for k, x in columns.items()}
     if dataset.action_masks is not None:
         infos[MASK] = frames[MASK].astype(np.int8)
     return {
@@ -263,6 +265,9 @@ def write(steps: Transitions, name: str, metadata: Mapping[str, Any]) -> Any:
     allowed = inspect.signature(create).parameters.keys() - {"dataset_id", "buffer", *own}
     if unknown := sorted(metadata.keys() - allowed):
         raise SettingsError(f"to_minari takes no {unknown[0]!r}. It takes {sorted(allowed)}.")
+    for column in (*task.schema.observation, *task.schema.action) if task.schema else ():
+        if "/" in column.name or column.name in ("", "."):
+            raise DataError(f"Minari cannot store a column called {column.name!r}. Rename it.")
     steps.dataset.order.require("Minari, which holds whole episodes,")
     runs = np.split(np.arange(len(steps.dataset)), steps.dataset.starts[1:])
     buffers = [minari.data_collector.EpisodeBuffer(**_episode(steps, rows)) for rows in runs]

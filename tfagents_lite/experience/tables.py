@@ -67,6 +67,18 @@ def mapped(function: Callable[..., Any], *columns: Any) -> Any:
     return function(*columns)
 
 
+def once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, remembering its result for the same arrays, so that shared ones stay shared."""
+    results: dict[tuple[int, ...], Any] = {}
+
+    def remembering(*arrays: np.ndarray) -> Any:
+        if (key := tuple(map(id, arrays))) not in results:
+            results[key] = function(*arrays)
+        return results[key]
+
+    return remembering
+
+
 def _under(table: Table, key: Any) -> Table:
     """The columns whose first level of names is `key`."""
     names = [x for x in table if isinstance(x, tuple) and x[:1] == (key,)]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfagents_lite.errors import DataError, SpaceError
-from tfagents_lite.experience import tables
+from tfagents_lite.experience import recoding, tables
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.description import KeyPath, label, nest_like, space_leaves
 from tfagents_lite.spaces.fields import MASK, Field, names_as_text
@@ -26,17 +26,30 @@ class MaskError(DataError):
     """A logged mask forbids the action that was taken, or every action."""
 
 
+def _in_codes_of(task: Task, dataset: "Dataset") -> "Dataset":
+    if task.schema and dataset.schema:
+        return recoding.recoded(dataset, task.schema, task.actions.space)
+    if task.schema:
+        advice = "Use Dataset.from_table, or give from_arrays the table's schema."
+        recoding.require_uncoded(task.schema, "The policy", "the dataset", advice)
+    if dataset.schema:
+        advice = "Build the agent from the dataset, as in tfl.DQN(data)."
+        recoding.require_uncoded(dataset.schema, "The dataset", "the policy", advice)
+    return dataset
+
+
 class Transitions:
     """Checks every row when it is made, and from then on converts the rows that are asked for.
 
-    `fingerprint` tells it from other data. `first` marks the dataset's `starts`.
+    `fingerprint` tells it from other data. `first` marks the dataset's `starts`. A table's
+    `dataset` is recoded to the task's schema.
     """
 
     def __init__(self, dataset: "Dataset", task: Task | None = None) -> None:
         if not hasattr(dataset, "starts"):
             raise DataError(f"This needs a tfl.Dataset, not {dataset!r:.60}.")
-        self.dataset = dataset
         self.task: Task = task or dataset.task()
+        self.dataset = dataset = _in_codes_of(self.task, dataset)
         self.first = np.zeros(len(dataset), bool)
         self.first[dataset.starts] = True
         self._require_same_kind()
@@ -254,6 +267,7 @@ def arguments_of(task: Task, before: Arrays, sent: np.ndarray, after: Arrays) ->
     found: dict[str, Any] = {
         "observation_space": task.env_space,
         "action_space": task.actions.space,
+        "schema": task.schema,
     }
     stacked = [field.name for field in task.inputs if task.frame_stack > 1]
     for side, fields in (("", before), ("next_", after)):
