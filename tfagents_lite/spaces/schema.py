@@ -1,15 +1,40 @@
 """How a table's columns become a task's spaces: its numbers, categories and action labels."""
 
 import dataclasses
+import functools
+import json
+import math
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+_TRUTHS = (("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0"))
+
 
 def category_key(value: Any) -> str:
     """What a category or a label is known by, whatever its letter case and outer spaces."""
-    return "" if value is None or value != value else str(value).strip().lower()
+    try:
+        if value is None or value is np.ma.masked or value != value:
+            return ""
+    except TypeError:  # pandas' NA is neither equal nor unequal to itself.
+        return ""
+    return (value.decode() if isinstance(value, bytes) else str(value)).strip().lower()
+
+
+def codes_of(values: Sequence[Any], start: int = 0) -> dict[str, int]:
+    """Each value's place, by its key and by other spellings: 3 is also 3.0, and true is yes."""
+    exact = {category_key(x): code for code, x in enumerate(values, start)}
+    truths = all(key in _TRUTHS[0] + _TRUTHS[1] for key in exact)
+    others: dict[str, int] = {}
+    for key, code in exact.items():
+        if truths:
+            others |= dict.fromkeys(_TRUTHS[key in _TRUTHS[1]], code)
+        elif whole := re.fullmatch(r"(-?\d{1,18})(\.0+)?", key):
+            others |= dict.fromkeys((f"{int(whole[1])}", f"{int(whole[1])}.0"), code)
+    return others | exact
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,10 +76,14 @@ class Categories:
     def space(self) -> spaces.Discrete:
         return spaces.Discrete(len(self.values) + 1)
 
+    @functools.cached_property
+    def codes(self) -> dict[str, int]:
+        """By `category_key`."""
+        return codes_of(self.values, 1)
+
     def encode(self, values: Any) -> np.ndarray:
         """An unseen category counts as a blank."""
-        codes = {category_key(x): code for code, x in enumerate(self.values, 1)}
-        return np.array([codes.get(category_key(x), 0) for x in values], np.int32)
+        return np.array([self.codes.get(category_key(x), 0) for x in values], np.int32)
 
     def decode(self, encoded: np.ndarray) -> np.ndarray:
         return np.array([None, *self.values], object)[encoded]
@@ -84,16 +113,29 @@ class Schema:
 
     def describe(self) -> dict[str, Any]:
         """As JSON values."""
-        return dataclasses.asdict(self)
+        return dict(json.loads(json.dumps(dataclasses.asdict(self))))
 
     @classmethod
     def rebuild(cls, description: Any) -> "Schema":
+        """Raises `LookupError`, `TypeError` or `ValueError` if the description is damaged."""
         observation = [
-            Categories(x["name"], tuple(x["values"])) if "values" in x else Numbers(**x)
+            Categories(x["name"], _distinct(x["values"], str)) if "values" in x else Numbers(**x)
             for x in description["observation"]
         ]
         action = [
-            ActionColumn(x["name"], x["labels"] and tuple(x["labels"]))
+            ActionColumn(x["name"], x["labels"] and _distinct(x["labels"], str, bool, int, float))
             for x in description["action"]
         ]
+        for x in observation:
+            if isinstance(x, Numbers) and not math.isfinite(x.fill):
+                raise ValueError(f"the column {x.name!r} is filled with {x.fill}")
         return cls(tuple(observation), tuple(action))
+
+
+def _distinct(values: Any, *kinds: type) -> tuple[Any, ...]:
+    found = set(map(type, values))
+    if not isinstance(values, list | tuple) or len(found) > 1 or not found <= {*kinds}:
+        raise TypeError(f"{values!r:.60} is no list of categories or labels")
+    if len(set(values)) < len(values):
+        raise ValueError(f"{values!r:.60} has a value twice")
+    return tuple(values)

@@ -27,6 +27,7 @@ from tfagents_lite.spaces.fields import (
     names_as_text,
     table_in_order,
 )
+from tfagents_lite.spaces.rows import Rows
 from tfagents_lite.spaces.schema import Schema
 
 Arrays = dict[str, np.ndarray]
@@ -122,6 +123,18 @@ class Task:
         """The columns of each table that was learnt from, by the label of its space."""
         self.schema: Schema | None = None
         """With one, callers give raw rows of a table and get its labels."""
+        self._rows: Rows | None = None
+
+    @property
+    def rows(self) -> Rows | None:
+        """What converts raw rows and labels, if there is a schema."""
+        if self.schema is not (self._rows and self._rows.schema):
+            self._rows = Rows(self.schema, self.inputs, self.actions) if self.schema else None
+        return self._rows
+
+    def member(self, row: np.ndarray) -> Any:
+        """One row of a policy's `action` for a caller: a label, or a member of the space."""
+        return self.rows.label_of(row) if self.rows else self.actions.member(row)
 
     @property
     def observation_space(self) -> spaces.Space:
@@ -157,6 +170,7 @@ class Task:
             **({"sorted_masks": nesting.sorted_masks} if nesting else {}),
             **({"float64": self.wide} if self.wide else {}),
             **({"columns": dict(self.column_names)} if self.column_names else {}),
+            **({"schema": self.schema.describe()} if self.schema else {}),
         }
 
     @classmethod
@@ -180,6 +194,9 @@ class Task:
                 raise ValueError(f"a frame_stack of {stack} is too large for these observations")
             for name, columns in dict(description.get("columns", {})).items():
                 task.column_names[name] = names_as_text(columns)
+            if "schema" in description:
+                task.schema = Schema.rebuild(description["schema"])
+                task.rows  # noqa: B018 - fails now if it does not fit the spaces
         return task
 
     def difference(self, other: "Task") -> str | None:
@@ -259,7 +276,12 @@ class Task:
             return field.convert(value, lead + field.shape)
 
         try:
-            batch = {f.name: convert(f, find(f)) for f in self.inputs}
+            if self.rows:
+                encoded = self.rows.encode(self.rows.read(observation, batched))
+                found = {name: x if batched else x[0] for name, x in encoded.items()}
+                batch = {f.name: convert(f, found[f.name]) for f in self.inputs}
+            else:
+                batch = {f.name: convert(f, find(f)) for f in self.inputs}
             if mask is None and self.mask is not None and self.masked:
                 if not (self.mask.in_observation or terminal):
                     raise SpaceError("this task has action masks, so pass action_mask")
