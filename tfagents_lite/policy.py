@@ -10,14 +10,15 @@ import tensorflow as tf
 
 from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.compiling import ArrayCalls
-from tfagents_lite.errors import FormatError, UsageError
+from tfagents_lite.errors import FormatError, SpaceError, UsageError
 from tfagents_lite.exploration import Exploration
-from tfagents_lite.heads import Head, QValues, action_features, split_action
+from tfagents_lite.heads import Categorical, Head, QValues, action_features, split_action
 from tfagents_lite.networks import has_convolution, serializable
 from tfagents_lite.ops import Tensors, mask_values, stream_key
-from tfagents_lite.preprocessing import Preprocessor
+from tfagents_lite.preprocessing import Preprocessor, encode_column, labelled
 from tfagents_lite.recurrent import Recurrent
 from tfagents_lite.spaces.fields import MASK
+from tfagents_lite.spaces.rows import find_columns
 from tfagents_lite.spaces.task import NEXT_STATE, STATE, Arrays, Memory
 
 # From the network's output, the mask and the action taken, to a value for each row.
@@ -136,7 +137,8 @@ class Policy(keras.Model):
     def call(
         self, observation: Any, action_mask: Any = None, state: Any = None, reward: Any = None
     ) -> Tensors:
-        fields = {f.name: tf.cast(f.find(observation), f.dtype) for f in self.task.inputs}
+        found = self._encoded(observation)
+        fields = {f.name: tf.cast(found[f.name], f.dtype) for f in self.task.inputs}
         mask = self.task.mask
         if action_mask is None and mask is not None and self.task.masked:
             action_mask = mask.find(observation)
@@ -145,7 +147,17 @@ class Policy(keras.Model):
             action_mask = tf.concat(rows, axis=1)
         if action_mask is not None:
             fields[MASK] = action_mask
-        return self.details(fields | self.state_field(state, reward))
+        return labelled(self.task.rows, self.details(fields | self.state_field(state, reward)))
+
+    def _encoded(self, observation: Any) -> Tensors:
+        if (rows := self.task.rows) is None:
+            return {field.name: field.find(observation) for field in self.task.inputs}
+        try:
+            given = find_columns(observation, [x.name for x in rows.columns.values()])
+        except SpaceError as error:
+            raise SpaceError(f"Cannot use this table: {error}.") from None
+        pairs = zip(rows.columns.items(), map(tf.convert_to_tensor, given), strict=True)
+        return {name: encode_column(column, values) for (name, column), values in pairs}
 
     def get_config(self) -> dict[str, Any]:
         parts = [self.preprocessor, self.encoder, self.network, self._network_size]
@@ -227,6 +239,27 @@ class Actor:
         return self.call(
             "sample", lambda x: self.sample(x, stream_key(0, "sample", x["_draw"])), inputs
         )
+
+    @property
+    def knows_probabilities(self) -> bool:
+        """Whether the head's `probability` is that of its samples, and not only a cloning loss."""
+        head, kind = self._head, type(self._head)
+        own = head.serves_probability or kind.probability is not Head.probability
+        by_logits = isinstance(head, Categorical) and kind.sample is Categorical.sample
+        by_distribution = (
+            kind.imitation_loss is Head.imitation_loss
+            and kind.distribution is not Head.distribution
+        )
+        return head.stochastic and head.actions.discrete and (own or by_logits or by_distribution)
+
+    def probability(self, fields: Arrays, action: np.ndarray) -> np.ndarray:
+        """The chance that `sample` gives each row's action, which is as the agent holds it."""
+
+        def chance(x: Tensors) -> Tensors:
+            output, mask = self.policy.output_of(x)[0], self.policy.mask_of(x)
+            return {"chance": self._head.probability(output, mask, x["_action"])}
+
+        return self.call("probability", chance, fields | {"_action": action})["chance"]
 
     def initial_noise(self, envs: int) -> Any:
         return self.exploration.initial_state(self._head, envs)

@@ -11,9 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.checkpoints import upgrade
+from tfagents_lite.errors import SpaceError
 from tfagents_lite.networks import Encoder, cnn, serializable
 from tfagents_lite.ops import Tensors
 from tfagents_lite.spaces.fields import Field
+from tfagents_lite.spaces.rows import Rows
+from tfagents_lite.spaces.schema import Categories, Numbers
 from tfagents_lite.spaces.task import STATE, Task
 
 # How many deviations from its mean a standardised number may be.
@@ -24,6 +27,36 @@ _ROUNDING_STEPS = 2.0
 _LARGEST_RETURN = 5.0
 # An export takes float64 where float32 has fewer steps than this in an element's deviation.
 _MIN_STEPS = 1000
+# What Python's `strip` removes. TensorFlow's knows only ASCII.
+_SPACES = r"[\pZ\t-\r\x1c-\x1f\x{85}]+"
+
+
+def encode_column(column: Numbers | Categories, values: tf.Tensor) -> tf.Tensor:
+    """The column's own `encode`, as tensor code. It needs no lookup table to be set up."""
+    text = isinstance(column, Categories)
+    if values.shape.rank != 1 or text != (values.dtype == tf.string):
+        raise SpaceError(
+            f"The column {column.name!r} needs one raw {'string' if text else 'number'} for each "
+            f"row, not {values.dtype.name} of shape {values.shape}."
+        )
+    if isinstance(column, Categories):
+        keys = tf.strings.regex_replace(values, f"^{_SPACES}|{_SPACES}$", "")
+        codes = {"": 0} | column.codes
+        found = tf.equal(tf.strings.lower(keys, "utf-8")[:, None], list(codes))
+        return tf.reduce_max(tf.cast(found, tf.int32) * list(codes.values()), axis=1)
+    values = values if values.dtype == tf.float32 else tf.cast(values, tf.float64)
+    blank = tf.math.is_nan(values)
+    filled = tf.where(blank, tf.constant(column.fill, values.dtype), values)
+    return tf.stack([filled, tf.cast(blank, values.dtype)][: 1 + column.flagged], axis=1)
+
+
+def labelled(rows: Rows | None, outputs: Tensors) -> Tensors:
+    """`Rows.labelled`, as tensor code. Without a schema, the outputs stay as they are."""
+    outputs = dict(outputs)
+    for x in rows.outputs if rows else ():
+        values = tf.reshape(outputs.pop(x.coded), [-1])
+        outputs[x.name] = values if x.labels is None else tf.gather(x.labels, values)
+    return outputs
 
 
 def moments(values: tf.Tensor, weight: tf.Tensor | None = None) -> tf.Tensor:

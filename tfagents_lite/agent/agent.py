@@ -33,7 +33,7 @@ from tfagents_lite.running.fit import EnvTrainer, Fit, Trainer
 from tfagents_lite.running.generations import GenerationTrainer
 from tfagents_lite.running.offline import DatasetTrainer, Offline, accept_log
 from tfagents_lite.running.own_loop import OwnLoop
-from tfagents_lite.running.playable import Playable, read_log
+from tfagents_lite.running.playable import Choice, Playable, read_log
 from tfagents_lite.running.recording import RecordOptions
 from tfagents_lite.running.reports import History
 from tfagents_lite.running.steps import StepTrainer
@@ -306,7 +306,35 @@ class Agent(Playable):
                 "Call ask(), then act(observation, member=i), then tell(returns)."
             )
         results = self._acting.act(fields) if deterministic else self._own_loop.explore(fields)
-        return self._envs.task.actions.member(results["action"][0]), results.get(NEXT_STATE)
+        return self._envs.task.member(results["action"][0]), results.get(NEXT_STATE)
+
+    def _sample(self, observation: Any, mask: Any) -> Choice:
+        if not self._acting.knows_probabilities:
+            raise UsageError(
+                "sample needs a stochastic policy that knows its discrete actions' probabilities, "
+                f"as in Bandit or PPO. {type(self).__name__}'s head, "
+                f"{type(self.policy.head).__name__}, does not. Use act(deterministic=False)."
+            )
+        task, learner = self._envs.task, self._learner
+        fields = task.read(observation, mask, batched=False)
+        draw = (derive_seed(self.seed, "choices") << 31) + learner.draws
+        sent = self._acting.act(fields, draw)["action"]
+        learner.draws += 1
+        chance = self._acting.probability(fields, self._held(sent))
+        return Choice(task.member(sent[0]), float(chance[0]))
+
+    def _held(self, sent: np.ndarray) -> np.ndarray:
+        """A batch of the env's actions, as the agent holds them."""
+        head = self.policy.head
+        return head.from_encoded(head.actions.encode_rows(sent.reshape(len(sent), -1))[0])
+
+    def _probability(self, task: Task, fields: Arrays, sent: np.ndarray) -> np.ndarray | None:
+        actor = self._acting
+        return actor.probability(fields, self._held(sent)) if actor.knows_probabilities else None
+
+    def trained_rows(self) -> np.ndarray:
+        """For tools such as `tfl.estimate_return`: sorted hashes of the rows it learnt from."""
+        return super().trained_rows() if self._offline is None else self._offline.trained_rows
 
     def observe(
         self,
@@ -352,10 +380,15 @@ class Agent(Playable):
     ) -> dict[str, np.ndarray]:
         """The outputs of an export's `details` signature, for a batch of raw observations.
 
+        An agent that was built from a table takes a table, or a list of rows, and gives labels.
         With memory it needs each row's `state`, and with `memory_inputs` perhaps its last `reward`.
         """
         fields = self._batch(observations, action_mask, state, reward)
-        return self._acting.call("details", self.policy.details, fields)
+        outputs, rows = (
+            self._acting.call("details", self.policy.details, fields),
+            self._envs.task.rows,
+        )
+        return rows.labelled(outputs) if rows else outputs
 
     def value(
         self, observations: Any, action_mask: Any = None, *, state: Any = None, reward: Any = None
@@ -401,11 +434,8 @@ class Agent(Playable):
         return self._envs.task
 
     def _with_own_columns(self, options: RecordOptions) -> RecordOptions:
-        head = self.policy.head
-
         def actor_columns(fields: Arrays, sent: np.ndarray) -> Arrays:
-            encoded, _ = head.actions.encode_rows(sent.reshape(len(sent), -1))
-            return self._acting.columns_for(fields, head.from_encoded(encoded))
+            return self._acting.columns_for(fields, self._held(sent))
 
         info_columns = {**options.info_columns, **self._builder.info_columns}
         return options._replace(info_columns=info_columns, actor_columns=actor_columns)
@@ -490,7 +520,9 @@ class Agent(Playable):
         self._learner.refuse_if_diverged("export")
         self._envs.refuse_normalizers(among=["NormalizeObservation"])
         with tf.device(self._learner.placement.device):
-            return export(self.policy, Path(base_path), saving.card(self), format, keep)
+            return export(
+                self.policy, Path(base_path), saving.card(self), format, keep, self.trained_rows()
+            )
 
     def close(self) -> None:
         """Close the envs that the agent made, and stop its processes. It can still act."""

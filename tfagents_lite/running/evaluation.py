@@ -27,6 +27,11 @@ class Acting(NamedTuple):
 
     act: Callable[[Arrays, int | None], Arrays]
     memory: Memory | None
+    probability: Callable[[Arrays, np.ndarray], np.ndarray | None] | None = None
+    """From fields and the env's actions, the chance that a sample is each, if that is known.
+
+    A user's function has none.
+    """
 
 
 class Chooser:

@@ -91,6 +91,8 @@ class OwnLoop:
                 raise SpaceError(
                     f"Under frame_stack, {field.label} must shift by one frame a step."
                 )
+        if task.rows:
+            action = task.actions.member(task.rows.actions_of([action])[0])
         held, drawn = self._actor.policy.head.from_env(action), self._drawn
         if "sent" in drawn and task.actions.is_member_of(drawn["sent"][0], action):
             held = drawn["held"][0]  # The sample as it was before clipping.

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,12 +34,19 @@ def refuse_with_memory(memory: Memory | None, way: str = "player()") -> None:
 
 def read_log(dataset: Dataset, task: Task | None) -> Transitions:
     """A dataset's steps for a policy, which must know the table's categories if there are any."""
-    if task is not None and task.schema is None and getattr(dataset, "schema", None):
+    if not (task and task.schema) and getattr(dataset, "schema", None):
         raise DataError(
             "This dataset has a table's columns and labels, which this policy does not know. "
             "Build the agent from the dataset, as in tfl.DQN(dataset)."
         )
     return Transitions(dataset, task)
+
+
+class Choice(NamedTuple):
+    """A sampled action, and the probability that it had. Log both, to judge other policies by."""
+
+    action: Any
+    probability: float
 
 
 class Player:
@@ -99,9 +106,29 @@ class Playable:
     ) -> tuple[Any, np.ndarray | None]:
         raise NotImplementedError
 
+    def _probability(self, task: Task, fields: Arrays, sent: np.ndarray) -> np.ndarray | None:
+        """The chance that a sample is each row's action. None if that is not known."""
+        raise NotImplementedError
+
+    def _sample(self, observation: Any, mask: Any) -> Choice:
+        raise NotImplementedError
+
+    def sample(self, observation: Any, action_mask: Any = None) -> Choice:
+        """Draw a discrete action from a stochastic policy, and give its probability too.
+
+        Unlike `act(deterministic=False)`, it adds no warm-up and no epsilon.
+        """
+        refuse_with_memory(self._policy_memory())
+        return self._sample(observation, action_mask)
+
+    def trained_rows(self) -> np.ndarray:
+        """For tools such as `tfl.estimate_return`: sorted hashes of the rows it learnt from."""
+        return np.zeros(0, np.uint32)
+
     def act(self, observation: Any, action_mask: Any = None, deterministic: bool = True) -> Any:
         """One action for one raw observation. With memory, use `player` instead.
 
+        A policy that was built from a table takes a row by column name, and gives a label.
         With `deterministic=False` an agent explores as training does, and an export samples.
         """
         refuse_with_memory(self._policy_memory())
@@ -114,7 +141,8 @@ class Playable:
         return Player(None, lambda *given: (self.act(*given[:3]), None))
 
     def _acting_in(self, task: Task) -> Acting:
-        return Acting(functools.partial(self._actions, task), self._policy_memory())
+        probability = functools.partial(self._probability, task)
+        return Acting(functools.partial(self._actions, task), self._policy_memory(), probability)
 
     def acting_on(self, dataset: Dataset) -> tuple[Transitions, Acting]:
         """For tools such as `tfl.estimate_return`: the checked log, and how to act on its rows."""
@@ -150,6 +178,7 @@ class Playable:
 
         In the share `epsilon` of the steps, it takes a random legal action instead. The dataset's
         `extras` get the numbers under `info_keys`, and any columns that an agent has added.
+        Discrete actions come with their `probabilities`.
         """
         maker, task = self._env_for(env, env_kwargs or {}, **shaping)
         columns = number_columns(info_keys)

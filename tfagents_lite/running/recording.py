@@ -1,6 +1,8 @@
 """Recording episodes, as a dataset or as pictures."""
 
 import contextlib
+import copy
+import functools
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -40,20 +42,46 @@ _WIDEST_GIF = 480
 def _row(actions: Actions, action: Any) -> np.ndarray:
     actions.encode(action)  # Refuses one that is outside the space.
     values = actions.nesting.row(action) if actions.nesting else action
-    return np.asarray(values, actions.export_dtype).reshape(actions.shape)
+    return np.array(values, actions.export_dtype).reshape(actions.shape)
 
 
 def acting_by(rule: Callable[..., Any], task: Task) -> Acting:
-    """A function of one raw observation, and of `action_mask` if that comes beside it."""
+    """A function of one raw observation, and of `action_mask` if that comes beside it.
+
+    With a schema it gets a row as a dict, with None for a blank, and gives a label.
+    """
+
+    def observations(fields: Arrays) -> list[Any]:
+        if task.rows:
+            return task.rows.as_dicts(fields)
+        batch, rows = observations_of(task, fields), range(len(fields[task.inputs[0].name]))
+        return [tables.mapped(functools.partial(_copied_row, row), batch) for row in rows]
 
     def act(fields: Arrays, draw: int | None) -> Arrays:
-        seen = tables.mapped(lambda x: x[0].copy(), observations_of(task, fields))
-        beside = task.masked and task.mask is not None and not task.mask.in_observation
-        mask = task.actions.given_mask(fields[MASK][0].astype(np.int8)) if beside else None
-        action = rule(seen, action_mask=mask) if beside else rule(seen)
-        return {"action": _row(task.actions, action)[None]}
+        seen = observations(fields)
+        if task.masked and task.mask is not None and not task.mask.in_observation:
+            masks = map(task.actions.given_mask, fields[MASK].astype(np.int8))
+            chosen = (rule(x, action_mask=mask) for x, mask in zip(seen, masks, strict=True))
+        else:
+            chosen = (rule(x) for x in seen)
+        if task.rows:
+            return {"action": task.rows.actions_of(list(map(copy.copy, chosen)))}
+        return {"action": np.array([_row(task.actions, action) for action in chosen])}
 
     return Acting(act, None)
+
+
+def _copied_row(row: int, column: np.ndarray) -> Any:
+    return column[row].copy()
+
+
+def _random_chance(task: Task, fields: Arrays) -> Any:
+    """The chance that `random_actions` gives any one legal action of each row."""
+    assert task.mask is not None
+    legal = task.mask.counts
+    if MASK in fields:
+        legal = np.add.reduceat(fields[MASK] > 0, task.mask.offsets, axis=1, dtype=int)
+    return np.prod(1 / legal, axis=-1)
 
 
 class RecordOptions(NamedTuple):
@@ -94,8 +122,22 @@ def record_dataset(
     policy = acting and Chooser(acting, size, seed, options.deterministic)
     log: list[dict[str, Any]] = []
 
+    def chance_of(actions: np.ndarray, chosen: np.ndarray, seen: Observed) -> Any:
+        """The probability of each action, or NaN where it is not known."""
+        if not task.actions.discrete:
+            return np.nan
+        at_random = _random_chance(task, seen.observation)
+        if acting is None or policy is None or epsilon == 1:
+            return at_random
+        if acting.probability is None and not epsilon:
+            return np.nan  # A function may be random inside.
+        own: Any = (actions == chosen).reshape(size, -1).all(axis=1)
+        if acting.probability is not None and not options.deterministic:
+            own = acting.probability(policy.fields, actions)
+        return np.nan if own is None else epsilon * at_random + (1 - epsilon) * own.astype(float)
+
     def choose(seen: Observed) -> np.ndarray:
-        actions = random_actions(task, seen.observation, random)
+        chosen = actions = random_actions(task, seen.observation, random)
         if policy is not None:
             chosen = policy(seen)
             by_policy = random.random(size) >= epsilon
@@ -103,6 +145,7 @@ def record_dataset(
         rows = np.flatnonzero(seen.playing)
         log.append({"rows": rows, "episode": seen.episode[rows], "sent": actions[rows]})
         log[-1]["before"] = {name: x[rows] for name, x in seen.observation.items()}
+        log[-1]["chance"] = np.broadcast_to(chance_of(actions, chosen, seen), size)[rows]
         log[-1]["extras"] = {}
         if policy is not None and options.actor_columns is not None:
             columns = options.actor_columns(policy.fields, actions)
@@ -130,6 +173,7 @@ def record_dataset(
         terminated=terminated,
         truncated=truncated,
         extras=steps["extras"],
+        probabilities=np.minimum(steps["chance"], 1) if (steps["chance"] > 0).all() else None,
         **arguments_of(task, steps["before"], steps["sent"], steps["after"]),
     )
 
@@ -156,6 +200,8 @@ def record(
     info_keys: Sequence[str] = (),
 ) -> Dataset:
     """Play any policy, and return its steps.
+
+    Discrete actions come with their `probabilities`, but a function's only if `epsilon` is set.
 
     Args:
         policy: An agent, an export, None for random actions, or a function from one raw

@@ -141,6 +141,8 @@ def _observed(schema: Schema, task: Task) -> Schema:
     """The schema without any columns that `observation_keys` has left out."""
     if task.frame_stack > 1:
         raise SettingsError("frame_stack does not work with a table's rows. Use memory instead.")
+    if any(x.name == MASK for x in schema.observation):
+        raise SettingsError(f"A column cannot be called {MASK}, which names the legal actions.")
     kept = {field.path[0] for field in task.inputs}
     columns = tuple(x for x in schema.observation if x.name in kept)
     return dataclasses.replace(schema, observation=columns)

@@ -13,14 +13,20 @@ from tfagents_lite.checkpoints.plain import from_json
 from tfagents_lite.checkpoints.settings import decode_settings
 from tfagents_lite.envs.wrappers import EnvRecipe, read_wrappers
 from tfagents_lite.errors import FormatError
-from tfagents_lite.spaces.actions import Actions, Part
+from tfagents_lite.spaces.actions import Actions, Part, export_dtype
 from tfagents_lite.spaces.fields import MASK, MaskField
+from tfagents_lite.spaces.rows import TEXT
+from tfagents_lite.spaces.schema import Categories
 from tfagents_lite.spaces.task import NEXT_STATE, STATE, Arrays, Memory, Task
 
 # The dtype of each tensor, and its shape without the batch axis.
 Specs = dict[str, tuple[np.dtype, tuple[int, ...]]]
 EXTRAS = "assets.extra"
-CARD_VERSION = 1
+# Format 2 adds a table's schema. A card without one is still written as format 1.
+CARD_VERSION = 2
+TRAINED_ROWS = "trained_rows.npy"
+# The signature by which a table's export tells its columns, since a server hands out no card.
+SPACES = "spaces"
 _LARGEST_STATE = 2**24
 _CARD_TYPES: dict[str, Any] = {
     "agent": str,
@@ -75,24 +81,51 @@ class ExportSpec:
         """The outputs that every signature has."""
         if actions.nesting:
             self.outputs = {x.name: (x.export_dtype, x.space.shape) for x in actions.nesting.parts}
+        self.rows = task.rows
+        columns = self.rows.columns if self.rows else {}
+        self.columns = {k: columns[f.name] for k, f in self.fields.items() if f.name in columns}
+        """The inputs that take a table's raw values."""
+        for name, column in self.columns.items():
+            self.inputs[name] = (
+                TEXT if isinstance(column, Categories) else self.inputs[name][0],
+                (),
+            )
+        if self.rows:
+            self.outputs = {
+                x.name: (export_dtype(x.space.dtype) if x.labels is None else x.labels.dtype, ())
+                for x in self.rows.outputs
+            }
         if memory:
             for name, x in memory_inputs(memory, {STATE: memory.zeros(1)}).items():
                 self.inputs[name] = (x.dtype, x.shape[1:])
             self.outputs[NEXT_STATE] = self.inputs["state"]
 
-    def send_observation(self, fields: Arrays) -> Arrays:
+    def describe(self) -> dict[str, Any]:
+        """What `spec_in` reads."""
+        memory = {"memory": self.memory._asdict()} if self.memory else {}
+        return memory | {"spaces": self.task.describe()}
+
+    def send_observation(self, fields: Arrays, raw: Arrays | None = None) -> Arrays:
+        """A table's `raw` columns are sent if they are given, and else made from the fields."""
+        if self.rows:
+            fields = fields | (raw or self.rows.decode(fields))
         if self.mask_parts and (nesting := self.task.actions.nesting):
             names = [field.name for field in self.mask_parts]
             fields = fields | dict(zip(names, nesting.split_mask(fields[MASK]), strict=True))
-        return {name: fields[f.name].astype(f.export_dtype) for name, f in self.fields.items()}
+        return {
+            name: fields[f.name].astype(self.inputs[name][0]) for name, f in self.fields.items()
+        }
 
-    def send(self, fields: Arrays) -> Arrays:
+    def send(self, fields: Arrays, raw: Arrays | None = None) -> Arrays:
         """The export's inputs, from the policy's fields."""
-        return self.send_observation(fields) | memory_inputs(self.memory, fields)
+        return self.send_observation(fields, raw) | memory_inputs(self.memory, fields)
+
+    def unlabelled(self, outputs: Arrays) -> Arrays:
+        return self.rows.unlabelled(outputs) if self.rows else outputs
 
     def receive(self, outputs: Arrays) -> Arrays:
         """The export's outputs, with the parts of an action joined under `action`."""
-        nesting = self.task.actions.nesting
+        nesting, outputs = self.task.actions.nesting, self.unlabelled(outputs)
         return outputs | {"action": nesting.join(outputs)} if nesting else outputs
 
 
@@ -121,7 +154,7 @@ def write_requests(
     version: Path, signatures: Sequence[str], inputs: Mapping[str, np.ndarray]
 ) -> None:
     one = {name: values[:1] for name, values in inputs.items()}
-    row = {name: values[0].tolist() for name, values in one.items()}
+    row = {name: values.tolist()[0] for name, values in one.items()}
     request = {"instances": [row if len(row) > 1 else next(iter(row.values()))]}
     (version / EXTRAS / "request.json").write_text(json.dumps(request) + "\n", "utf-8")
     with tf.io.TFRecordWriter(str(version / EXTRAS / "tf_serving_warmup_requests")) as writer:
@@ -139,18 +172,21 @@ def write_card(
     """`names` has what the model calls each of the inputs."""
     paths = {name: list(field.path) for name, field in spec.fields.items()}
     inputs = {
-        names[name]: {"path": paths.get(name), "dtype": dtype.name, "shape": [None, *shape]}
+        names[name]: {
+            "path": paths.get(name),
+            "dtype": tf.as_dtype(dtype).name,
+            "shape": [None, *shape],
+        }
         for name, (dtype, shape) in spec.inputs.items()
     }
     card = {
-        "format_version": CARD_VERSION,
+        "format_version": CARD_VERSION if spec.rows else 1,
         **origin,
         "signatures": list(signatures),
         "inputs": inputs,
-        **({"memory": spec.memory._asdict()} if spec.memory else {}),
     }
     (version / EXTRAS).mkdir(exist_ok=True)
-    text = json.dumps(card | {"spaces": spec.task.describe()}, indent=2, allow_nan=False)
+    text = json.dumps(card | spec.describe(), indent=2, allow_nan=False)
     (version / EXTRAS / "card.json").write_text(text + "\n", "utf-8")
 
 
@@ -165,7 +201,7 @@ def read_card(version: Path) -> tuple[dict[str, Any], ExportSpec]:
                     raise TypeError(f"{key} is {card[key]!r:.40}")
             card = upgrade.card(card)
             env_kwargs_in(card), recipe_in(card)
-            return card, ExportSpec(Task.rebuild(upgrade.task(card["spaces"])), _memory_in(card))
+            return card, spec_in(card)
     except FileNotFoundError:
         raise FormatError(
             f"{version} was not exported by tfagents_lite: it has no {EXTRAS}/card.json."
@@ -177,6 +213,25 @@ def read_card(version: Path) -> tuple[dict[str, Any], ExportSpec]:
     raise FormatError(
         f"{path} has the newer format {card['format_version']}. Upgrade tfagents_lite."
     )
+
+
+def spec_in(card: Mapping[str, Any]) -> ExportSpec:
+    return ExportSpec(Task.rebuild(upgrade.task(card["spaces"])), _memory_in(card))
+
+
+def read_trained_rows(version: Path) -> np.ndarray:
+    """The hashes of the rows that the policy learnt from."""
+    path = version / EXTRAS / TRAINED_ROWS
+    try:
+        with path.open("rb") as file:
+            rows: np.ndarray = np.lib.format.read_array(file, allow_pickle=False)
+    except FileNotFoundError:
+        return np.zeros(0, np.uint32)
+    except Exception as error:  # A damaged header surfaces as nearly any kind of exception.
+        raise FormatError(f"{path} is corrupt: {str(error).rstrip('.')}.") from error
+    if rows.dtype != np.uint32 or rows.ndim != 1 or (rows[1:] <= rows[:-1]).any():
+        raise FormatError(f"{path} is corrupt: it does not hold sorted hashes.")
+    return rows
 
 
 def _memory_in(card: Mapping[str, Any]) -> Memory | None:

@@ -26,15 +26,18 @@ from tfagents_lite.errors import (
     UsageError,
 )
 from tfagents_lite.running.evaluation import Evaluation
-from tfagents_lite.running.playable import Playable
+from tfagents_lite.running.playable import Choice, Playable
 from tfagents_lite.serving.card import (
+    SPACES,
     ExportSpec,
     env_kwargs_in,
     input_name,
     mask_name,
     memory_inputs,
     read_card,
+    read_trained_rows,
     recipe_in,
+    spec_in,
 )
 from tfagents_lite.serving.export import MODEL_FILES, versions_in
 from tfagents_lite.serving.runtimes import (
@@ -46,6 +49,7 @@ from tfagents_lite.serving.runtimes import (
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.description import identifiers
 from tfagents_lite.spaces.fields import MASK
+from tfagents_lite.spaces.rows import TEXT
 from tfagents_lite.spaces.task import NEXT_STATE, Arrays, Memory, Task, read_state, tensor_names
 from tfagents_lite.values import whole_number
 
@@ -137,12 +141,30 @@ class Server:
         self._pool.clear()
 
 
+def _chance_in(details: Arrays, actions: Actions, sent: np.ndarray) -> np.ndarray | None:
+    """Each action's probability, if the outputs of `details` tell it."""
+    if not actions.discrete or "probabilities" not in details:
+        return None
+    table = details["probabilities"].reshape(len(sent), -1).astype(np.float64)
+    index, inside = actions.encode_rows(sent.reshape(len(sent), -1))
+    if "q_values" in details:  # Each combination of choices is one action.
+        size, places = actions.joint_size, np.ravel_multi_index(index.T, actions.counts)[:, None]
+    else:
+        size, places = actions.mask_size, index + np.cumsum(actions.counts) - actions.counts
+        if actions.binary:
+            table = np.stack([1 - table, table], axis=-1).reshape(len(sent), -1)
+    if table.shape[1] != size or not inside.all():
+        return None
+    return np.asarray(np.take_along_axis(table, places, axis=1).prod(axis=1))
+
+
 class ExportedPolicy(Playable):
     """What `tfl.load_policy` returns. It is a context manager."""
 
     card: dict[str, Any] | None = None
     """The export's `card.json`, or None for a server, which does not hand it out."""
     _run: SavedModelRuntime | ConvertedRuntime | Server
+    _declared: Actions | None
 
     def _inputs(self, observation: Any, mask: Any, batched: bool) -> Arrays:
         """The inputs that come from the observation and the mask."""
@@ -176,6 +198,39 @@ class ExportedPolicy(Playable):
                 )
             raise UsageError("This policy is deterministic, so it cannot sample.")
         return self._run("serving_default" if deterministic else "sample", inputs)
+
+    def _sample(self, observation: Any, mask: Any) -> Choice:
+        inputs = self._inputs(observation, mask, False)
+        outputs = self._choose(inputs, False)
+        if (chance := outputs.get("probability")) is None:
+            details = self._run("details", inputs)
+            actions = self._declared or self._guess_actions(details)
+            coded = self._unlabelled(outputs)
+            sent = actions.nesting.join(coded) if actions.nesting else coded["action"]
+            chance = _chance_in(details, actions, sent)
+        if chance is None:
+            raise UsageError(
+                "sample needs discrete actions whose probabilities the policy tells, and this "
+                "one's does not. Use act(deterministic=False)."
+            )
+        return Choice(self._member(outputs), float(chance[0]))
+
+    def _unlabelled(self, outputs: Arrays) -> Arrays:
+        return outputs
+
+    def _guess_actions(self, details: Arrays) -> Actions:
+        """A server's lone choice is a Discrete, whose best action shows where it starts."""
+        best, table = details.get("action"), details.get("probabilities")
+        if best is None or table is None or best.ndim != 1 or "q_values" in details:
+            raise UsageError(
+                "sample needs discrete actions, and a server does not tell how these are laid "
+                "out. Give load_policy their action_space, or use act(deterministic=False)."
+            )
+        return Actions(gymnasium.spaces.Discrete(table.size, start=best[0] - table.argmax()))
+
+    def _probability(self, task: Task, fields: Arrays, sent: np.ndarray) -> np.ndarray | None:
+        spec = self._spec_for(task)
+        return _chance_in(self._run("details", spec.send(fields)), spec.task.actions, sent)
 
     def _member(self, outputs: Arrays) -> Any:
         """The action in the first row of a signature's outputs."""
@@ -355,25 +410,25 @@ class ServedPolicy(ExportedPolicy):
         raise SpaceError(f"The served policy takes {wanted}, which {maker.name} does not give.")
 
 
-class _FolderPolicy(ExportedPolicy):
-    card: dict[str, Any]
+class _DescribedPolicy(ExportedPolicy):
+    """An export whose spaces are known."""
 
-    def __init__(self, model: Path) -> None:
-        version = model.parent
-        self.card, self._spec = read_card(version)
-        self._task = self._spec.task
-        converted = _CONVERTED.get(model.name)
-        self._run = converted(model) if converted else SavedModelRuntime(version)
-        if not self._run.fits(self._spec):
-            self.close()
-            raise FormatError(f"The spaces in the card of {version} do not fit its model.")
+    def __init__(self, spec: ExportSpec) -> None:
+        self._spec, self._task, self._declared = spec, spec.task, spec.task.actions
 
     def _inputs(self, observation: Any, mask: Any, batched: bool) -> Arrays:
         if mask is not None and not self._task.masked:
             raise SpaceError(
                 "This policy was trained without action masks, so its export takes none."
             )
-        return self._spec.send_observation(self._task.read(observation, mask, batched))
+        fields, rows = self._task.read(observation, mask, batched), self._task.rows
+        # The graph looks the raw values up, since a server's next version may know more of them.
+        return self._spec.send_observation(
+            fields, rows.read(observation, batched) if rows else None
+        )
+
+    def _unlabelled(self, outputs: Arrays) -> Arrays:
+        return self._spec.unlabelled(outputs)
 
     def _own_task(self) -> Task:
         return self._task
@@ -386,7 +441,53 @@ class _FolderPolicy(ExportedPolicy):
         return self._spec.memory
 
     def _member(self, outputs: Arrays) -> Any:
+        if self._task.rows:
+            return self._task.rows.first_label(outputs)
         return self._task.actions.member(self._spec.receive(outputs)["action"][0])
+
+
+class _ServedTable(_DescribedPolicy):
+    """A served policy that was built from a table. It tells its columns in a signature."""
+
+    def __init__(self, server: Server) -> None:
+        self._run = server
+        row = {
+            name: np.full((1, *shape), "" if dtype == TEXT else 0, dtype)
+            for name, (dtype, shape) in server.inputs.items()
+        }
+        try:
+            super().__init__(spec_in(json.loads(server(SPACES, row)[SPACES][0])))
+        except (LookupError, TypeError, ValueError, FormatError) as error:
+            raise ServerError(f"{server.url} does not describe its columns: {error}") from error
+
+    def _env_for(
+        self,
+        env: Any,
+        extra: Mapping[str, Any],
+        kwargs: Mapping[str, Any] | None = None,
+        **shaping: Any,
+    ) -> tuple[EnvMaker, Task]:
+        recipe = EnvRecipe().overridden(**shaping)
+        return EnvMaker(env, {**(kwargs or {}), **extra}, recipe), self._task
+
+
+class _FolderPolicy(_DescribedPolicy):
+    card: dict[str, Any]
+
+    def __init__(self, model: Path) -> None:
+        version = model.parent
+        self.card, spec = read_card(version)
+        super().__init__(spec)
+        self._trained_rows = read_trained_rows(version)
+        converted = _CONVERTED.get(model.name)
+        self._run = converted(model) if converted else SavedModelRuntime(version)
+        if not self._run.fits(self._spec):
+            self.close()
+            raise FormatError(f"The spaces in the card of {version} do not fit its model.")
+
+    def trained_rows(self) -> np.ndarray:
+        """For tools such as `tfl.estimate_return`: sorted hashes of the rows it learnt from."""
+        return self._trained_rows
 
     def _env_for(
         self,
@@ -460,7 +561,11 @@ def load_policy(
         if not (isinstance(timeout, int | float) and timeout > 0):
             raise SettingsError(f"timeout must be above 0 seconds, not {timeout!r}.")
         server = Server(path_or_url, timeout, whole_number("retries", retries, minimum=0))
-        return ServedPolicy(server, action_space)
+        if SPACES not in server.signatures:
+            return ServedPolicy(server, action_space)
+        if action_space is not None:
+            raise SettingsError("This server knows its table's labels, so give no action_space.")
+        return _ServedTable(server)
     if action_space is not None:
         raise SettingsError("action_space is for a server. An export on disk knows its own.")
     return _FolderPolicy(_find_model(Path(path_or_url)))

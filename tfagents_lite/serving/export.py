@@ -27,7 +27,7 @@ from tfagents_lite.files import (
 )
 from tfagents_lite.networks import full_precision
 from tfagents_lite.policy import Policy
-from tfagents_lite.serving.card import write_card, write_requests
+from tfagents_lite.serving.card import EXTRAS, TRAINED_ROWS, write_card, write_requests
 from tfagents_lite.serving.onnx_conversion import write_onnx
 from tfagents_lite.serving.runtimes import (
     LiteRtRuntime,
@@ -45,17 +45,26 @@ Run = Callable[[str, Arrays], Arrays]
 _NUDGES = 32
 MODEL_FILES = {"savedmodel": "saved_model.pb", "onnx": "model.onnx", "litert": "model.tflite"}
 _EXPORTED = {*MODEL_FILES.values(), "fingerprint.pb", "variables", "assets", "assets.extra"}
-_EXTRAS = {"card.json", "request.json", "tf_serving_warmup_requests"}
+_EXTRAS = {"card.json", "request.json", "tf_serving_warmup_requests", TRAINED_ROWS}
 _ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 def export(
-    policy: Policy, base: Path, card: Mapping[str, Any], kind: str, keep: int | None
+    policy: Policy,
+    base: Path,
+    card: Mapping[str, Any],
+    kind: str,
+    keep: int | None,
+    trained_rows: np.ndarray,
 ) -> Path:
     require_own_threads()
     kind = str(kind).strip().lower()
     if kind not in MODEL_FILES:
         raise SettingsError(f"format is 'savedmodel', 'onnx' or 'litert', not {kind!r}.")
+    if policy.task.schema and kind != "savedmodel":
+        raise ExportError(
+            f"The format {kind!r} cannot hold a table's columns and labels. Use 'savedmodel'."
+        )
     keep = None if keep is None else whole_number("keep", keep)
     with storage_errors(base):
         _require_suitable(base, kind)
@@ -67,6 +76,8 @@ def export(
             write = _write_savedmodel if kind == "savedmodel" else _write_converted
             fields = examples(policy.task, _ROWS, policy.memory)
             write(policy, folder / MODEL_FILES[kind], fields, card)
+            if len(trained_rows):
+                np.save(folder / EXTRAS / TRAINED_ROWS, trained_rows, allow_pickle=False)
         version = _publish(draft)
         _remove_old(version, keep)
     return version if kind == "savedmodel" else version / MODEL_FILES[kind]
@@ -96,7 +107,12 @@ def _save(policy: Policy, folder: Path, checked: bool) -> list[str]:
 
 def _write_savedmodel(policy: Policy, file: Path, fields: Arrays, card: Mapping[str, Any]) -> None:
     draft, spec = file.parent, export_spec(policy)
-    signatures = _save(policy, draft, checked=True)
+    signatures, raw = _save(policy, draft, checked=True), None
+    if spec.rows:
+        raw = spec.rows.examples(_ROWS)
+        encoded = spec.rows.encode(raw)
+        fields = fields | {name: x.astype(fields[name].dtype) for name, x in encoded.items()}
+    sent = spec.send(fields, raw)
     try:
         runtime = SavedModelRuntime(draft)
     except UnknownOpsError as error:
@@ -105,9 +121,9 @@ def _write_savedmodel(policy: Policy, file: Path, fields: Arrays, card: Mapping[
             "to be free of effects, so take that out of its layers."
         ) from None
     try:
-        require_consistent(policy, runtime, fields)
+        require_consistent(policy, runtime, fields, raw)
         if "sample" in signatures:
-            runtime("sample", spec.send(fields))
+            runtime("sample", sent)
     except (SpaceError, tf.errors.OpError) as error:
         raise ExportError(
             f"The exported graph fails when run as a server runs it: {error}"
@@ -115,7 +131,7 @@ def _write_savedmodel(policy: Policy, file: Path, fields: Arrays, card: Mapping[
     finally:
         runtime.close()
     write_card(draft, spec, signatures, {name: name for name in spec.inputs}, card)
-    write_requests(draft, signatures, spec.send(fields))
+    write_requests(draft, signatures, sent)
 
 
 def _write_converted(policy: Policy, file: Path, fields: Arrays, card: Mapping[str, Any]) -> None:
@@ -169,23 +185,29 @@ def _clear_choices(policy: Policy, fields: Arrays, output: np.ndarray, name: str
     return np.asarray((actions == actions[0]).all(axis=0))
 
 
-def require_consistent(policy: Policy, run: Run, fields: Arrays) -> None:
-    """The export must match the live policy, on a batch and on one of its rows alone."""
+def require_consistent(policy: Policy, run: Run, fields: Arrays, raw: Arrays | None = None) -> None:
+    """The export must match the live policy, on a batch and on one of its rows alone.
+
+    A table's export gets the `raw` columns that the fields were encoded from.
+    """
     tensors = tf.nest.map_structure(tf.constant, fields)
     output, core = policy.output_of(tensors)
     live = {name: np.asarray(x) for name, x in policy.details(tensors, output, core).items()}
     spec = export_spec(policy)
-    sent = spec.send(fields)
+    sent = spec.send(fields, raw)
     whole, alone = run("details", sent), run("details", {k: x[-1:] for k, x in sent.items()})
-    again = run("serving_default", sent)
-    if not all(np.allclose(again[x], whole[x], rtol=1e-4, atol=1e-4) for x in spec.outputs):
+    whole, alone, again = map(spec.unlabelled, (whole, alone, run("serving_default", sent)))
+    common = (
+        spec.outputs.keys() | {x.coded for x in spec.rows.outputs} if spec.rows else spec.outputs
+    )
+    if not all(np.allclose(again[x], whole[x], rtol=1e-4, atol=1e-4) for x in again if x in common):
         raise ExportError("The policy gives another action each time it is called.")
 
     def differs(name: str, found: np.ndarray, rows: slice) -> bool:
         expected = live[name]
         if found.shape != expected[rows].shape:
             return True
-        if name in spec.outputs and expected.dtype.kind != "f":
+        if name in common and expected.dtype.kind != "f":
             firm = _clear_choices(policy, fields, np.asarray(output), name)
             return bool(((found != expected[rows]) & firm[rows]).any())
         return not np.allclose(found, expected[rows], rtol=0, atol=_tolerance(expected))

@@ -22,6 +22,7 @@ from tfagents_lite.startup import require_own_threads
 _INIT = "__saved_model_init_op"
 _TELEMETRY_OFF = "ORT_DISABLE_TELEMETRY"
 _NOT_BUILT_IN = ("CUSTOM", "DELEGATE", "STABLEHLO_CUSTOM_CALL")
+_decoded = np.frompyfunc(lambda text: text.decode(errors="replace"), 1, 1)
 
 
 class UnknownOpsError(FormatError):
@@ -108,11 +109,12 @@ class SavedModelRuntime:
         spec = self._signatures[signature]
         feeds = {tensor.name: inputs[name] for name, tensor in spec.inputs.items()}
         try:
-            return dict(self._session.run({k: x.name for k, x in spec.outputs.items()}, feeds))
+            outputs = self._session.run({k: x.name for k, x in spec.outputs.items()}, feeds)
         except tf.errors.InvalidArgumentError as error:
             raise SpaceError(
                 f"The export refused this input: {error.message.strip()[-300:]}"
             ) from None
+        return {k: _decoded(x) if x.dtype == object else x for k, x in outputs.items()}
 
     def close(self) -> None:
         self._session.close()

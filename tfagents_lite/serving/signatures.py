@@ -1,6 +1,7 @@
 """The functions that an export serves, and the checks that they can run on a server."""
 
 import functools
+import json
 import re
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,8 @@ from tfagents_lite.errors import ExportError
 from tfagents_lite.networks import layers_in
 from tfagents_lite.ops import Tensors
 from tfagents_lite.policy import Policy
-from tfagents_lite.serving.card import ExportSpec
+from tfagents_lite.preprocessing import encode_column, labelled
+from tfagents_lite.serving.card import SPACES, ExportSpec
 from tfagents_lite.serving.graphs import all_nodes
 from tfagents_lite.spaces.fields import MASK, Field, MaskField
 
@@ -58,7 +60,10 @@ def _checked(spec: ExportSpec, inputs: Tensors) -> Tensors:
     }
     checks = []
     for name, x in shaped.items():
-        if name in spec.fields:
+        if name in spec.columns:
+            if x.dtype.is_floating:  # NaN is a blank.
+                checks.append(_require(~tf.math.is_inf(x), f"{name} is infinite"))
+        elif name in spec.fields:
             checks += _value_checks(spec.fields[name], x)
         else:
             checks.append(_require(tf.math.is_finite(x), f"{name} is not finite"))
@@ -81,6 +86,7 @@ def _serve(
     head = policy.head
     values = dict(zip(spec.inputs, inputs, strict=True))
     values = _checked(spec, values) if checked else values
+    values |= {name: encode_column(x, values[name]) for name, x in spec.columns.items()}
     fields = {f.name: tf.cast(values.pop(name), f.dtype) for name, f in spec.fields.items()}
     if spec.mask_parts:
         fields[MASK] = tf.concat([fields.pop(part.name) for part in spec.mask_parts], axis=1)
@@ -91,13 +97,15 @@ def _serve(
         ):
             output = tf.identity(output)
     if signature == "details":
-        return policy.details(fields, output, core)
-    mask = policy.mask_of(fields)
+        return labelled(spec.rows, policy.details(fields, output, core))
+    mask, more = policy.mask_of(fields), {}
     if signature == "sample":
         action = head.sample(output, mask, head.noise([tf.shape(output)[0]], _fresh_key()))
+        if head.serves_probability:
+            more["probability"] = head.probability(output, mask, action)
     else:
         action = head.best(output, mask)
-    return policy.export_outputs(action, core)
+    return labelled(spec.rows, policy.export_outputs(action, core)) | more
 
 
 def endpoints(policy: Policy, checked: bool) -> dict[str, Endpoint]:
@@ -114,7 +122,11 @@ def endpoints(policy: Policy, checked: bool) -> dict[str, Endpoint]:
         serve = functools.partial(_serve, policy, spec, name, checked)
         return lambda *inputs: serve(*inputs)
 
-    return {name: endpoint(name) for name in names}
+    def spaces(*inputs: tf.Tensor) -> Tensors:
+        # One for each row, as a server that batches requests needs.
+        return {SPACES: tf.fill(tf.shape(inputs[0])[:1], json.dumps(spec.describe()))}
+
+    return {name: endpoint(name) for name in names} | ({SPACES: spaces} if spec.rows else {})
 
 
 def layer_of_node(policy: Policy, node_name: str) -> str:
