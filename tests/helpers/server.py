@@ -1,5 +1,6 @@
 """A stand-in for TF Serving's REST API, and a way to start the real server instead."""
 
+import base64
 import contextlib
 import http.server
 import json
@@ -22,9 +23,33 @@ class RefusedError(Exception):
     pass
 
 
+class TextGraph(Graph):
+    """The server's loader opens it, but strings go through Python's session."""
+
+    def __init__(self, version):
+        super().__init__(version)
+        self.python = tf.compat.v1.Session(graph=tf.Graph())
+        with self.python.graph.as_default():
+            tf.compat.v1.saved_model.load(self.python, ["serve"], str(version))
+
+    def run(self, inputs, signature="serving_default"):
+        spec = self.signatures[signature]
+        feeds = {tensor.name: inputs[name] for name, tensor in spec.inputs.items()}
+        return self.python.run({name: x.name for name, x in spec.outputs.items()}, feeds)
+
+
+def as_json(name, values):
+    if values.dtype != object:
+        return values.tolist()
+    if name.endswith("_bytes"):
+        return [{"b64": base64.b64encode(x).decode()} for x in values]
+    return [x.decode() for x in values]
+
+
 def require_json_type(values, dtype):
     """Integers may fill floats, but not the other way round, and booleans are only booleans."""
-    allowed = {"f": (int, float), "b": (bool,)}.get(np.dtype(dtype.as_numpy_dtype).kind, (int,))
+    kinds = {"f": (int, float), "b": (bool,), "O": (str,)}
+    allowed = kinds.get(np.dtype(dtype.as_numpy_dtype).kind, (int,))
     for value in tf.nest.flatten(values):
         if type(value) not in allowed:
             raise RefusedError(400, f"JSON Value: {value} is not of expected type: {dtype.name}")
@@ -44,7 +69,7 @@ def predict(graph, body):
             raise RefusedError(400, f"Missing named input: {name}")
         require_json_type(given[name], tf.as_dtype(tensor.dtype))
     try:
-        outputs = {name: x.tolist() for name, x in graph.run(given, signature).items()}
+        outputs = {name: as_json(name, x) for name, x in graph.run(given, signature).items()}
     except (tf.errors.InvalidArgumentError, ValueError) as error:
         raise RefusedError(400, str(error)) from None
     if len(outputs) == 1:
@@ -108,7 +133,10 @@ class StandIn(http.server.ThreadingHTTPServer):
         if name != "policy" or version not in (None, newest):
             raise RefusedError(404, f"Servable not found for request: Latest({name})")
         if newest not in self.graphs:
-            self.graphs[newest] = Graph(self.base / newest)
+            graph = Graph(self.base / newest)
+            self.graphs[newest] = (
+                TextGraph(graph.version) if "spaces" in graph.signatures else graph
+            )
         return self.graphs[newest]
 
 
@@ -120,6 +148,7 @@ def stand_in(base):
             yield server
         finally:
             server.shutdown()
+            server.graphs.clear()  # A session that a daemon thread frees at exit aborts Python.
 
 
 def free_port():
