@@ -401,7 +401,7 @@ class ReplaySettings(GradientSettings):
     max_staleness: Free[Whole] = 8
     burn_in: Free[Whole | None] = None
     hindsight: Free[Whole] = 0
-    conservatism: Free[NonNegative] = 0.4
+    conservatism: Free[NonNegative | None] = None
 
     @pydantic.model_validator(mode="after")
     def _goals_agree(self) -> Self:

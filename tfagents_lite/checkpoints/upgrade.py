@@ -58,6 +58,7 @@ _ADDED_AFTER = {
         "center_binary": ("A2C", "PPO"),
         "noise_theta": ("SAC",),
         "input_scale": ("SAC", "TD3"),
+        "conservatism": ("DQN", "DDPG", "TD3", "SAC", "XQC"),
     },
     2: {
         "unit_free": _ALL,
@@ -69,9 +70,12 @@ _ADDED_AFTER = {
 _FORMER_DEFAULTS: dict[int, dict[str, dict[str, Any]]] = {
     1: {"DQN": {"activation": "relu"}, "PGPE": {"sigma": 0.3, "learning_rate": 0.15}},
     2: {
-        **{agent: {"normalize_rewards": False} for agent in ("DQN", "TD3", "SAC")},
-        "DDPG": {"normalize_rewards": False, "normalize_observations": False},
-        "XQC": {"normalize_observations": False},
+        **{
+            agent: {"normalize_rewards": False, "conservatism": 0.4}
+            for agent in ("DQN", "TD3", "SAC")
+        },
+        "DDPG": {"normalize_rewards": False, "normalize_observations": False, "conservatism": 0.4},
+        "XQC": {"normalize_observations": False, "conservatism": 0.4},
     },
 }
 

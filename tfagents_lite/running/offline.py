@@ -13,6 +13,8 @@ from tfagents_lite.compiling import Jit
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.experience import Experience, Replay
 from tfagents_lite.experience.buffer import Buffer
+from tfagents_lite.experience.coverage import untried_shares
+from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.experience.replay import BatchShape, ReplayBatch, Sampler, needs_host, new_buffer
 from tfagents_lite.experience.transfer import (
     add_logged,
@@ -34,6 +36,7 @@ from tfagents_lite.state import StateDict, Stored, as_array, prefixed
 from tfagents_lite.values import Totals, means
 
 _HELD_OUT_ROWS = 4096
+_DISTINCT = 0.998
 # Demonstrations go into checkpoints, so only this much of them is kept.
 _DEMONSTRATION_BYTES = 2**25
 # Over `cloning_steps`, the cloning loss's weight falls geometrically between these.
@@ -86,6 +89,19 @@ def running_returns(
     sums = itertools.accumulate(pairs, lambda total, x: x[0] + x[1] * total, initial=0.0)
     returns = np.fromiter(sums, np.float64)[1:]
     return returns, RewardSizes(np.sqrt(np.mean(rewards**2)), np.abs(returns).mean())
+
+
+def chosen_conservatism(steps: Transitions) -> float:
+    """0 for a log that tries everything, and enough to clone one that never explores."""
+    wholes, parts = untried_shares(steps)
+    return round(0.4 * wholes + 10 * parts**4, 2)
+
+
+def _telling_ids(dataset: Dataset) -> np.ndarray:
+    """Hashes of the rows' contents, unless new rows would often have the same ones."""
+    contents, contexts = dataset.row_ids()
+    distinct = len(np.unique(contents)) >= _DISTINCT * len(contents)
+    return contents if distinct else contexts
 
 
 def _split_rows(steps: Transitions, share: float) -> tuple[np.ndarray, np.ndarray]:
@@ -305,6 +321,12 @@ class Offline:
         self.buffers: list[Buffer] = []
         """The steps to train on, followed by any that are held out."""
         self.sizes = RewardSizes(1.0, 1.0)
+        self.conservatism, self.rows = 0.0, 0
+        """The weight in force and the size of the dataset, while `fit_offline` learns from one."""
+        self.adds_penalty = True
+        """False if `train_step` applies the conservatism itself."""
+        self.trained_rows = np.empty(0, np.uint32)
+        """The sorted hashes of all rows learnt from, by which an estimate leaves them out."""
         # The fingerprints of the datasets that the normalisers have taken in.
         self._seen: list[str] = []
         # What the traced programs train on: a dataset, demonstrations beside an env, or None.
@@ -314,6 +336,7 @@ class Offline:
         if source != self._traced_for:
             self.learner.programs.drop()
             self._traced_for, self.learner.penalty_for, self.buffers = source, penalty, []
+            self.conservatism, self.rows = 0.0, 0
 
     def go_online(self) -> int:
         """Prepare to learn from an env. Returns for how many more steps updates will also clone."""
@@ -334,6 +357,7 @@ class Offline:
                     for rollout in logged_rollouts(steps, policy, np.arange(len(returns))):
                         experience.adapt_observations(rollout)
             self._seen.append(steps.fingerprint)
+            self.trained_rows = np.union1d(self.trained_rows, _telling_ids(steps.dataset))
         return sizes
 
     def load(self, steps: Transitions, validation_split: float | None) -> None:
@@ -354,10 +378,13 @@ class Offline:
         self.sizes = self.adapt(steps)
         if cloning:
             self.demonstrations.keep(steps, parts[0], self.sizes)
-        weight = settings.conservatism if isinstance(settings, ReplaySettings) else 0
+        weight = 0.0
+        if isinstance(settings, ReplaySettings) and not cloning:
+            given = settings.conservatism
+            weight = chosen_conservatism(steps) if given is None else given
         conservative = functools.partial(self._conservative, weight)
-        self._switch_to(source, conservative if weight and not cloning else None)
-        self.buffers = buffers
+        self._switch_to(source, conservative if weight and self.adds_penalty else None)
+        self.buffers, self.conservatism, self.rows = buffers, weight, len(steps.dataset)
 
     def _conservative(self, weight: float, batch: ReplayBatch) -> Penalty:
         experience, sizes = self.experience, self.sizes
@@ -373,11 +400,14 @@ class Offline:
             return {}
         seen = np.array([list(bytes.fromhex(x)) for x in self._seen], np.uint8)
         own = {"offline/updates": self.learner.offline_updates, "offline/datasets": seen}
+        own["offline/rows"] = self.trained_rows
         return own | self.imitation.state() | (self.demonstrations.state() if replay else {})
 
     def restore(self, stored: Stored) -> None:
         if "offline/datasets" in stored:
             self._seen = [row.tobytes().hex() for row in stored["offline/datasets"]]
+            if "offline/rows" in stored:
+                self.trained_rows = stored["offline/rows"]
             stored.assign({"offline/updates": self.learner.offline_updates})
             self.imitation.restore(stored)
             self.demonstrations.restore(stored)
@@ -468,6 +498,8 @@ class DatasetTrainer(Trainer):
     def gauges(self) -> dict[str, float]:
         offline = self._offline
         offline.load(self._steps, self._split)
+        if not self._cloning:
+            return {"train/conservatism": offline.conservatism}
         held_out = offline.buffers[1:]
         return offline.imitation.held_out_loss(held_out[0], offline.sizes) if held_out else {}
 
