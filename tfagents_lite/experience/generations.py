@@ -118,7 +118,7 @@ class Generations(Experience[PopulationSettings]):
         )
         self._seen += result["moments"]
         self._learner.draws += 1
-        return task.actions.member(result["action"][0]), result.get(NEXT_STATE)
+        return task.member(result["action"][0]), result.get(NEXT_STATE)
 
     def tell(self, returns: Sequence[float]) -> dict[str, float]:
         """Update from the return of each member that `ask` gave. Returns the logs."""
