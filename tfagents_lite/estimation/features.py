@@ -1,0 +1,73 @@
+"""Features of an observation and an action, in which a value is taken to be linear."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tfagents_lite.estimation.episodes import Episodes
+from tfagents_lite.experience.coverage import Vectors
+
+# From rows, whether to take their outcome, the action there and the policy's, to a row each.
+Features = Callable[[np.ndarray, bool, np.ndarray, np.ndarray], np.ndarray]
+
+_WAVES, _MAX_PRODUCTS, _AGE_KNOTS = 192, 96, 12
+# A feature's size says how little it is shrunk. The mean is all but free.
+_MEAN, _LINEAR, _AGE, _OFFSET = 1000.0, 5.0, 3.0, 10.0
+
+
+class Waves:
+    """Random Fourier features (Rahimi and Recht, 2007), each of one of the `frequencies`.
+
+    Most take only a few columns, as most effects in a table do.
+    """
+
+    def __init__(
+        self, columns: int, count: int, frequencies: list[float], random: np.random.Generator
+    ) -> None:
+        taken = np.minimum(random.choice([1, 2, 3, columns], count), columns)
+        chosen = random.random((columns, count)).argsort(axis=0) < taken
+        sizes = random.choice(frequencies, count) / np.sqrt(taken)
+        self._kernel = (chosen * random.normal(size=chosen.shape) * sizes).astype(np.float32)
+        self._phase = random.uniform(0, 2 * np.pi, count).astype(np.float32)
+
+    def __call__(self, values: np.ndarray, shift: np.ndarray | int = 0) -> np.ndarray:
+        return np.asarray(np.cos(values @ self._kernel + self._phase + shift))
+
+
+class RandomFeatures:
+    """The columns, their products with the action, and waves whose phase the action shifts.
+
+    The step's number is there too, since customers and machines age in ways that a log leaves out.
+    """
+
+    def __init__(self, vectors: Vectors, episodes: Episodes, random: np.random.Generator) -> None:
+        self._vectors, self._age = vectors, episodes.age
+        seen, size = vectors.size, vectors.steps.task.actions.feature_size
+        self._waves = Waves(seen, _WAVES, [0.7, 0.7, 1.4, 1.4, 2.8], random)
+        shifts = random.normal(size=(size, _WAVES)) * (random.random(_WAVES) < 0.6)
+        self._shifts = (1.5 * shifts / vectors.steps.task.actions.size**0.5).astype(np.float32)
+        self._products = seen * size <= _MAX_PRODUCTS
+        if self._age is not None:
+            ages = np.arange(episodes.longest + 1)
+            knots = np.quantile(self._age[vectors.sample], np.linspace(0, 1, _AGE_KNOTS + 1))
+            knots = np.unique(np.round([*knots, max(knots[-1] - 1, 0)]))
+            hats = [np.interp(ages, knots, peak) for peak in np.eye(len(knots))]
+            self._hats = _AGE * np.array(hats, np.float32).T
+            self._late = np.interp(ages, knots, np.linspace(-1, 1, len(knots))).astype(np.float32)
+
+    def __call__(
+        self, rows: np.ndarray, outcome: bool, action: np.ndarray, wanted: np.ndarray
+    ) -> np.ndarray:
+        vectors = self._vectors
+        seen, taken = vectors.observations(rows, outcome), vectors.one_hot(action)
+        waves = self._waves(seen, taken @ self._shifts)
+        seen /= np.float32(seen.shape[1] ** 0.5)
+        offset = _OFFSET * (action - wanted)[:, vectors.choices :]
+        parts = [np.full((len(rows), 1), _MEAN), _LINEAR * seen, taken, waves * (4 / _WAVES) ** 0.5]
+        parts += [offset, np.square(offset)]
+        if self._products:
+            parts.append((seen[:, :, None] * taken[:, None]).reshape(len(rows), -1))
+        if self._age is not None:
+            age = self._age[rows] + outcome
+            parts += [self._hats[age], self._late[age, None] * seen[:, :_MAX_PRODUCTS] / 2]
+        return np.concatenate(parts, axis=1, dtype=np.float64)
