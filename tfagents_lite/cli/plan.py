@@ -55,12 +55,12 @@ _SHORTEST_SECRET = 4
 
 
 def agent_name(text: Any) -> str:
-    name = str(text).strip().upper()
-    if name not in presets.AGENTS:
-        close = difflib.get_close_matches(name, presets.AGENTS, 1)
+    name, known = str(text).strip().upper(), {agent.upper(): agent for agent in presets.AGENTS}
+    if name not in known:
+        close = [known[x] for x in difflib.get_close_matches(name, known, 1)]
         hint = f"Did you mean {close[0]}?" if close else f"There are: {', '.join(presets.AGENTS)}."
         raise SettingsError(f"There is no agent {str(text)!r}. {hint}")
-    return name
+    return known[name]
 
 
 def _info_keys(value: Any) -> list[str]:
