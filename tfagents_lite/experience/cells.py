@@ -1,8 +1,8 @@
 """A table's cells as numbers, categories, flags and times, however people spelt them."""
 
-import collections
 import functools
 import re
+import unicodedata
 
 import numpy as np
 
@@ -15,8 +15,9 @@ _BLANKS = (
     "('na', 'n/a', '#n/a', '<na>', 'nan', 'nat', 'null', 'none', '\\n', '-', '\u2013', '\u2014')"
 )
 _TRUE, _FALSE = "('true', 't', 'yes', 'y')", "('false', 'f', 'no', 'n')"
+# Spellings of a day, with _ for a space, and which of the two readers below know them.
 _DAYS = {
-    "%Y-%m-%d %Y/%m/%d %Y.%m.%d %b_%d_%Y %B_%d_%Y": (0, 1),
+    "%Y-%m-%d %Y/%m/%d %Y.%m.%d %b_%d_%Y %B_%d_%Y %Y-%m %Y/%m %b_%Y %B_%Y": (0, 1),
     "%d_%b_%y %d_%b_%Y %d_%B_%Y %d-%b-%y %d-%b-%Y %d/%b/%Y %d.%m.%y %d.%m.%Y": (0, 1),
     "%d/%m/%y %d/%m/%Y %d-%m-%y %d-%m-%Y": (0,),
     "%m/%d/%y %m/%d/%Y %m-%d-%y %m-%d-%Y": (1,),
@@ -41,6 +42,11 @@ _NO_DATE = (
 )
 
 
+def _folded(text: str) -> str:
+    """An accent may be one character or two."""
+    return category_key(unicodedata.normalize("NFKC", text))
+
+
 def _blank(cell: str) -> str:
     return f"({cell} IS NULL OR lower({cell}) IN {_BLANKS})"
 
@@ -60,16 +66,19 @@ def _number(cell: str, decimal: str) -> str:
     plain = cell if decimal == "." else f"translate({cell}, ',.', '.x')"
     # DuckDB's own cast is far quicker, but it takes 1_000 and NaN too.
     quick = f"nullif(TRY_CAST(replace({plain}, '_', 'x') AS DOUBLE), 'NaN'::DOUBLE)"
-    return f"CASE WHEN {cell} IS NOT NULL THEN coalesce({quick}, {spelt}) END"
+    return rf"coalesce({quick}, CASE WHEN regexp_matches({cell}, '\d') THEN {spelt} END)"
 
 
-def _date(cell: str, formats: list[str], iso: bool = True) -> str:
-    """SQL for the microseconds since 1970 of a text, or NULL. `formats` are our own."""
-    parts = [
-        rf"CASE WHEN regexp_matches({cell}, '^\d{{4}}') THEN TRY_CAST({cell} AS TIMESTAMPTZ) END"
-    ]
-    parts += [f"try_strptime(replace({cell}, ',', ''), '{x}')::TIMESTAMPTZ" for x in formats]
-    return f"epoch_us(coalesce({', '.join(parts[not iso :])}))"
+def _strptime(cell: str, form: str) -> str:
+    """DuckDB's %Y would take the 1 of 1/2/24 for a year."""
+    parsed = f"try_strptime(replace({cell}, ',', ''), '{form}')::TIMESTAMPTZ"
+    return f"CASE WHEN {parsed} > TIMESTAMPTZ '1000-01-01' THEN {parsed} END"
+
+
+def _date(cell: str, formats: list[str]) -> str:
+    """SQL for the microseconds since 1970 of an ISO date or one in `formats`, or NULL."""
+    iso = rf"CASE WHEN regexp_matches({cell}, '^\d{{4}}') THEN TRY_CAST({cell} AS TIMESTAMPTZ) END"
+    return f"epoch_us(coalesce({', '.join([iso, *(_strptime(cell, x) for x in formats)])}))"
 
 
 class Cells:
@@ -82,7 +91,11 @@ class Cells:
         return self.source.types[column] == "varchar"
 
     def _is_time(self, column: int) -> bool:
-        return self.source.types[column].startswith(("date", "time"))
+        return self.source.types[column].startswith(("date", "time", "interval"))
+
+    def filled(self, column: int) -> np.ndarray:
+        """Which cells have anything in them."""
+        return self.source.array(f"c{column} IS NOT NULL")
 
     def _floats(self, expression: str) -> np.ndarray:
         return self.source.array(f"coalesce({expression}, 'NaN'::DOUBLE)")
@@ -123,8 +136,8 @@ class Cells:
     def _parsed(self, column: int) -> tuple[np.ndarray, np.ndarray]:
         """Floats with NaN for what is not a number, and which of those are words, not blanks."""
         cell = f"c{column}"
-        if self._is_time(column) or self.source.types[column] == "interval":
-            return np.full(self.source.count, np.nan), self.source.array(f"{cell} IS NOT NULL")
+        if self._is_time(column):
+            return np.full(self.source.count, np.nan), self.filled(column)
         if not self._is_text(column):
             return self._floats(f"{cell}::DOUBLE"), np.zeros(self.source.count, bool)
         values = self._floats(_number(cell, self._mark(column)))
@@ -152,6 +165,8 @@ class Cells:
     def numbers_unless_text(self, column: int) -> np.ndarray | None:
         """None for a column of categories. One that is mostly numbers must be nothing else."""
         values, words = self._parsed(column)
+        if self._is_text(column) and np.isnan(values).all():
+            return None
         if not words.any():
             return self._finite(column, values)
         numbers = values[~np.isnan(values)]
@@ -165,17 +180,12 @@ class Cells:
             )
         return None
 
-    def _formats(self, text: str) -> list[list[str]]:
-        """For each of the two readers, the first format that fits a text, if any."""
-        text = text.replace(",", "")
-        tried = (
-            f"[{', '.join(f'try_strptime($1, {x!r}) IS NULL' for x in ours)}]" for ours in _DATES
-        )
-        failures = self.source.one(f"SELECT {', '.join(tried)}", text)
-        return [
-            [x for x, failed in zip(ours, fails, strict=True) if not failed][:1]
-            for ours, fails in zip(_DATES, failures, strict=True)
-        ]
+    def _format(self, text: str, reader: int) -> str | None:
+        """The first of a reader's formats that fits a text."""
+        years = ", ".join(f"year(try_strptime($1, '{x}'))" for x in _DATES[reader])
+        (years,) = self.source.one(f"SELECT [{years}]", text.replace(",", ""))
+        fits = (x for x, year in zip(_DATES[reader], years, strict=True) if (year or 0) > 1000)
+        return next(fits, None)
 
     def holds_dates(self, column: int) -> bool:
         """Judged by its first value."""
@@ -187,33 +197,29 @@ class Cells:
         )
         if not (found and re.search(r"\d.*[-/. ].*\d\d", found[0])):
             return False
-        return found[1] is not None or any(self._formats(found[0]))
+        return found[1] is not None or any(self._format(found[0], x) for x in (0, 1))
 
     def categories(self, column: int) -> tuple[tuple[str, ...], np.ndarray]:
         """The commonest spelling of each, in sorted order, and codes in which 0 is a blank."""
-        source, cell = self.source, self._as_text(column)
+        source, cell, most = self.source, self._as_text(column), 20 * MAX_CATEGORIES
+        known = f"FROM log WHERE {cell} IS NOT NULL"
         counted = source.all(
-            f"SELECT {cell} AS x, count(*) AS n FROM log WHERE x IS NOT NULL GROUP BY x "
-            f"ORDER BY n DESC, x LIMIT {20 * MAX_CATEGORIES}"
+            f"SELECT {cell} AS x {known} GROUP BY x ORDER BY count(*) DESC, x LIMIT {most}"
         )
-        spellings = collections.defaultdict(list)
-        for text, _ in counted:
-            spellings[category_key(text)].append(text)
-        keys = sorted(spellings.keys() - {""})
-        if len(keys) > MAX_CATEGORIES or len(counted) == 20 * MAX_CATEGORIES:
+        spelt = {_folded(text): text for (text,) in reversed(counted) if _folded(text)}
+        if len(spelt) > MAX_CATEGORIES or len(counted) == most:
             raise DataError(
-                f"Column {source.names[column]!r} has over {MAX_CATEGORIES:,} different texts, such "
-                f"as {counted[0][0]!r:.60}, so it seems to be an id. Leave it out, or group them."
+                f"Column {source.names[column]!r} has over {MAX_CATEGORIES:,} different texts, "
+                f"such as {counted[0][0]!r:.60}, so it seems to be an id. Leave it out, or group "
+                "its values."
             )
-        code_of = {key: code for code, key in enumerate(keys, 1)}
-        source.all(
-            f"CREATE OR REPLACE TYPE seen AS ENUM (SELECT DISTINCT {cell} FROM log WHERE {cell} IS NOT NULL)"
-        )
-        texts = source.one("SELECT enum_range(NULL::seen)::VARCHAR[]")[0]
-        codes = np.array([0, *(code_of.get(category_key(x), 0) for x in texts)], np.int32)
+        texts = sorted(spelt if spelt.keys() <= {"false", "true"} else spelt.values(), key=_folded)
+        code_of = {_folded(text): code for code, text in enumerate(texts, 1)}
+        source.all(f"CREATE OR REPLACE TYPE seen AS ENUM (SELECT DISTINCT {cell} {known})")
+        (seen,) = source.one("SELECT enum_range(NULL::seen)::VARCHAR[]")
+        codes = np.array([0, *(code_of.get(_folded(x), 0) for x in seen)], np.int32)
         places = source.array(f"coalesce(enum_code({cell}::seen)::INTEGER + 1, 0)")
-        boolean = {*keys} <= {"false", "true"}
-        return tuple(key if boolean else spellings[key][0] for key in keys), codes[places]
+        return tuple(texts), codes[places]
 
     def _as_text(self, column: int) -> str:
         """pandas turns whole numbers into floats when one is missing, so 7.0 is 7."""
@@ -224,8 +230,10 @@ class Cells:
     def _whole(self, column: int) -> np.ndarray | None:
         """A column of plain whole numbers, exactly."""
         text = self._as_text(column)
-        other = f"SELECT 1 FROM log WHERE TRY_CAST({text} AS BIGINT)::VARCHAR IS DISTINCT FROM {text} LIMIT 1"
-        return None if self.source.one(other) else self.source.array(f"{text}::BIGINT")
+        same = f"TRY_CAST({text} AS BIGINT)::VARCHAR IS NOT DISTINCT FROM {text}"
+        if self.source.one(f"SELECT 1 FROM log WHERE NOT ({same}) LIMIT 1"):
+            return None
+        return self.source.array(f"{text}::BIGINT")
 
     def ids(self, column: int) -> np.ndarray:
         """A number for each row, which equal ids share, in the order of the ids."""
@@ -234,30 +242,25 @@ class Cells:
         source.refuse(column, source.array(blank), ", but every row needs an episode.")
         if (whole := self._whole(column)) is not None:
             return whole
-        ranked = source.connection.execute(
-            f"SELECT rowid AS place, dense_rank() OVER (ORDER BY {text}) AS rank FROM log"
-        ).fetchnumpy()
-        return np.asarray(ranked["rank"][np.argsort(ranked["place"])])
+        rank = f"(dense_rank() OVER (ORDER BY {text}))::UINTEGER"
+        query = f"SELECT rowid::UINTEGER AS place, {rank} AS rank FROM log"
+        ranked = source.connection.execute(query).fetchnumpy()
+        ranks = np.zeros(ranked["place"].max() + 1, np.uint32)
+        ranks[ranked["place"]] = ranked["rank"]
+        return np.asarray(ranks[ranks > 0])  # Empty rows have left gaps.
 
     def times(self, column: int, time_format: str | None) -> np.ndarray:
         """Numbers, or `datetime64` in UTC."""
         source, cell = self.source, f"c{column}"
-        source.refuse(
-            column,
-            source.array(
-                _blank(f"{cell}::VARCHAR") if self._is_text(column) else f"{cell} IS NULL"
-            ),
-            ", but every row needs a time.",
-        )
-        if self._is_time(column) or source.types[column] == "interval":
+        blank = _blank(cell) if self._is_text(column) else f"{cell} IS NULL"
+        source.refuse(column, source.array(blank), ", but every row needs a time.")
+        if self._is_time(column):
             if time_format:
-                raise DataError(
-                    f"Column {source.names[column]!r} holds times, not text, so leave out time_format."
-                )
+                name = source.names[column]
+                raise DataError(f"Column {name!r} holds times, not text. Leave out time_format.")
             return source.array(f"epoch_us({cell})").view("datetime64[us]")
         if time_format:
-            parsed = f"epoch_us(try_strptime({cell}::VARCHAR, $1))"
-            found = source.array(f"coalesce({parsed}, {_NAT})", time_format).view("datetime64[us]")
+            found = self._instants(f"epoch_us(try_strptime({cell}::VARCHAR, $1))", time_format)
             source.refuse(column, np.isnat(found), f", which does not fit {time_format!r}.")
             return found
         first = source.text(column, 0) or ""
@@ -269,27 +272,26 @@ class Cells:
         source.refuse(column, words, _NO_DATE)
         return self._finite(column, values)
 
+    def _instants(self, expression: str, *values: str) -> np.ndarray:
+        found = self.source.array(f"coalesce({expression}, {_NAT})", *values)
+        return found.view("datetime64[us]")
+
+    def _reading(self, column: int, reader: int) -> tuple[np.ndarray, bool]:
+        """The dates as one reader takes them, and whether the other would agree."""
+        source = self.source
+        formats = list(_CLOCKS) if re.match(r"\d\d?:", source.text(column, 0) or "") else []
+        while (unread := np.isnat(found := self._instants(_date(f"c{column}", formats)))).any():
+            more = self._format(source.text(column, int(unread.argmax())) or "", reader)
+            if more is None or more in formats:
+                return found, False
+            formats.append(more)
+        return found, {*formats} <= {*_DATES[1 - reader], *_CLOCKS}
+
     def _dates(self, column: int) -> np.ndarray:
-        source, cell = self.source, f"c{column}"
-        clocks = _CLOCKS if re.match(r"\d\d?:", source.text(column, 0) or "") else []
-        readings = []
-        for reader in (0, 1):
-            formats = list(clocks)
-            while True:
-                found = source.array(f"coalesce({_date(cell, formats)}, {_NAT})").view(
-                    "datetime64[us]"
-                )
-                unread = np.isnat(found)
-                more = (
-                    unread.any()
-                    and self._formats(source.text(column, int(unread.argmax())) or "")[reader]
-                )
-                if not more or more[0] in formats:
-                    break
-                formats += more
-            if not unread.any() and all(x in _DATES[1 - reader] + clocks for x in formats):
-                return found
-            readings.append(found)
+        source, (found, agreed) = self.source, self._reading(column, 0)
+        if agreed:
+            return found
+        readings = [found, self._reading(column, 1)[0]]
         whole = [x for x in readings if not np.isnat(x).any()]
         if not whole:
             source.refuse(column, max(map(np.isnat, readings), key=np.argmax), _NO_DATE)

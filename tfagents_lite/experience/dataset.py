@@ -73,7 +73,7 @@ class Dataset:
     """The columns, categories and labels of the table that it was read from."""
     times: np.ndarray | None = None
     """Each step's time in that table: a number, or a `datetime64` in UTC."""
-    roles: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    roles: Mapping[str, str] | None = None
     """The names of that table's other columns, by role, such as `"reward"`."""
     contexts: np.ndarray | None = None
     """The second of `row_ids`, if its rows were taken from other datasets."""
@@ -159,7 +159,7 @@ class Dataset:
         if action_masks is None and next_action_masks is not None:
             raise DataError("next_action_masks needs action_masks beside it.")
         given = (observations, actions, next_observations, action_masks, next_action_masks)
-        nested = {
+        nested: dict[str, Any] = {
             name: None if x is None and "mask" in name else tables.read(x, name, len(paid))
             for name, x in zip(_NESTED, given, strict=True)
         }
@@ -226,13 +226,13 @@ class Dataset:
 
     @classmethod
     def _checked(
-        cls, times: Any = None, roles: Any = (), contexts: Any = None, **arguments: Any
+        cls, times: Any = None, roles: Any = None, contexts: Any = None, **arguments: Any
     ) -> "Dataset":
         """`from_arrays`, with the fields that only the library fills in."""
         dataset = cls.from_arrays(**arguments)
         if times is None and contexts is None and not roles:
             return dataset
-        return dataclasses.replace(dataset, times=times, roles=dict(roles), contexts=contexts)
+        return dataclasses.replace(dataset, times=times, roles=roles, contexts=contexts)
 
     def to_minari(self, id: str, **metadata: Any) -> Any:
         """Store it under a new Minari id, such as `"shop/rule-v0"`, with lossless images.
@@ -377,7 +377,8 @@ class Dataset:
         joined["truncated"] = joined["truncated"].copy()
         joined["truncated"][len(self) - 1] |= not self.terminated[-1]
         contexts = np.concatenate([self._contexts, other._contexts])
-        return self._checked(**joined, roles={**other.roles, **self.roles}, contexts=contexts)
+        roles = {**(other.roles or {}), **(self.roles or {})} or None
+        return self._checked(**joined, roles=roles, contexts=contexts)
 
     def __repr__(self) -> str:
         if self.order.problem:
@@ -441,7 +442,7 @@ def _write_file(values: Mapping[str, Any], path: Path) -> Path:
         del given["extras"]
     newest = bool(given.keys() & {"schema", *_OPTIONAL})
     # These lie outside "columns", where a reader of an older format does not look.
-    notes, roles = {}, given.pop("roles")
+    notes, roles = {}, given.pop("roles", {})
     if "contexts" in given:
         notes["contexts"] = stored(given.pop("contexts"))
     if "schema" in given:

@@ -64,40 +64,42 @@ def _check_roles(roles: Mapping[str, list[str]], categories: list[str]) -> None:
 
 
 def _observed_numbers(name: str, values: np.ndarray) -> Numbers:
-    known = np.sort(values[~np.isnan(values)])
-    if not len(known):
-        raise DataError(f"Column {name!r} is blank in every row. Leave it out of observation.")
+    known = values[~np.isnan(values)]
+    known.sort()
     if len(known) >= _ROWS_TO_TELL_AN_ID and (known == np.rint(known)).all():
         kinds, named = 1 + np.count_nonzero(known[1:] != known[:-1]), _ID_NAME.search(name)
         counter = known[-1] - known[0] < 1.5 * len(known)
         if (kinds == len(known) and (counter or named)) or (named and kinds > MAX_CATEGORIES):
             raise DataError(
-                f"Column {name!r} has {kinds:,} different whole numbers in {len(known):,} rows, so it "
-                "seems to be an id or a row counter. Leave it out of observation."
+                f"Column {name!r} has {kinds:,} different whole numbers in {len(known):,} rows, "
+                "so it seems to be an id or a row counter. Leave it out of observation."
             )
     wide = bool(tables.is_narrow(known[0], known[-1]))
-    return Numbers(name, float(np.median(known)), len(known) < len(values), wide)
+    median = np.median(known[(len(known) - 1) // 2 : len(known) // 2 + 1])
+    return Numbers(name, float(median), len(known) < len(values), wide)
 
 
 def _observed(cells: Cells, column: int, coded: bool) -> tuple[Numbers | Categories, np.ndarray]:
     """How a column is understood, and its encoded values."""
     name = cells.source.names[column]
+    advice = f"If they are categories, give from_table categories={[name]}."
+    if not (filled := cells.filled(column)).any():
+        raise DataError(f"Column {name!r} is blank in every row. Leave it out of observation.")
     if not coded and cells.holds_dates(column):
         cells.source.refuse(
             column,
-            cells.source.array(f"c{column} IS NOT NULL"),
-            ", a date, which will never come again. Give it as time, and observe a number made "
-            "from it, such as the weekday or the days since.",
+            filled,
+            ", a date or a time. Give it as time, and observe a number made from it, such as the "
+            f"weekday or the days since. {advice}",
         )
     if not coded and (values := cells.numbers_unless_text(column)) is not None:
         numbers = _observed_numbers(name, values)
         return numbers, numbers.encode(values)
     texts, codes = cells.categories(column)
-    advice = f"If they are categories, give from_table categories={[name]}."
     if not coded and len(texts) >= _ROWS_TO_TELL_AN_ID:
         if all(map(_WITH_UNIT.fullmatch, texts)):
             cells.source.refuse(
-                column, codes > 0, f", a number with a unit. Remove the units. {advice}"
+                column, filled, f", a number with a unit. Remove the units. {advice}"
             )
         if len(texts) > 0.9 * np.count_nonzero(codes):
             raise DataError(
@@ -150,9 +152,10 @@ def _action(
     if values is None:
         texts, values = cells.categories(column)
     blank = np.isnan(values) if texts is None else values == 0
-    source.refuse(
-        column, blank & acted, ", but every step needs an action. Fill it in, or drop the row."
-    )
+    why = ", but every step needs an action. Fill it in, or drop the row."
+    if texts is None and (blank & acted & cells.filled(column)).any():
+        why += f" If it is a label, give from_table categories={[name]}."
+    source.refuse(column, blank & acted, why)
     seen = np.unique(values[acted])
     whole = bool((seen == np.rint(seen)).all())
     if texts is None and space is not None:
@@ -223,6 +226,17 @@ def _terminated(cells: Cells, column: int, order: np.ndarray, last: np.ndarray) 
     return np.asarray(values[order] == 1)
 
 
+def _outcome(cells: Cells, column: int, role: str, acted: np.ndarray) -> np.ndarray:
+    """The rewards or the probabilities."""
+    values = cells.numbers(column, flags=role == "reward")
+    why = f", but every step needs a {role}. Fill it in, or drop the row."
+    cells.source.refuse(column, acted & np.isnan(values), why)
+    if role == "probability":
+        outside = (values <= 0) | (values > 1)
+        cells.source.refuse(column, acted & outside, f", {tables.NO_PROBABILITY}")
+    return values
+
+
 @contextlib.contextmanager
 def _progress(total: int, shown: bool) -> Iterator[Any]:
     """A bar that appears only once the load is slow, even in the middle of a long query."""
@@ -284,6 +298,7 @@ def read(
                 f"No row is a step: column {roles['terminated'][0]!r} marks none, and none has a "
                 "later row in its episode. Give episode, or leave out terminated."
             )
+        order = order.astype(np.min_scalar_type(source.count))
         rows = order[steps]
         # The end of an episode leads to no other row, so it observes its own again.
         next_rows = None if last.all() else np.where(last, order, np.roll(order, -1))[steps]
@@ -293,40 +308,36 @@ def read(
             "times": None if times is None else times[rows],
         }
         del order, times
+        source.shrink()
         acted = np.zeros(source.count, bool)
         acted[rows] = True
         bar.update(sum(role in at for role in ("time", "episode", "terminated")))
-
-        for role, field in (("reward", "rewards"), ("probability", "probabilities")):
-            if role in at:
-                values = cells.numbers(at[role], flags=role == "reward")
-                why = f", but every step needs a {role}. Fill it in, or drop the row."
-                source.refuse(at[role], acted & np.isnan(values), why)
-                if role == "probability":
-                    source.refuse(
-                        at[role],
-                        acted & ((values <= 0) | (values > 1)),
-                        f", {tables.NO_PROBABILITY}",
-                    )
-                found[field] = values[rows]
-                bar.update()
 
         actions, parts, labelled = {}, {}, []
         for name, override in zip(roles["action"], overrides, strict=True):
             index = names.index(name)
             column, parts[name], values = _action(cells, index, coded[index], override, acted)
             actions[name] = values[rows]
+            del values
             labelled.append(column)
             bar.update()
 
-        before, after, observed = {}, {}, []
+        before, observed = {}, []
         for index, name in enumerate(roles["observation"]):
-            kind, values = _observed(cells, index, coded[index])
-            before[name] = values[rows]
-            after[name] = before[name] if next_rows is None else values[next_rows]
+            kind, before[name] = _observed(cells, index, coded[index])
             observed.append(kind)
             bar.update()
 
+        for role, field in (("reward", "rewards"), ("probability", "probabilities")):
+            if role in at:
+                found[field] = _outcome(cells, at[role], role, acted)[rows]
+                bar.update()
+
+    # DuckDB's memory is free by now.
+    after = {}
+    for name, values in before.items():
+        before[name] = values[rows]
+        after[name] = before[name] if next_rows is None else values[next_rows]
     schema, several = Schema(tuple(observed), tuple(labelled)), len(actions) > 1
     return found | {
         "observations": before,

@@ -32,7 +32,7 @@ def _counted(values: Sequence[Any], counts: np.ndarray) -> str:
 def _span(values: np.ndarray) -> str:
     if not len(values):
         return "none"
-    ends = np.array([values.min(), values.max()])
+    ends = np.unique([values.min(), values.max()])
     if values.dtype.kind == "M":
         return " to ".join(np.datetime_as_string(ends.astype("datetime64[s]"), "auto"))
     return " to ".join(f"{x:,.{7 if ends.itemsize < 8 else 13}g}" for x in ends)
@@ -68,7 +68,7 @@ def summary(data: "Dataset") -> str:
     texts = {
         "reward": f"numbers, {_span(data.rewards)}; mean {data.rewards.mean():,.4g}",
         "episode": f"{len(lengths):,} episodes of {_span(lengths)} steps",
-        "terminated": f"{data.terminated.sum():,} episodes end; {data.truncated.sum():,} go on",
+        "terminated": f"{data.terminated.sum():,} terminated, {data.truncated.sum():,} truncated",
     }
     if data.times is not None:
         texts["time"] = (
@@ -76,6 +76,8 @@ def summary(data: "Dataset") -> str:
         )
     if data.probabilities is not None:
         texts["probability"] = f"numbers, {_span(data.probabilities)}"
-    lines += [(name, role, texts[role]) for role, name in data.roles.items() if role in texts]
+    lines += [
+        (name, role, texts[role]) for role, name in (data.roles or {}).items() if role in texts
+    ]
     width = max(len(_shown(name)) for name, _, _ in lines)
     return "\n".join(f"{_shown(name):{width}}  {role:11}  {text}" for name, role, text in lines)
