@@ -66,7 +66,7 @@ def test_a_sweep_takes_no_more_seeds_on_changed_data(monkeypatch):
     ("arguments", "message"),
     [
         ("record random CartPole-v1 --out=log.npz", "never overwrites"),
-        ("train dqn --data=log.csv", "neither an .npz file nor a Minari id"),
+        ("train dqn --data=log.xlsx", "neither an .npz file nor a Minari id"),
         ("train dqn --data=other.npz", "no dataset at"),
         ("train ppo --data=log.npz", "no replay"),
         ("train dqn --data=log.npz --stop-at=3", "stop_at would have no effect"),

@@ -12,8 +12,16 @@ import typer
 from typer import Argument, Option
 
 import tfagents_lite
+from tfagents_lite.agent.presets import AGENTS, find, presets_of
+from tfagents_lite.cli import tables
 from tfagents_lite.cli.process import prepare_process
-from tfagents_lite.cli.settings_file import TABLES, SettingsFile, parse_assignments
+from tfagents_lite.cli.settings_file import (
+    SETTINGS,
+    TABLES,
+    SettingsFile,
+    parse_assignments,
+    run_of,
+)
 from tfagents_lite.errors import Error, SettingsError, import_extra
 from tfagents_lite.values import printable
 
@@ -36,7 +44,11 @@ def _count(text: str) -> Any:
     return Option(metavar="N", help=text)
 
 
-AgentName = Annotated[str | None, Argument(help="DQN, A2C, DDPG, PGPE, TD3, SAC, PPO or XQC.")]
+def _column(text: str, metavar: str = "COLUMN") -> Any:
+    return Option(metavar=metavar, help=text)
+
+
+AgentName = Annotated[str | None, Argument(help=f"One of {', '.join(AGENTS)}.")]
 Env = Annotated[str, Argument(help=_ENV_HELP)]
 OptionalEnv = Annotated[str | None, Argument(help=_ENV_HELP)]
 Run = Annotated[Path, Argument(help="A folder that train wrote.")]
@@ -64,6 +76,19 @@ Wrappers = Annotated[
 ]
 Sample = Annotated[bool, Option("--sample", help="Sample the actions of a stochastic policy.")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="By default, a new folder in runs/.")]
+Observation = Annotated[
+    list[str] | None, _column('The columns that the policy sees: age,"spent, net".', "COLUMNS")
+]
+Action = Annotated[list[str] | None, _column("What was done.", "COLUMNS")]
+Reward = Annotated[str | None, _column("What that earned.")]
+Episode = Annotated[str | None, _column("Shared by an episode's rows. Without it, each is one.")]
+Time = Annotated[str | None, _column("Orders the rows.")]
+Terminated = Annotated[str | None, _column("Marks an episode's end.")]
+Probability = Annotated[str | None, _column("The logging policy's probability of its action.")]
+Categories = Annotated[list[str] | None, _column("Numbers that are only codes.", "COLUMNS")]
+ActionSpace = Annotated[str | None, _column("Of each action: Discrete(4) or Box(0,9).", "SPACE")]
+Decimal = Annotated[str | None, _column("The table's decimal mark, if in doubt.", ".|,")]
+TimeFormat = Annotated[str | None, _column("Such as %d/%m/%Y, if in doubt.", "FORMAT")]
 
 
 def _version(wanted: bool) -> None:
@@ -95,6 +120,14 @@ def _plan(config: Path | None, sets: list[str] | None, preset: bool, **flags: An
     return Plan.gather(SettingsFile(config) if config else None, _given(sets, **flags), preset)
 
 
+def _columns(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The column options among a command's arguments. Those for several names may be repeated."""
+    given = {key: arguments[key] for key in tables.COLUMN_KEYS if arguments[key] not in (None, [])}
+    for key in given.keys() & tables.NAME_LISTS:
+        given[key] = [name for text in given[key] for name in tables.column_names(text)]
+    return given
+
+
 def _env_settings(sets: list[str] | None, *more: str) -> dict[str, Any]:
     given = parse_assignments(sets or [])
     malformed = any(not isinstance(given.get(name, {}), dict) for name in TABLES)
@@ -124,9 +157,27 @@ def train(
     sample: Annotated[bool | None, Option(help="Sample actions in evaluations.")] = None,
     best_by: Annotated[str | None, Option(help="return, success, length or return_std.")] = None,
     data: Annotated[
-        str | None, Option(metavar="FILE.npz|ID", help="Learn from a log; --steps counts updates.")
+        str | None,
+        Option(metavar="FILE|ID", help="Learn from a table or a dataset; --steps counts updates."),
     ] = None,
     imitate: Annotated[bool | None, Option(help="Clone the actions of --data.")] = None,
+    observation: Observation = None,
+    action: Action = None,
+    reward: Reward = None,
+    episode: Episode = None,
+    time: Time = None,
+    terminated: Terminated = None,
+    probability: Probability = None,
+    categories: Categories = None,
+    action_space: ActionSpace = None,
+    decimal: Decimal = None,
+    time_format: TimeFormat = None,
+    hold_out: Annotated[
+        str | None, Option(metavar="SHARE", help="Episodes to judge on; 0.2 of a table by default.")
+    ] = None,
+    hold_out_by: Annotated[
+        str | None, Option(metavar="random|time", help="With time, the latest are held out.")
+    ] = None,
 ) -> None:
     """Train an agent, and export its best policy."""
     for key in (key for key in info_key or () if "," in key):
@@ -154,6 +205,9 @@ def train(
         best_by=best_by,
         data=data,
         imitate=imitate,
+        hold_out=hold_out,
+        hold_out_by=hold_out_by,
+        **_columns(locals()),
     )
     prepare_process()
     from tfagents_lite.cli import runs
@@ -174,7 +228,7 @@ def resume(
     ] = None,
     wrappers: Wrappers = None,
     data: Annotated[
-        str | None, Option(metavar="FILE.npz|ID", help="Go on with other or changed data.")
+        str | None, Option(metavar="FILE|ID", help="Go on with other or changed data.")
     ] = None,
 ) -> None:
     """Continue a run from its newest checkpoint, with any changes."""
@@ -203,6 +257,44 @@ def evaluate(
 
     env_options = viewing.env_options_of(env, given, wrappers)
     viewing.evaluate(source, env_options, episodes, seed, max_steps, not sample)
+
+
+@app.command()
+def estimate(
+    source: Source,
+    data: Annotated[str, Option(metavar="FILE|ID", help="A table or a dataset to judge it on.")],
+    gamma: Annotated[float | None, Option(help="The discount; by default the agent's.")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Draw a .png, .svg or .pdf.")] = None,
+    max_unsupported: Annotated[
+        float | None, Option(metavar="SHARE", help="Of rows where the log may lack its action.")
+    ] = None,
+    observation: Observation = None,
+    action: Action = None,
+    reward: Reward = None,
+    episode: Episode = None,
+    time: Time = None,
+    terminated: Terminated = None,
+    probability: Probability = None,
+    categories: Categories = None,
+    action_space: ActionSpace = None,
+    decimal: Decimal = None,
+    time_format: TimeFormat = None,
+) -> None:
+    """Judge from a log whether a policy beats the one that made it.
+
+    A run knows its table's columns. Options replace them, and an empty one drops a column.
+    """
+    columns, data = _columns(locals()), data.strip()
+    if tables.is_table(data) and (run := run_of(source)):
+        from tfagents_lite.cli.plan import Plan
+
+        columns = Plan.gather(SettingsFile(run / SETTINGS), {}, False).columns | columns
+    columns = {key: value for key, value in columns.items() if value}
+    tables.require_columns(data, columns)
+    prepare_process()
+    from tfagents_lite.cli import viewing
+
+    viewing.estimate(source, data, columns, out, gamma=gamma, max_unsupported=max_unsupported)
 
 
 @app.command()
@@ -302,13 +394,14 @@ def presets(agent: AgentName = None, env: OptionalEnv = None) -> None:
     """List the tuned settings, or print one set as a settings file."""
     import tomli_w
 
-    from tfagents_lite.agent.presets import AGENTS, find, presets_of
     from tfagents_lite.cli.plan import agent_name
 
     names = AGENTS if agent is None else [agent_name(agent)]
     if env is None:
         for preset in (preset for name in names for preset in presets_of(name)):
             print(f"{preset.agent:<5} {preset.env_id:<26} {preset.steps:>10,} steps")
+        if agent is not None and not presets_of(names[0]):
+            print(f"{names[0]} has no presets, and starts from its defaults.")
     else:
         preset = find(names, env)
         run = {"agent": preset.agent, "env": preset.env_id, **preset.run}
@@ -334,6 +427,8 @@ def sweep(
     plan = _plan(config, sets, preset, agent=agent, env=env, steps=steps, wrappers=wrappers or None)
     if plan.seed is not None and "seed" not in plan.sources:
         raise SettingsError("A sweep takes its seeds from --seeds, not from --set seed.")
+    if plan.columns:
+        raise SettingsError("A sweep compares scores in an env, so it takes no table. Use train.")
     if not plan.env:
         raise SettingsError("A sweep compares scores, so it needs an env beside the data.")
     prepare_process()

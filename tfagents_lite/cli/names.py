@@ -4,12 +4,13 @@ import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import tfagents_lite as tfl
+from tfagents_lite.cli.tables import is_table, read_table
 from tfagents_lite.errors import EnvError, SettingsError, StorageError
 from tfagents_lite.files import atomic_write, storage_errors
 
@@ -83,12 +84,12 @@ def resolve_env(name: str) -> Any:
 
 
 def _is_file(name: str) -> bool:
-    if name.lower().endswith(".npz"):
+    if name.lower().endswith(".npz") or is_table(name):
         return True
     if not re.fullmatch(r"[\w/-]+-v\d+", name):
         raise SettingsError(
-            f"{name} is neither an .npz file nor a Minari id such as shop/rule-v0. For a table, "
-            "use tfl.Dataset.from_arrays(...).save('log.npz')."
+            f"{name} is neither an .npz file nor a Minari id such as shop/rule-v0. A table's name "
+            "must end in .csv, .tsv or .parquet."
         )
     return False
 
@@ -98,7 +99,11 @@ def absolute_name(name: str) -> str:
     return str(Path(name).expanduser().resolve()) if _is_file(name) else name
 
 
-def read_data(name: str, observation_keys: Sequence[Any] | None) -> "tfl.Dataset":
+def read_data(
+    name: str, observation_keys: Sequence[Any] | None, columns: Mapping[str, Any]
+) -> "tfl.Dataset":
+    if is_table(name):
+        return read_table(name, columns)
     return (
         tfl.Dataset.load(Path(name).expanduser())
         if _is_file(name)
@@ -109,6 +114,8 @@ def read_data(name: str, observation_keys: Sequence[Any] | None) -> "tfl.Dataset
 def require_new_data(name: str) -> None:
     from tfagents_lite.experience import minari
 
+    if is_table(name):
+        raise SettingsError(f"record cannot write the table {name}. End the name in .npz.")
     if not _is_file(name):
         minari.require_free(name)
     elif Path(name).expanduser().exists():

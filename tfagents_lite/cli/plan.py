@@ -24,6 +24,7 @@ from tfagents_lite.cli.settings_file import (
     to_toml_values,
     toml_text,
 )
+from tfagents_lite.cli.tables import COLUMN_KEYS, column_names, is_table, require_columns
 from tfagents_lite.envs.secrets import (
     SECRET,
     Unsaved,
@@ -46,6 +47,7 @@ from tfagents_lite.values import (
 )
 
 _DEFAULT_STEPS = 100_000
+_TABLE_DEFAULTS = {"steps": 20_000, "hold_out": 0.2}
 # Without an env nothing is evaluated, so these could not take effect.
 _NEED_ENV = ("eval_every", "eval_episodes", "stop_at", "video", "sample", "best_by", "info_keys")
 # Read here, since `tfagents_lite.schedules` would import TensorFlow before the process is set up.
@@ -75,11 +77,18 @@ def _info_keys(value: Any) -> list[str]:
     return [str(key) for key in keys]
 
 
+def _columns(value: Any) -> list[str]:
+    """A list without its quotes, as in `[age, region]`, arrives as text."""
+    listed = isinstance(value, str) and value[:1] + value[-1:] == "[]"
+    return column_names(value[1:-1] if listed else value)
+
+
 def _tag(value: Any) -> str:
     return str(value).strip().lower().removeprefix("eval/")
 
 
 _Text = Annotated[str, BeforeValidator(lambda value: str(value).strip())]
+_Names = Annotated[list[str], BeforeValidator(_columns)]
 _Seed = Annotated[int, pydantic.Field(ge=0), BeforeValidator(parse_whole)]
 
 
@@ -111,6 +120,20 @@ class Plan:
     ] = "return"
     data: _Text | None = None
     imitate: Flag = False
+    # A column may be called "none", so it is empty text that stands for no column.
+    observation: _Names = dataclasses.field(default_factory=list)
+    action: _Names = dataclasses.field(default_factory=list)
+    reward: _Text = ""
+    episode: _Text = ""
+    time: _Text = ""
+    terminated: _Text = ""
+    probability: _Text = ""
+    categories: _Names = dataclasses.field(default_factory=list)
+    action_space: _Text = ""
+    decimal: _Text = ""
+    time_format: _Text = ""
+    hold_out: Annotated[Real, pydantic.Field(ge=0, lt=1)] | None = None
+    hold_out_by: Annotated[Literal["random", "time"], BeforeValidator(_tag)] | None = None
     info_keys: Annotated[list[str], BeforeValidator(_info_keys)] = dataclasses.field(
         default_factory=list
     )
@@ -161,6 +184,10 @@ class Plan:
             raise SettingsError(
                 "Name an agent and an env, as in: tfagents-lite train dqn CartPole-v1"
             )
+        if is_table(run.get("data")):
+            run = _TABLE_DEFAULTS | run
+        elif "data" in given:  # The file's columns were those of its own data.
+            run = {k: v for k, v in run.items() if k not in COLUMN_KEYS or k in given}
         if config is not None:
             settings = upgrade.file_settings(config.version, run["agent"], settings, resuming) | {
                 name: settings[name] for name in given if name in settings
@@ -192,10 +219,24 @@ class Plan:
     def require_consistent(self) -> None:
         if self.imitate and self.data is None:
             raise SettingsError("imitate needs the demonstrations. Name them with --data.")
+        require_columns(self.data, self.columns)
+        if self.env and is_table(self.data):
+            raise SettingsError(f"A policy for a table's rows cannot play an env: drop {self.env}.")
+        if self.hold_out and self.data is None:
+            raise SettingsError("hold_out needs episodes to hold out. Name them with --data.")
+        if self.hold_out_by and not self.hold_out:
+            raise SettingsError("hold_out_by would have no effect without a --hold-out above 0.")
+        if self.hold_out_by == "time" and self.columns and not self.time:
+            raise SettingsError("hold_out_by=time needs the table's times. Name them with --time.")
         usual = Plan(self.agent)
         idle = [name for name in _NEED_ENV if getattr(self, name) != getattr(usual, name)]
         if idle and not self.env:
             raise SettingsError(f"{', '.join(idle)} would have no effect without an env. Name one.")
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """How to read its table."""
+        return {name: value for name in COLUMN_KEYS if (value := getattr(self, name))}
 
     @property
     def subject(self) -> str:
@@ -220,17 +261,15 @@ class Plan:
         return SettingsError("\n".join(reversed(lines))) if lines else error
 
     def write(self, path: Path, versions: Mapping[str, str]) -> None:
-        run = {name: getattr(self, name) for name in RUN_KEYS}
+        run = {name: getattr(self, name) for name in RUN_KEYS if name not in COLUMN_KEYS}
         run = {name: value for name, value in run.items() if value not in (None, "")}
         settings = {name: "none" if x is None else x for name, x in storable(self.settings).items()}
-        record = {
-            "format_version": self.format_version,
-            **run,
-            "settings": to_toml_values(settings),
-            "versions": dict(versions),
-        }
+        head = tomli_w.dumps({"format_version": self.format_version, **run})
+        # Each on one line, since a wide table has more columns than a file may have lines.
+        head += "".join(f"{name} = {toml_text(x)}\n" for name, x in self.columns.items())
+        rest = tomli_w.dumps({"settings": to_toml_values(settings), "versions": dict(versions)})
         try:
-            content = tomli_w.dumps(record).encode()
+            content = f"{head}\n{rest}".encode()
         except UnicodeEncodeError as error:
             raise SettingsError(f"{path} cannot record text that is not UTF-8: {error}.") from None
         with atomic_write(path) as file:

@@ -24,6 +24,7 @@ from tfagents_lite.cli.names import data_has_changed, imports_code
 from tfagents_lite.cli.plan import RUN_KEYS, Plan, showable, storable, stretched
 from tfagents_lite.cli.run_files import Change, read_changes, write_changes
 from tfagents_lite.cli.settings_file import TABLES, SettingsFile
+from tfagents_lite.cli.tables import COLUMN_KEYS
 from tfagents_lite.envs.maker import canonical_id
 from tfagents_lite.envs.wrappers import ENV_SETTINGS
 from tfagents_lite.errors import DataError, Error, NotFoundError, SettingsError
@@ -166,7 +167,9 @@ def _continue(
             new.append(Change(step, "replay", "kept", "dropped"))
     dataset = runs.dataset_of(plan) if runs.steps_left(plan, agent) else None
     fingerprint = agent.acting_on(dataset)[0].fingerprint if dataset else ""
-    if plan.data and dataset and data_has_changed(run, plan.data, fingerprint):
+    # Other columns give other rows, and are listed as a change of their own.
+    same_columns = not any(change.setting in COLUMN_KEYS for change in new)
+    if plan.data and dataset and same_columns and data_has_changed(run, plan.data, fingerprint):
         if "data" not in given:
             raise DataError(
                 f"{plan.data} has changed since this run last trained on it. Restore it, or "

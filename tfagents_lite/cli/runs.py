@@ -16,6 +16,7 @@ import tfagents_lite as tfl
 from tfagents_lite.agent.agent import Agent
 from tfagents_lite.agent.saving import versions
 from tfagents_lite.checkpoints.settings import readable
+from tfagents_lite.cli import estimates
 from tfagents_lite.cli.names import (
     absolute_name,
     imports_code,
@@ -28,6 +29,8 @@ from tfagents_lite.cli.plan import Plan, require_secrets, unrecorded_flags
 from tfagents_lite.cli.process import explain_missing_gpu, set_threads, threads_for
 from tfagents_lite.cli.run_files import PROGRESS as PROGRESS
 from tfagents_lite.cli.run_files import ProgressFile, read_changes, read_history
+from tfagents_lite.cli.settings_file import APPLIED as APPLIED
+from tfagents_lite.cli.settings_file import SETTINGS as SETTINGS
 from tfagents_lite.cli.settings_file import TABLES, Patch, SettingsFile
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.errors import Error, NotFoundError, SettingsError, StorageError
@@ -39,11 +42,8 @@ from tfagents_lite.running.hooks import Callback, Stage
 from tfagents_lite.running.reports import History, plot
 from tfagents_lite.settings import AgentSettings
 from tfagents_lite.spaces.task import Task
-from tfagents_lite.values import score_text
+from tfagents_lite.values import printable, score_text
 
-SETTINGS = "settings.toml"
-# The settings that the run last trained with. `resume` compares them to find edits.
-APPLIED = ".applied.toml"
 RESULT = "result.json"
 _EVALUATIONS = 25
 
@@ -106,7 +106,9 @@ def open_env(plan: Plan) -> tuple[Any, EnvMaker]:
 
 
 def dataset_of(plan: Plan) -> Dataset | None:
-    return read_data(plan.data, check_settings(plan).observation_keys) if plan.data else None
+    if not plan.data:
+        return None
+    return read_data(plan.data, check_settings(plan).observation_keys, plan.columns)
 
 
 def prepare(plan: Plan, task: Task | None = None) -> Any:
@@ -133,9 +135,8 @@ def new_agent(plan: Plan, dataset: Dataset | None = None) -> Agent:
         return _agent_class(plan)(prepare(plan), seed=plan.seed, **plan.settings)
     dataset = dataset or dataset_of(plan)
     assert dataset is not None
-    prepare(plan, task := dataset.task())
-    spaces = {"observation_space": task.env_space, "action_space": task.actions.space}
-    return _agent_class(plan)(seed=plan.seed, masked=task.masked, **spaces | plan.settings)
+    prepare(plan, dataset.task())
+    return _agent_class(plan)(dataset, seed=plan.seed, **plan.settings)
 
 
 def _fit_method(plan: Plan, agent: Agent, dataset: Dataset | None) -> Callable[..., History]:
@@ -187,10 +188,13 @@ def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
     if out is not None:
         _require_unused(out)
     dataset = dataset_of(plan)
+    if dataset and dataset.schema:
+        print(printable(str(dataset), keep="\n"))
     with new_agent(plan, dataset) as agent:
         require_scorable(plan, agent)
-        if plan.data:
-            _fit_method(plan, agent, dataset)(0, verbose=0)  # Fails now if the data is unfit.
+        if dataset:
+            # Fails now if the data is unfit.
+            _fit_method(plan, agent, estimates.split(plan, dataset)[0])(0, verbose=0)
         out = out or new_folder(plan)
         with lock_folder(out):
             _require_unused(out)
@@ -240,10 +244,18 @@ def train_and_export(
     """Train for the steps that are left, if any, then score and export. Returns the exit status."""
     signals, steps = Signals(agent), steps_left(plan, agent)
     dataset = dataset or dataset_of(plan)
+    training, held_out = estimates.split(plan, dataset) if dataset else (None, None)
     scoring: dict[str, Any] = {"deterministic": not plan.sample, "monitor": plan.best_by}
 
     def begin() -> None:
         accepted()
+        estimates.remove(run)
+        if training and held_out and steps:
+            which = "the latest" if plan.hold_out_by == "time" else "random"
+            print(
+                f"Training on {len(training):,} steps, and holding out {len(held_out):,} in "
+                f"{which} episodes."
+            )
         if plan.data and dataset and steps:
             note_data_use(run, plan.data, agent.acting_on(dataset)[0].fingerprint)
 
@@ -264,9 +276,9 @@ def train_and_export(
     epoch = default_epoch(plan.steps, [plan.eval_every, plan.checkpoint_every])
     with signals.caught():
         # Also with no steps left, to make up for an evaluation that a signal cut short.
-        _fit_method(plan, agent, dataset)(steps, callbacks, verbose if steps else 0, epoch)
+        _fit_method(plan, agent, training)(steps, callbacks, verbose if steps else 0, epoch)
         signals.saved()
-        _finish(plan, agent, run)
+        _finish(plan, agent, run, held_out, verbose)
     if signals.received:
         command = resume_command(run, plan)
         print(f"Stopped and saved at step {agent.timeline_step:,}. Continue with: {command}")
@@ -275,13 +287,18 @@ def train_and_export(
     return 0
 
 
-def _finish(plan: Plan, agent: Agent, run: Path) -> None:
+def _finish(plan: Plan, agent: Agent, run: Path, held_out: Dataset | None, verbose: Any) -> None:
     if plan.env:
         result = _export_best(plan, agent, run)
     else:
         result = {"mean_return": None, "steps": agent.timeline_step}
         print(f"Exported the last policy to {agent.export(run / 'savedmodel')}")
-        print("With no env it was not scored. tfl.estimate_return judges it from the data.")
+    if held_out:
+        with agent.using_best():
+            estimates.write(run, agent, held_out, verbose)
+    if not plan.env:
+        lead = "Judge it on other episodes" if held_out else "It was not scored. Judge it on a log"
+        print(f"{lead} with: tfagents-lite estimate {quoted(run)} --data FILE")
     if (run / PROGRESS).is_file() and (history := read_history(run)).history:
         plot({f"{plan.agent} on {plan.subject}": [history]}, run / "curve.png")
     with atomic_write(run / RESULT) as file:

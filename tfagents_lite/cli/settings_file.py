@@ -13,10 +13,14 @@ from typing import Any
 
 import tomli_w
 
+from tfagents_lite.cli.tables import COLUMN_KEYS
 from tfagents_lite.envs.secrets import SECRET, TEXT, Unsaved
 from tfagents_lite.errors import FormatError, NotFoundError, SettingsError
 from tfagents_lite.values import DottedNumber, parse_number, read_float
 
+SETTINGS = "settings.toml"
+# The settings that the run last trained with. `resume` compares them to find edits.
+APPLIED = ".applied.toml"
 MAX_DEPTH = 16
 # The settings that hold the env's own values, of which `--set` can change one.
 TABLES = ("env_kwargs", "reset_options")
@@ -53,6 +57,12 @@ _STATEMENT = re.compile(
 
 class Patch(dict[str, Any]):
     """Some keys of a table, from `TABLE.KEY=VALUE`, as against the whole of it."""
+
+
+def run_of(source: str) -> Path | None:
+    """The run that `source` is, or is an export or a checkpoint of."""
+    path = Path(source)
+    return next((x for x in (path, *path.parents[:2]) if (x / APPLIED).is_file()), None)
 
 
 def plain_name(name: str) -> str:
@@ -202,7 +212,7 @@ def parse_assignments(assignments: Sequence[str], flag: str = "--set") -> dict[s
 
 
 # Where any text is a valid value, so that a # may belong to it.
-_FREE_TEXT = (*TABLES, "env", "data", "info_keys")
+_FREE_TEXT = (*TABLES, "env", "data", "info_keys", *COLUMN_KEYS)
 
 
 def _read_text(path: Path) -> str:

@@ -81,6 +81,12 @@ def default_space(agent: str, steps: int) -> dict[str, str]:
         "TD3": noisy,
         "SAC": normalized | {"temperature": "log(0.003,0.5)"},
         "XQC": critics | {"policy_delay": "1,2,3"},
+        "IQL": critics | {"expectile": "0.6,0.7,0.8,0.9"},
+        "Bandit": {
+            "learning_rate": gradient["learning_rate"],
+            "greed": "log(0.5,20)",
+            "shrinkage": "log(1,100)",
+        },
         "PGPE": {
             "learning_rate": "log(0.02,1)",
             "sigma": "log(0.03,1)",

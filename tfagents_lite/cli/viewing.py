@@ -9,12 +9,19 @@ from typing import Any, cast
 
 import tfagents_lite as tfl
 from tfagents_lite.agent.agent import Agent
-from tfagents_lite.cli.names import require_new_data, resolve_env, resolve_wrappers, write_data
+from tfagents_lite.cli import estimates
+from tfagents_lite.cli.names import (
+    read_data,
+    require_new_data,
+    resolve_env,
+    resolve_wrappers,
+    write_data,
+)
 from tfagents_lite.cli.plan import Plan, merged_table, showable
 from tfagents_lite.cli.process import has_display
 from tfagents_lite.cli.run_files import read_changes, read_history
-from tfagents_lite.cli.runs import APPLIED, SETTINGS, read_plan
-from tfagents_lite.cli.settings_file import TABLES, SettingsFile
+from tfagents_lite.cli.runs import check_settings, read_plan
+from tfagents_lite.cli.settings_file import APPLIED, SETTINGS, TABLES, SettingsFile, run_of
 from tfagents_lite.envs.maker import is_same_task
 from tfagents_lite.envs.secrets import gaps, only_fills_gaps
 from tfagents_lite.errors import SettingsError
@@ -23,7 +30,7 @@ from tfagents_lite.running.playable import Playable
 from tfagents_lite.running.reports import History, plot
 from tfagents_lite.serving.card import env_kwargs_in, recipe_in
 from tfagents_lite.serving.client import ExportedPolicy
-from tfagents_lite.values import read_seed, score_text, whole_number
+from tfagents_lite.values import printable, read_seed, score_text, whole_number
 
 
 def _open(source: str) -> Agent | ExportedPolicy:
@@ -50,8 +57,7 @@ def env_options_of(
 
 def _with_run_text(source: str, policy: Playable, env_options: Mapping[str, Any]) -> dict[str, Any]:
     """Add the env's text arguments, which an export leaves out, from the run that it is in."""
-    card, path = getattr(policy, "card", {}), Path(source)
-    run = next((x for x in (path, *path.parents[:2]) if (x / APPLIED).is_file()), None)
+    card, run = getattr(policy, "card", {}), run_of(source)
     if run is None or not card or not is_same_task(env_options["env"], card.get("env_maker")):
         return dict(env_options)
     recorded, filled = SettingsFile(run / APPLIED).values, dict(env_options)
@@ -81,6 +87,23 @@ def evaluate(source: str, env_options: Mapping[str, Any], *arguments: Any) -> No
         f"Mean return {mean} over {episodes} {spread if episodes > 1 else 'episode'}."
         + ("" if score.success_rate is None else f" Success rate {score.success_rate:.1%}.")
     )
+
+
+def estimate(
+    source: str, data: str, columns: Mapping[str, Any], out: Path | None, **options: Any
+) -> None:
+    with _open(source) as policy:
+        # An export knows no settings, but the run that it lies in does.
+        settings = dict(policy.settings) if isinstance(policy, Agent) else {}
+        if not settings and (run := run_of(source)):
+            settings = dict(check_settings(read_plan(run)))
+        dataset = read_data(data, settings.get("observation_keys"), columns)
+        if dataset.schema:
+            print(printable(str(dataset), keep="\n"))
+        found, _ = estimates.judge(policy, dataset, settings.get("gamma"), **options)
+    if out is not None:
+        found.plot(out)
+        print(f"Wrote {out}")
 
 
 def play(
@@ -140,7 +163,8 @@ def export(run: Path, base: Path, format: Any, keep: Any, last: bool) -> None:
 
 
 def _compared(plan: Plan) -> dict[str, Any]:
-    run = {name: getattr(plan, name) for name in ("agent", "env", "data", "imitate", "sample")}
+    names = ("agent", "env", "data", "imitate", "sample", "hold_out", "hold_out_by")
+    run = {name: getattr(plan, name) for name in names} | plan.columns
     settings = dict(plan.settings)
     for name in (name for name in TABLES if isinstance(settings.get(name), dict)):
         settings |= {f"{name}.{key}": value for key, value in settings.pop(name).items()}
