@@ -215,8 +215,9 @@ def test_every_preset_is_valid_and_shared_with_its_twin(agent):
     kind = getattr(tfl, agent)
     for preset in presets_of(agent):
         kind.Settings.read(agent, preset.settings)
-    first = presets_of(agent)[0]
-    tuned = kind.from_preset(f"tf/{first.env_id}", activation="elu").settings
-    assert tuned == kind.Settings.read(agent, {**first.settings, "activation": "elu"})
+    if agent not in ("IQL", "Bandit"):  # They have none.
+        first = presets_of(agent)[0]
+        tuned = kind.from_preset(f"tf/{first.env_id}", activation="elu").settings
+        assert tuned == kind.Settings.read(agent, {**first.settings, "activation": "elu"})
     with pytest.raises(tfl.Error, match="no preset"):
         kind.from_preset("Taxi-v0")
