@@ -1,21 +1,23 @@
 """Which actions a log tried, and where. It tells what can be learnt and judged from the log."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from tfagents_lite.experience import tables
 from tfagents_lite.experience.transitions import Transitions
 from tfagents_lite.preprocessing import CLIP
 from tfagents_lite.spaces.fields import Field
 from tfagents_lite.spaces.task import random_actions
 
 _MAX_COLUMNS, _SAMPLED_ROWS, _BLOCK_ROWS = 256, 10_000, 8192
-_TREES, _MIN_LEAF, _MAX_DIRECTIONS = 8, 20, 16
+_TREES, _MIN_LEAF, _MAX_DIRECTIONS = 8, 10, 16
 # Continuous actions, which run from -1 to 1, are alike within cells of this width.
 _CELL = 0.25
-# An action counts as tried if this many like it were logged in similar situations.
-_MIN_TRIES = 2
+# The log lacks an action if this many trees find too few like it, or far fewer than usual.
+_VOTES, _MIN_TRIES, _MIN_SHARE = 3, 2, 0.01
 
 
 def mean_and_deviation(blocks: Callable[[], Iterable[np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
@@ -110,13 +112,10 @@ class Vectors:
 class Tries(NamedTuple):
     """For each row, how often the log's other rows in similar situations took some action."""
 
-    count: np.ndarray
     share: np.ndarray
     """For a discrete action, this estimates the logging policy's probability."""
-
-    @property
-    def lacking(self) -> np.ndarray:
-        return self.count < _MIN_TRIES
+    lacking: np.ndarray
+    """Whether that was too seldom to learn from."""
 
 
 class Coverage:
@@ -126,63 +125,83 @@ class Coverage:
     """
 
     def __init__(self, vectors: Vectors, rows: np.ndarray, random: np.random.Generator) -> None:
-        from sklearn.tree import DecisionTreeRegressor  # It takes a second to import.
+        from sklearn.tree import DecisionTreeClassifier  # It takes a second to import.
 
-        self._vectors, self._random = vectors, random
-        self.logged = vectors.logged(rows)
+        self._random, self.logged = random, vectors.logged(rows)
+        self._discrete = np.arange(self.logged.shape[1]) < vectors.choices
+        chances = vectors.steps.dataset.probabilities
+        self._certain = None if chances is None else chances[rows] == 1
         seen, taken = vectors.observations(vectors.sample), vectors.logged(vectors.sample)
-        target = vectors.one_hot(taken).astype(np.float64)
-        target -= target.mean(axis=0)
         # A tree cuts along columns, so it also gets the directions that a linear rule would use.
-        linear = np.linalg.solve(seen.T @ seen + np.eye(seen.shape[1]), seen.T @ target)
-        self._directions = linear[:, np.argsort(-target.var(axis=0))[:_MAX_DIRECTIONS]]
-        inputs, half = self._inputs(seen), max(len(seen) // 2, 1)
-        # A cut stays only if it explains more than the best of many would by chance.
-        chance = 2 * np.log(inputs.size) * target.var(axis=0).max() / half
+        target = vectors.one_hot(taken)
+        target = target[:, np.argsort(-target.var(axis=0))[:_MAX_DIRECTIONS]]
+        target -= target.mean(axis=0)
+        directions = np.linalg.solve(seen.T @ seen + np.eye(vectors.size), seen.T @ target)
+
+        def inputs(seen: np.ndarray) -> np.ndarray:
+            return np.concatenate([seen, seen @ directions], axis=1, dtype=np.float32)
+
+        seen, half = inputs(seen), max(len(seen) // 2, 1)
+        labels = np.round(taken / np.where(self._discrete, 1, _CELL)).astype(int)
+        # A cut stays only if it gains more bits than the best of many would by chance.
+        kinds = sum(len(np.unique(x)) - 1 for x in labels.T)
+        by_chance = (kinds / 2 + (5 * kinds) ** 0.5 + 5) / np.log(2) / half / labels.shape[1]
         trees = []
         for seed in random.integers(2**31, size=_TREES):
-            tree = DecisionTreeRegressor(
-                min_samples_leaf=_MIN_LEAF // 2,
-                ccp_alpha=chance / target.shape[1],
+            tree = DecisionTreeClassifier(
+                criterion="entropy",
+                min_samples_leaf=_MIN_LEAF,
+                ccp_alpha=by_chance,
                 random_state=seed,
             )
             part = random.permutation(len(seen))[:half]
-            trees.append(tree.fit(inputs[part], target[part]))
-        blocks = (self._inputs(vectors.observations(x)) for x in vectors.blocks(rows))
-        self._leaves = np.concatenate(
-            [np.array([tree.apply(x, False) for tree in trees], np.uint16) for x in blocks], axis=1
-        )
+            with warnings.catch_warnings(action="ignore"):  # A small log has few rows a label.
+                trees.append(tree.fit(seen[part], labels[part]))
+        self._leaves, done = np.empty((_TREES, len(rows)), np.uint16), 0
+        for block in vectors.blocks(rows):
+            seen = inputs(vectors.observations(block))
+            self._leaves[:, done : done + len(block)] = [tree.apply(seen, False) for tree in trees]
+            done += len(block)
 
-    def _inputs(self, seen: np.ndarray) -> np.ndarray:
-        return np.concatenate([seen, seen @ self._directions], axis=1, dtype=np.float32)
+    def _cells(self, leaves: np.ndarray, actions: np.ndarray, grid: np.ndarray) -> np.ndarray:
+        """A hash of each row's leaf and action. `grid` has each column's width, offset, key."""
+        cells = leaves.astype(np.uint32)
+        for values, (width, offset, key) in zip(actions.T, grid.tolist(), strict=True):
+            cells += np.floor(values / width + offset).astype(np.int32).view(np.uint32) * int(key)
+        return cells
 
     def tries(self, actions: np.ndarray, columns: slice = slice(None)) -> Tries:
         """How often each row's action of `actions` was tried, or just some `columns` of it."""
-        random, size = self._random, actions.shape[1]
-        discrete = np.arange(size) < self._vectors.choices
-        width = np.where(discrete, 1, _CELL * np.count_nonzero(~discrete[columns]) ** 0.5)
-        count, share = np.zeros((2, len(actions)), np.float32)
+        random, discrete = self._random, self._discrete[columns]
+        logged, actions = self.logged[:, columns], actions[:, columns]
+        width = np.where(discrete, 1, _CELL * np.count_nonzero(~discrete) ** 0.5)
+        share, votes = np.zeros(len(actions), np.float32), np.zeros(len(actions), np.uint8)
         for leaves in self._leaves:
             # Each tree has a grid of its own, so that no cell's edge matters much.
-            offset = np.where(discrete, 0.5, random.random(size)).astype(np.float32)
-            factors = random.integers(2**31, size=size, dtype=np.uint32) * 2 + 1
-            logged, asked = leaves.astype(np.uint32), leaves.astype(np.uint32)
-            for at in range(size)[columns]:
-                for keys, x in ((logged, self.logged), (asked, actions)):
-                    cell = np.floor(x[:, at] / np.float32(width[at]) + offset[at])
-                    keys += cell.astype(np.int32).view(np.uint32) * factors[at]
-            cells, counts = np.unique(logged, return_counts=True)
-            place = np.minimum(np.searchsorted(cells, asked), len(cells) - 1)
-            found = counts.astype(np.float32)[place] * (cells[place] == asked) - (logged == asked)
-            count += found / _TREES
-            share += found / np.maximum(np.bincount(leaves) - 1, 1).astype(np.float32)[leaves]
-        return Tries(count, share / _TREES)
+            offset = np.where(discrete, 0.5, random.random(len(width)))
+            grid = np.column_stack([width, offset, 2 * random.integers(2**31, size=len(width)) + 1])
+            own = self._cells(leaves, logged, grid)
+            cells, counts = np.unique(own, return_counts=True)
+            sizes = np.bincount(leaves)
+            # A few tries in a large leaf may all lie on its edge, unless probabilities say not.
+            usual = np.square(counts, dtype=float).sum() / np.square(sizes, dtype=float).sum()
+            least = np.maximum(_MIN_SHARE * usual * sizes * (self._certain is None), _MIN_TRIES)
+            for rows in tables.blocks(len(own), 32):
+                asked = self._cells(leaves[rows], actions[rows], grid)
+                place = np.minimum(np.searchsorted(cells, asked), len(cells) - 1)
+                found = counts[place] * (cells[place] == asked) - (own[rows] == asked)
+                share[rows] += found / np.maximum(sizes - 1, 1)[leaves[rows]] / _TREES
+                votes[rows] += (found < least[leaves[rows]]) & (own[rows] != asked)
+        lacking = votes >= _VOTES
+        if self._certain is not None and self._certain.all():
+            lacking = (logged != actions).any(axis=1)  # The logging policy never had a choice.
+        return Tries(share, lacking)
 
 
 def untried_shares(steps: Transitions) -> tuple[float, float]:
     """How much of the legal actions a log lacks, from 0 to 1: as wholes, and part by part.
 
-    The second is near 1 only for a log that always did the same in the same situation.
+    The second is large only for a log that always did the same in the same situation.
     """
     random = np.random.default_rng(0)
     vectors = Vectors(steps, random)

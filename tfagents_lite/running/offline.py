@@ -36,7 +36,7 @@ from tfagents_lite.state import StateDict, Stored, as_array, prefixed
 from tfagents_lite.values import Totals, means
 
 _HELD_OUT_ROWS = 4096
-_DISTINCT = 0.998
+_DISTINCT = 0.999
 # Demonstrations go into checkpoints, so only this much of them is kept.
 _DEMONSTRATION_BYTES = 2**25
 # Over `cloning_steps`, the cloning loss's weight falls geometrically between these.
@@ -94,7 +94,8 @@ def running_returns(
 def chosen_conservatism(steps: Transitions) -> float:
     """0 for a log that tries everything, and enough to clone one that never explores."""
     wholes, parts = untried_shares(steps)
-    return round(0.4 * wholes + 10 * parts**4, 2)
+    # A tenth may seem untried by chance.
+    return round(0.4 * max(wholes - 0.1, 0) / 0.9 + 10 * parts**3, 2)
 
 
 def _telling_ids(dataset: Dataset) -> np.ndarray:
