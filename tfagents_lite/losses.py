@@ -10,7 +10,7 @@ from tfagents_lite.experience.replay import ReplayBatch
 from tfagents_lite.networks import layers_in
 from tfagents_lite.schedules import Schedule, value_at
 
-__all__ = ["actor_critic", "critics", "deterministic_actor", "in_training", "least_q"]
+__all__ = ["actor_critic", "critics", "deterministic_actor", "in_training", "least_q", "shrinkage"]
 
 Logs = dict[str, tf.Tensor]
 
@@ -58,6 +58,16 @@ def deterministic_actor(actor: keras.Layer, critic: keras.Layer, features: tf.Te
     """Minus the value of the actor's squashed action. Only the actor is in training mode."""
     action = tf.tanh(tf.cast(actor(features, training=True), tf.float32))
     return -tf.reduce_mean(least_q([critic], features, action))
+
+
+def shrinkage(models: Sequence[keras.Layer], error: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """A Gaussian prior on the kernels, to add to a mean squared `error` over `rows` of data.
+
+    It keeps a network from memorising noisy rewards, and fades with more rows or less noise.
+    """
+    kernels = [w for model in models for w in model.trainable_weights if len(w.shape) > 1]
+    size = sum(tf.reduce_sum(tf.square(tf.cast(w.value, tf.float32))) for w in kernels)
+    return size * tf.stop_gradient(error) / tf.maximum(rows, 1.0)
 
 
 class LossWeights(Protocol):

@@ -19,6 +19,7 @@ __all__ = [
     "project",
     "q_target",
     "select",
+    "settling",
 ]
 
 Tensors = dict[str, tf.Tensor]
@@ -150,6 +151,11 @@ def moving_average(average: tf.Tensor, value: tf.Tensor, rate: float) -> tf.Tens
     if rate == 1 or not value.dtype.is_floating:
         return value
     return average + rate * (value - average)
+
+
+def settling(updates: Any) -> tf.Tensor:
+    """A share of the learning rate that falls from 1 to a tenth, so that noise averages out."""
+    return tf.maximum(tf.math.rsqrt(1 + tf.cast(updates, tf.float32) / 1000), 0.1)
 
 
 def centered_ranks(returns: tf.Tensor) -> tf.Tensor:

@@ -20,6 +20,7 @@ from tfagents_lite.settings import (
     Fraction,
     Free,
     Model,
+    NonNegative,
     Positive,
     ReplaySettings,
     ScheduledFraction,
@@ -65,6 +66,7 @@ class DQN(Agent):
         q_network: Fixed[Model] = None
         target_network: Converted[Flag] = True
         target_update_steps: Free[Count] = 250
+        shrinkage: Free[NonNegative] = 3.0
 
         @pydantic.model_validator(mode="after")
         def _agree(self) -> Self:
@@ -113,15 +115,24 @@ class DQN(Agent):
         else:
             target = ops.q_target(batch.reward, batch.discount, next_q, batch.next_action_mask)
 
-        def loss_function() -> tuple[tf.Tensor, tf.Tensor]:
+        # A log is replayed hundreds of times, so its noise would be learnt by heart.
+        shrinks = self.offline_rows and settings.shrinkage
+
+        def loss_function() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
             features = losses.in_training(self.encoder, batch.observation)
             q = ops.select(losses.in_training(self.q_network, features), batch.action)
             errors = ops.huber(target - q) if settings.loss == "huber" else tf.square(target - q)
-            return tf.reduce_mean(batch.weight * errors), q
+            error = tf.reduce_mean(batch.weight * errors)
+            if not shrinks:
+                return error, error, q
+            prior = losses.shrinkage([self.q_network], error, tf.cast(self.offline_rows, "float32"))
+            return error + settings.shrinkage * prior, error, q
 
         scaled = settings.unit_free and settings.normalize_rewards
         share = _step_share(batch.reward) if scaled else 1.0
-        loss, q = self.minimize(
+        if shrinks:
+            share *= ops.settling(self.update_count)
+        _, loss, q = self.minimize(
             loss_function, [self.encoder, self.q_network], self.optimizer, share
         )
         return {"loss/q": loss, "train/q_value": tf.reduce_mean(q), "td_error": target - q}

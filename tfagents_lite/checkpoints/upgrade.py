@@ -47,6 +47,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "unit_free": False,
     "drift_share": 1.0,
     "fine_control": False,
+    "shrinkage": 0.0,
 }
 _ALL = ("DQN", "A2C", "PPO", "DDPG", "TD3", "SAC", "XQC", "PGPE")
 # Keyed by the last format of settings files that lacked them: the added settings whose default
@@ -62,6 +63,7 @@ _ADDED_AFTER = {
     },
     2: {
         "unit_free": _ALL,
+        "shrinkage": ("DQN",),
         "drift_share": ("SAC", "XQC"),
         "fine_control": ("DDPG", "TD3", "SAC", "XQC"),
     },
