@@ -10,6 +10,7 @@ AGENTS_OF_PAGE = {
     "agents/a2c-ppo.md": ["A2C", "PPO"],
     "agents/ddpg-td3-sac.md": ["DDPG", "TD3", "SAC"],
     "agents/xqc.md": ["XQC"],
+    "agents/iql-bandit.md": ["IQL", "Bandit"],
     "agents/pgpe.md": ["PGPE"],
 }
 SHARED = {

@@ -23,31 +23,35 @@ if _TYPE_CHECKING:
         settings,
     )
     from tfagents_lite.agent.agent import Agent
-    from tfagents_lite.algorithms.estimation import Estimate, estimate_return
     from tfagents_lite.envs.checking import Report, check_env
+    from tfagents_lite.estimation.estimate import estimate_return
+    from tfagents_lite.estimation.report import Estimate
     from tfagents_lite.experience.dataset import Dataset
     from tfagents_lite.loading import load
     from tfagents_lite.policy import Policy
     from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator
-    from tfagents_lite.running.playable import Player
+    from tfagents_lite.running.playable import Choice, Player
     from tfagents_lite.running.recording import Recorder, record
     from tfagents_lite.running.reports import History
     from tfagents_lite.running.training_envs import LiveEnvs
     from tfagents_lite.serving.client import ExportedPolicy, load_policy
-    from tfagents_lite.typed import A2C, DDPG, DQN, PGPE, PPO, SAC, TD3, XQC
+    from tfagents_lite.typed import A2C, DDPG, DQN, IQL, PGPE, PPO, SAC, TD3, XQC, Bandit
 
 __version__ = "0.1.0"
 __all__ = [
     "A2C",
     "DDPG",
     "DQN",
+    "IQL",
     "PGPE",
     "PPO",
     "SAC",
     "TD3",
     "XQC",
     "Agent",
+    "Bandit",
     "Best",
+    "Choice",
     "Dataset",
     "Error",
     "Estimate",
@@ -97,13 +101,15 @@ _import_name, __dir__, _ = _lazy_loader.attach(
     submod_attrs={
         **{f"algorithms.{name.lower()}": [name] for name in __all__ if name.isupper()},
         "agent.agent": ["Agent"],
-        "algorithms.estimation": ["Estimate", "estimate_return"],
+        "algorithms.bandit": ["Bandit"],
         "envs.checking": ["Report", "check_env"],
+        "estimation.estimate": ["estimate_return"],
+        "estimation.report": ["Estimate"],
         "experience.dataset": ["Dataset"],
         "loading": ["load"],
         "policy": ["Policy"],
         "running.evaluation": ["Best", "Evaluation", "Evaluator"],
-        "running.playable": ["Player"],
+        "running.playable": ["Choice", "Player"],
         "running.recording": ["Recorder", "record"],
         "running.reports": ["History"],
         "running.training_envs": ["LiveEnvs"],

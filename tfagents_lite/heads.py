@@ -23,6 +23,7 @@ __all__ = [
     "GreedyClipped",
     "Head",
     "QValues",
+    "SquareCB",
     "Squashed",
     "SquashedGaussian",
     "for_space",
@@ -234,6 +235,58 @@ class QValues(Head):
         return super().to_env(action)
 
 
+def _gumbel(shape: Any, key: tf.Tensor) -> tf.Tensor:
+    """It can be drawn for a whole rollout at once, before the logits are known."""
+    return -tf.math.log(-tf.math.log(tf.maximum(tf.random.stateless_uniform(shape, key), 1e-20)))
+
+
+@serializable
+class SquareCB(QValues):
+    """Samples each action by the gap between its value and the best (Foster and Rakhlin, 2020).
+
+    Of K legal actions, each but the best has the chance 1 / (K + greed * sqrt(seen) * gap).
+    The share `epsilon` of all actions is uniform, so that none has a chance below epsilon / K.
+    """
+
+    stochastic = serves_probability = True
+
+    def __init__(self, action_space: gymnasium.Space, greed: float, epsilon: float) -> None:
+        super().__init__(action_space)
+        self.greed, self.epsilon = greed, epsilon
+
+    def get_config(self) -> dict[str, Any]:
+        return {"greed": self.greed, "epsilon": self.epsilon}
+
+    def build(self, add_weight: Callable[..., keras.Variable], network_size: int) -> None:
+        self.seen = add_weight((), "zeros", trainable=False, aggregation="mean")
+        """How many rewards the values were learnt from."""
+
+    def probabilities(self, output: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+        """`[batch, count]` chances, which are 0 for illegal actions."""
+        values = self.q_values(output)
+        legal = tf.ones_like(values) if mask is None else tf.cast(mask, tf.float32)
+        count = tf.reduce_sum(legal, axis=1, keepdims=True)
+        best = tf.one_hot(self.greedy(values, mask), self.count)
+        gap = tf.maximum(tf.reduce_sum(best * values, axis=1, keepdims=True) - values, 0.0)
+        others = (legal - best) / (count + self.greed * tf.sqrt(self.seen.value) * gap)
+        chances = others + best * (1 - tf.reduce_sum(others, axis=1, keepdims=True))
+        return (1 - self.epsilon) * chances + self.epsilon * legal / count
+
+    def probability(
+        self, output: tf.Tensor, mask: tf.Tensor | None, action: tf.Tensor
+    ) -> tf.Tensor:
+        return ops.select(self.probabilities(output, mask), action)
+
+    def noise(self, shape: Any, key: tf.Tensor) -> tf.Tensor:
+        return _gumbel([*shape, self.count], key)
+
+    def sample(self, output: tf.Tensor, mask: tf.Tensor | None, noise: tf.Tensor) -> tf.Tensor:
+        return self.greedy(tf.math.log(self.probabilities(output, mask)) + noise, mask)
+
+    def details(self, output: tf.Tensor, mask: tf.Tensor | None) -> dict[str, tf.Tensor]:
+        return super().details(output, mask) | {"probabilities": self.probabilities(output, mask)}
+
+
 @serializable
 class Greedy(Head):
     """The legal value with the highest logit, for each choice of a discrete action."""
@@ -286,10 +339,7 @@ class Categorical(Greedy):
         return choices if self.actions.single else tfd.Independent(choices, 1)
 
     def noise(self, shape: Any, key: tf.Tensor) -> tf.Tensor:
-        # Gumbel noise can be drawn for a whole rollout at once, before the logits are known.
-        table = self._real_entries().shape[self.actions.single :]
-        uniform = tf.maximum(tf.random.stateless_uniform([*shape, *table], key), 1e-20)
-        return -tf.math.log(-tf.math.log(uniform))
+        return _gumbel([*shape, *self._real_entries().shape[self.actions.single :]], key)
 
     def sample(self, output: tf.Tensor, mask: tf.Tensor | None, noise: tf.Tensor) -> tf.Tensor:
         return tf.argmax(self.logits(output, mask) + noise, axis=-1, output_type=tf.int32)

@@ -14,7 +14,7 @@ import tensorflow as tf
 from tfagents_lite.agent import changing
 from tfagents_lite.agent.agent import Agent
 from tfagents_lite.agent.changing import ChangeRequest
-from tfagents_lite.algorithms import a2c, ddpg, dqn, pgpe, ppo, sac, td3, xqc
+from tfagents_lite.algorithms import a2c, bandit, ddpg, dqn, iql, pgpe, ppo, sac, td3, xqc
 from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.checkpoints.archive import (
     Archive,
@@ -35,7 +35,10 @@ from tfagents_lite.state import StateMismatchError
 
 _BUILT_IN = {
     f"tfagents_lite>{kind.__name__}": kind
-    for kind in (a2c.A2C, ddpg.DDPG, dqn.DQN, pgpe.PGPE, ppo.PPO, sac.SAC, td3.TD3, xqc.XQC)
+    for kind in (
+        *(a2c.A2C, bandit.Bandit, ddpg.DDPG, dqn.DQN, iql.IQL),
+        *(pgpe.PGPE, ppo.PPO, sac.SAC, td3.TD3, xqc.XQC),
+    )
 }
 # The memory that a load may use. It leaves room for new optimizer slots and rebuilt models.
 _ALLOWED_PER_BYTE, _MIN_ALLOWED = 16, 32 * 2**20

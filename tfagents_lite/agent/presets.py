@@ -8,7 +8,7 @@ from typing import Any
 
 from tfagents_lite.errors import SettingsError
 
-AGENTS = ("DQN", "A2C", "DDPG", "PGPE", "TD3", "SAC", "PPO", "XQC")
+AGENTS = ("DQN", "A2C", "DDPG", "PGPE", "TD3", "SAC", "PPO", "XQC", "IQL", "Bandit")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,9 +40,9 @@ class Preset:
 
 
 def presets_of(agent: str) -> list[Preset]:
-    tables = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))[agent]
+    tables = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8")).get(agent, {})
     only_without = tables.pop("only_without", {})
-    shared = tables.pop("tuned_with")
+    shared = tables.pop("tuned_with", {})
     return [
         Preset(
             agent,
@@ -71,7 +71,7 @@ def find(classes: Sequence[str], env_id: str) -> Preset:
     if preset is None:
         known = ", ".join(preset.env_id for preset in presets_of(agent))
         raise SettingsError(
-            f"{agent} has no preset for {env_id!r}, only for {known}. "
+            f"{agent} has no preset for {env_id!r}{known and ', only for '}{known}. "
             f"tfl.{agent}({env_id!r}) uses the defaults."
         )
     return preset
