@@ -5,6 +5,7 @@ import signal
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Or each process takes it all.
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")

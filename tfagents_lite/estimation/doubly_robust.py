@@ -20,7 +20,7 @@ from tfagents_lite.estimation.features import Features, Waves
 from tfagents_lite.experience.coverage import Vectors, at_most
 
 _FITTED_ROWS, _FITTED_STARTS, _CHECKING_WAVES = 40_000, 5000, 96
-_RIDGES = np.logspace(-8, 0, 17)
+_RIDGES = np.logspace(-8, 1, 19)
 # The weights are shrunk less than the values, which trades their bias for a wider interval.
 _UNDERSMOOTHING = 0.3
 
@@ -73,7 +73,7 @@ class Moments(NamedTuple):
 
 
 class Model(NamedTuple):
-    """A row's weighted error is `ratio * features @ (weights * r + after @ next - before @ own)`."""
+    """Coefficients of the features. `before` and `after` are the weights times the values."""
 
     values: np.ndarray
     weights: np.ndarray
@@ -164,7 +164,8 @@ def _fit(log: Log, features: Features, rows: np.ndarray, random: np.random.Gener
     model = _solve(sums, start, (ridge, ridge * _UNDERSMOOTHING), limit)
     # The weights of all the log's rows, not only the fitted ones, add up to an episode's steps.
     share = max(len(fitted), 1) / max(len(used), 1) * len(rows) / len(log.ratio)
-    return Model(model.values, *(share * x for x in model[1:5]), model.bias)
+    scaled = ("weights", "onward", "before", "after")
+    return model._replace(**{name: share * getattr(model, name) for name in scaled})
 
 
 def _stable(sums: Moments, ridge: float, unit: float, episodes: Episodes) -> float:
@@ -252,6 +253,6 @@ def value_of(log: Log, fold: np.ndarray, features: Sequence[Features], seed: int
     np.subtract.at(errors, unit[first], mean / count)
     # Weight that is out of place meets the model's error, which adds up over an episode's steps.
     spread, step_error = np.mean(spreads[1:] or spreads, axis=0)
-    bias = math.hypot(bias, leak * min(spread, step_error * math.sqrt(steps)))
+    bias = math.hypot(bias, leak * np.minimum(spread, step_error * math.sqrt(steps)))
     typical = squares / (steps or 1)
     return Value(mean, float(modelled), errors, weights, float(typical), leak, bias, float(lacking))

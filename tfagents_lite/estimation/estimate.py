@@ -11,7 +11,7 @@ import scipy.special
 from tfagents_lite.errors import DataError, SettingsError, UsageError
 from tfagents_lite.estimation.doubly_robust import Log, Value, draw_folds, value_of
 from tfagents_lite.estimation.episodes import Episodes, first_flags, numbered
-from tfagents_lite.estimation.features import Features, RandomFeatures
+from tfagents_lite.estimation.features import Features, RandomFeatures, with_reward_guess
 from tfagents_lite.estimation.fitted_q import FittedQ, LearntFeatures
 from tfagents_lite.estimation.report import Estimate, Interval
 from tfagents_lite.experience.coverage import Coverage, Vectors
@@ -52,8 +52,13 @@ def _trained(policy: Any, dataset: Dataset, first: np.ndarray) -> np.ndarray:
         return np.zeros(len(dataset), bool)
     known, episode = np.asarray(known), numbered(dataset, first)
     found = [known[np.searchsorted(known, x) % len(known)] == x for x in dataset.row_ids()]
-    counts = np.bincount(episode[found[0] | found[1]], minlength=episode[-1] + 1)
-    return np.asarray(counts >= _TRAINED_SHARE * np.bincount(episode))[episode]
+    matches = found[0] | found[1]
+    # A few new rows equal trained ones by chance, or share a hash with one.
+    if matches.sum() <= 3 + len(matches) * (0.005 + 4 * len(known) / 2**32) < len(matches):
+        return np.zeros(len(dataset), bool)
+    counts = np.bincount(episode[matches], minlength=episode[-1] + 1)
+    lengths = np.bincount(episode)
+    return np.asarray(counts >= np.clip(_TRAINED_SHARE * lengths, 2, lengths))[episode]
 
 
 def _choices(vectors: Vectors, episodes: Episodes, acting: Acting) -> tuple[np.ndarray, np.ndarray]:
@@ -98,8 +103,6 @@ def _weighted(log: Log, coverage: Coverage) -> tuple[Log, list[str]]:
         return log, [note.format("The log has no probabilities")]
     if not log.discrete:
         return log, [note.format("Probabilities say nothing of continuous actions")]
-    if (given == 1).all():  # The logging policy never had a choice.
-        return log._replace(ratio=likeness, lacking=likeness == 0, exact=True), []
     # With the right probabilities the ratios average 1, less the share that was never tried.
     ratio = (likeness / given).astype(np.float32)
     noise = 4 * math.sqrt(max(ratio.var(dtype=float), fitted.var(dtype=float)) / count) + 1e-6
@@ -168,10 +171,6 @@ def _report(log: Log, value: Value, logged: tuple[float, np.ndarray], smoothing:
         f"the difference is within the noise of {len(episodes.firsts):,} episodes, which tell as "
         f"much about this policy as {size:,.0f} of its own would"
     )
-    if lacking and lacking * sum(reach) > (high - low) / 2:
-        estimate.doubt = (
-            f"the log did not try the policy's action in {log.lacking.mean():.0%} of its situations"
-        )
     if size < _MIN_SIZE:
         low, high, gain = lowest, highest, (lowest - logged[0], highest - logged[0])
         estimate.doubt = "too few of the logged episodes show what the policy would do"
@@ -179,6 +178,11 @@ def _report(log: Log, value: Value, logged: tuple[float, np.ndarray], smoothing:
         low, high = max(low, lowest), min(high, highest)
         least, most = estimate.logged_interval
         gain = (max(gain[0], lowest - most), min(gain[1], highest - least))
+    mainly_lacking = lacking > 0.1 or (lacking and lacking * sum(reach) > (high - low) / 2)
+    if mainly_lacking and len(episodes.firsts) >= _MIN_SIZE:
+        estimate.doubt = (
+            f"the log did not try the policy's action in {log.lacking.mean():.0%} of its situations"
+        )
     estimate.interval, estimate.gain_interval = (low, high), gain
     estimate.effective_size, estimate.episodes = float(size), len(episodes.firsts)
     estimate.unsupported, estimate.max_steps = float(log.lacking.mean()), episodes.limit
@@ -270,6 +274,8 @@ def estimate_return(
     base, fold = RandomFeatures(vectors, episodes, random), draw_folds(episodes, _FOLDS, random)
     logged = _logged(log, fold, base, seed)
     features: list[Features] = [base] * _FOLDS
+    if episodes.one_step and log.discrete and not (base.has_products or flattered):
+        features = [with_reward_guess(base, vectors, log.logged, log.wanted, fold)] * _FOLDS
     if network_wanted or (value := value_of(log, fold, features, seed)).leak > 1:
         fold = draw_folds(episodes, _NETWORK_FOLDS, random)
         features = [network(log, base, np.flatnonzero(fold != x)) for x in range(_NETWORK_FOLDS)]

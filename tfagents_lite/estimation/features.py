@@ -5,12 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from tfagents_lite.estimation.episodes import Episodes
-from tfagents_lite.experience.coverage import Vectors
+from tfagents_lite.experience.coverage import Vectors, at_most
 
 # From rows, whether to take their outcome, the action there and the policy's, to a row each.
 Features = Callable[[np.ndarray, bool, np.ndarray, np.ndarray], np.ndarray]
 
-_WAVES, _MAX_PRODUCTS, _AGE_KNOTS = 192, 96, 12
+_WAVES, _MAX_PRODUCTS, _AGE_KNOTS, _KERNEL_ROWS = 192, 96, 12, 500
 # A feature's size says how little it is shrunk. The mean is all but free.
 _MEAN, _LINEAR, _AGE, _OFFSET = 1000.0, 5.0, 3.0, 10.0
 
@@ -46,7 +46,7 @@ class RandomFeatures:
         self._waves = Waves(seen, _WAVES, [0.7, 0.7, 1.4, 1.4, 2.8], random)
         shifts = random.normal(size=(size, _WAVES)) * (random.random(_WAVES) < 0.6)
         self._shifts = (1.5 * shifts / vectors.steps.task.actions.size**0.5).astype(np.float32)
-        self._products = seen * size <= _MAX_PRODUCTS
+        self.has_products = seen * size <= _MAX_PRODUCTS
         if self._age is not None:
             ages = np.arange(episodes.longest + 1)
             knots = np.quantile(self._age[vectors.sample], np.linspace(0, 1, _AGE_KNOTS + 1))
@@ -65,9 +65,38 @@ class RandomFeatures:
         offset = _OFFSET * (action - wanted)[:, vectors.choices :]
         parts = [np.full((len(rows), 1), _MEAN), _LINEAR * seen, taken, waves * (4 / _WAVES) ** 0.5]
         parts += [offset, np.square(offset)]
-        if self._products:
+        if self.has_products:
             parts.append((seen[:, :, None] * taken[:, None]).reshape(len(rows), -1))
         if self._age is not None:
             age = self._age[rows] + outcome
             parts += [self._hats[age], self._late[age, None] * seen[:, :_MAX_PRODUCTS] / 2]
         return np.concatenate(parts, axis=1, dtype=np.float64)
+
+
+def with_reward_guess(
+    base: Features, vectors: Vectors, logged: np.ndarray, wanted: np.ndarray, fold: np.ndarray
+) -> Features:
+    """Adds a guess at what the policy's discrete action pays, from other folds' rows with it.
+
+    With many columns and many actions, random waves are too few to serve each action.
+    """
+    from sklearn.kernel_ridge import KernelRidge
+
+    def seen(rows: np.ndarray) -> np.ndarray:
+        return np.clip(vectors.observations(rows), -2, 2, dtype=float)
+
+    rewards, random = vectors.steps.dataset.rewards, np.random.default_rng(0)
+    guess, middle = np.zeros(len(fold), np.float32), rewards.mean(dtype=float)
+    for action in np.unique(wanted[vectors.sample], axis=0):
+        taken, asked = (np.flatnonzero((x == action).all(axis=1)) for x in (logged, wanted))
+        for held in np.unique(fold[asked]):
+            if len(rows := at_most(taken[fold[taken] != held], _KERNEL_ROWS, random)):
+                mean = rewards[rows].mean(dtype=float)
+                model = KernelRidge(0.1, kernel="rbf", gamma=1.5 / vectors.size)
+                model.fit(seen(rows), rewards[rows] - mean)
+                for block in vectors.blocks(asked[fold[asked] == held]):
+                    guess[block] = model.predict(seen(block)) + mean - middle
+    guess *= _MEAN / (guess.std() or 1)
+    # In a small log the guess has used every row, and the other features would only add noise.
+    kept = slice(None if len(fold) > 5 * _KERNEL_ROWS else 1)
+    return lambda rows, *step: np.column_stack([base(rows, *step)[:, kept], guess[rows]])

@@ -83,7 +83,7 @@ def test_with_first_rows_any_order_will_do():
         tfl.estimate_return(Ones(), log, 0.9, first_rows=[400])
     estimate = tfl.estimate_return(Ones(), log, 0.9, first_rows=first, max_steps=20, **BRIEF)
     assert estimate == pytest.approx(2 * (1 - 0.9**20) / 0.1, rel=0.02)
-    assert np.isnan(estimate.logged_return)
+    assert estimate.logged_return == pytest.approx(1.5 * (1 - 0.9**20) / 0.1, rel=0.05)
 
 
 @pytest.mark.parametrize("case", ["none marked", "half marked", "of any length", "two episodes"])
