@@ -93,6 +93,7 @@ test-wheel: setup
 bench: .venv-peers/ready
 	$(BIN)/python benchmarks/compare.py --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/costs.py
+	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/speed_report.py
 
 results: setup
@@ -104,6 +105,8 @@ results: setup
 	$(BIN)/python benchmarks/defaults_report.py
 	$(BIN)/python benchmarks/logs.py
 	$(BIN)/python benchmarks/logs_report.py
+	$(BIN)/python benchmarks/offers.py
+	$(BIN)/python benchmarks/offers_report.py
 
 pins: setup
 	$(INSTALL) --python $(BIN)/python --upgrade --editable ".[dev]"

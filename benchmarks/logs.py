@@ -10,7 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import trials
 from bits import Bits
 from filelock import FileLock
@@ -91,6 +90,13 @@ def offline_halfcheetah(seed: int, **more: Any) -> Figures:
     return offline(tfl.TD3, log, "HalfCheetah-v5", 20, seed, 50_000, **more)
 
 
+def iql_halfcheetah(seed: int) -> Figures:
+    log = tfl.Dataset.load(shared("cheetah.npz", cheetah_replay))
+    agent = taught(tfl.IQL, "fit_offline", log, 50_000, seed)
+    score = scored(agent, "HalfCheetah-v5", seed, 20).mean_return
+    return {"score": score, "beside": log.returns().mean()}
+
+
 def pendulum_policies(path: Path) -> None:
     agent = tfl.SAC("Pendulum-v1", seed=0)
     for steps in (2000, 3000, 12_000):
@@ -98,18 +104,26 @@ def pendulum_policies(path: Path) -> None:
         agent.export(path)
 
 
+def estimated(policy: Any, log: tfl.Dataset, seed: int, suffix: str = "", **more: Any) -> Figures:
+    estimate = tfl.estimate_return(policy, log, 0.99, seed=seed, verbose=0, **more)
+    truth = policy.record(1000, "Pendulum-v1", trials.SCORING_SEED).returns(0.99).mean()
+    names = (f"{name}{suffix}" for name in ("score", "low", "high", "beside"))
+    return dict(zip(names, (float(estimate), *estimate.interval, truth), strict=True))
+
+
 def estimate_pendulum(seed: int, **more: Any) -> Figures:
-    folder, env, gamma = shared("pendulum", pendulum_policies), "Pendulum-v1", 0.99
+    folder, env = shared("pendulum", pendulum_policies), "Pendulum-v1"
     policies = [tfl.load_policy(folder / version) for version in "123"]
     first, *rest = (x.record(100, env, 3 * seed + i, epsilon=0.3) for i, x in enumerate(policies))
     log, figures = sum(rest, first), {}
     for version, policy in enumerate(policies, 1):
-        figures[f"score {version}"] = float(
-            tfl.estimate_return(policy, log, gamma, seed=seed, verbose=0, **more)
-        )
-        truth = policy.record(1000, env, trials.SCORING_SEED).returns(gamma)
-        figures[f"beside {version}"] = np.mean(truth)
+        figures |= estimated(policy, log, seed, f" {version}", **more)
     return figures
+
+
+def estimate_from_random(seed: int) -> Figures:
+    policy = tfl.load_policy(ROOT / "savedmodels/td3_pendulum")
+    return estimated(policy, tfl.record(None, "Pendulum-v1", 200, seed), seed)
 
 
 def success(agent: Any, seed: int) -> float:
@@ -134,7 +148,7 @@ TASKS = {
     task.__name__: task
     for task in (
         *(imitate_cartpole, imitate_lunarlander, offline_cartpole, offline_halfcheetah),
-        *(estimate_pendulum, bits, pointmaze),
+        *(iql_halfcheetah, estimate_pendulum, estimate_from_random, bits, pointmaze),
     )
 }
 
