@@ -15,16 +15,18 @@ _BLANKS = (
     "('na', 'n/a', '#n/a', '<na>', 'nan', 'nat', 'null', 'none', '\\n', '-', '\u2013', '\u2014')"
 )
 _TRUE, _FALSE = "('true', 't', 'yes', 'y')", "('false', 'f', 'no', 'n')"
-# Spellings of a day, with _ for a space, and which of the two readers below know them.
+# Spellings of a day, with _ for a space, and which of the readers below know them.
 _DAYS = {
-    "%Y-%m-%d %Y/%m/%d %Y.%m.%d %b_%d_%Y %B_%d_%Y %Y-%m %Y/%m %b_%Y %B_%Y": (0, 1),
-    "%d_%b_%y %d_%b_%Y %d_%B_%Y %d-%b-%y %d-%b-%Y %d/%b/%Y %d.%m.%y %d.%m.%Y": (0, 1),
+    "%Y-%m-%d %Y/%m/%d %Y.%m.%d %b_%d_%Y %B_%d_%Y %Y-%m %Y/%m %b_%Y %B_%Y": (0, 1, 2),
+    "%d_%b_%y %d_%b_%Y %d_%B_%Y %d-%b-%y %d-%b-%Y %d/%b/%Y": (0, 1, 2),
+    "%d.%m.%y %d.%m.%Y": (0,),
     "%d/%m/%y %d/%m/%Y %d-%m-%y %d-%m-%Y": (0,),
     "%m/%d/%y %m/%d/%Y %m-%d-%y %m-%d-%Y": (1,),
+    "%y/%m/%d %y-%m-%d %y.%m.%d": (2,),
 }
 _CLOCKS = ["%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p"]
 _AFTER_DAY = ["", *(f" {clock}{zone}" for clock in _CLOCKS for zone in ("", "%z", " %z", " %Z"))]
-# The formats of a reader who puts the day first, and of one who puts the month first.
+# The formats of readers who put the day, the month and the year first.
 _DATES = [
     [
         weekday + day.replace("_", " ") + rest
@@ -33,8 +35,9 @@ _DATES = [
         for day in days.split() * (reader in readers)
         for rest in _AFTER_DAY
     ]
-    for reader in (0, 1)
+    for reader in range(3)
 ]
+_DECADE = np.timedelta64(3650, "D")
 _NAT = "(-9223372036854775807 - 1)"
 _NO_DATE = (
     ", which is not a time like the others. Correct the cell, or give from_table a time_format "
@@ -197,7 +200,7 @@ class Cells:
         )
         if not (found and re.search(r"\d.*[-/. ].*\d\d", found[0])):
             return False
-        return found[1] is not None or any(self._format(found[0], x) for x in (0, 1))
+        return found[1] is not None or any(self._format(found[0], x) for x in range(3))
 
     def categories(self, column: int) -> tuple[tuple[str, ...], np.ndarray]:
         """The commonest spelling of each, in sorted order, and codes in which 0 is a blank."""
@@ -277,7 +280,7 @@ class Cells:
         return found.view("datetime64[us]")
 
     def _reading(self, column: int, reader: int) -> tuple[np.ndarray, bool]:
-        """The dates as one reader takes them, and whether the other would agree."""
+        """The dates as one reader takes them, and whether the others would agree."""
         source = self.source
         formats = list(_CLOCKS) if re.match(r"\d\d?:", source.text(column, 0) or "") else []
         while (unread := np.isnat(found := self._instants(_date(f"c{column}", formats)))).any():
@@ -285,21 +288,25 @@ class Cells:
             if more is None or more in formats:
                 return found, False
             formats.append(more)
-        return found, {*formats} <= {*_DATES[1 - reader], *_CLOCKS}
+        return found, all({*formats} <= {*known, *_CLOCKS} for known in _DATES)
 
     def _dates(self, column: int) -> np.ndarray:
         source, (found, agreed) = self.source, self._reading(column, 0)
         if agreed:
             return found
-        readings = [found, self._reading(column, 1)[0]]
+        readings = [found, *(self._reading(column, reader)[0] for reader in (1, 2))]
         whole = [x for x in readings if not np.isnat(x).any()]
         if not whole:
             source.refuse(column, max(map(np.isnat, readings), key=np.argmax), _NO_DATE)
-        if len(whole) == 2 and (np.diff(whole[1][np.argsort(whole[0])]) < np.timedelta64(0)).any():
-            source.refuse(
-                column,
-                whole[0] != whole[1],
-                ", which may have the day or the month first, and the order of the rows depends on "
-                "it. Give from_table a time_format, such as '%d/%m/%Y' or '%m/%d/%Y'.",
-            )
-        return whole[0]
+        # Days taken for years of two digits spread a log over decades.
+        longest = max(_DECADE, 3 * min(map(np.ptp, whole)))
+        chosen, *others = (x for x in whole if np.ptp(x) <= longest)
+        for other in others:
+            if (np.diff(other[np.argsort(chosen)]) < np.timedelta64(0)).any():
+                source.refuse(
+                    column,
+                    chosen != other,
+                    ", which may have the day, the month or the year first, and the order of the "
+                    "rows depends on it. Give from_table a time_format, such as '%d/%m/%Y'.",
+                )
+        return chosen
