@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import threadpoolctl
 
 from tfagents_lite.errors import DataError
 from tfagents_lite.estimation.episodes import Episodes
@@ -215,6 +216,8 @@ def draw_folds(episodes: Episodes, count: int, random: np.random.Generator) -> n
     return np.asarray(random.permutation(folds)[episodes.unit])
 
 
+# On matrices this small, more threads gain little, and on a busy machine they spin for minutes.
+@threadpoolctl.threadpool_limits.wrap(limits=1, user_api="blas")
 def value_of(log: Log, fold: np.ndarray, features: Sequence[Features], seed: int) -> Value:
     """`features` has a function for each fold, which was not learnt from that fold's rows."""
     episodes, random = log.episodes, np.random.default_rng(seed)
