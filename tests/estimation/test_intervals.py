@@ -208,3 +208,31 @@ def test_it_is_a_number_with_a_picture_and_plain_data():
     returns, gain = estimate.plot("estimate.png").axes
     assert tuple(returns.lines[2].get_xdata()) == estimate.interval
     assert tuple(gain.lines[0].get_xdata()) == estimate.gain_interval
+
+
+def customers(months, first_month, count=4000):
+    """A visit pays 1. A voucher lowers the chance of leaving from 0.3 to 0.2."""
+    random, rows = np.random.default_rng(0), []
+    for customer in range(count):
+        for month in range(first_month(random), months):
+            offer = random.choice(["none", "voucher"])
+            left = random.random() < (0.2 if offer == "voucher" else 0.3)
+            rows.append((customer, month, random.normal(), "north", offer, 1.0, left))
+            if left:
+                break
+    table = pd.DataFrame(rows, columns=["id", "month", "age", "region", "offer", "profit", "left"])
+    return tfl.Dataset.from_table(table, **ROLES, episode="id", time="month", terminated="left")
+
+
+def test_a_table_that_follows_all_for_the_same_time_shows_a_limit():
+    estimate = tfl.estimate_return(lambda row: "voucher", customers(6, lambda _: 0), 0.9)
+    assert estimate.max_steps == 5
+    assert holds(estimate.interval, sum(0.72**step for step in range(5)))
+
+
+def test_those_who_left_in_a_tables_last_month_do_not_count_for_more_than_those_who_stayed():
+    data = customers(8, lambda random: random.integers(8))
+    estimate = tfl.estimate_return(lambda row: "voucher", data, 0.9)
+    assert estimate.max_steps is None
+    assert estimate == pytest.approx(1 / (1 - 0.9 * 0.8), rel=0.04)
+    assert estimate.logged_return == pytest.approx(1 / (1 - 0.9 * 0.75), rel=0.04)

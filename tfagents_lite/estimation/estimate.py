@@ -132,8 +132,8 @@ def _logged(log: Log, fold: np.ndarray, features: Features, seed: int) -> tuple[
         errors = (episodes.returns[whole] - mean) / whole.sum()
         return mean, np.bincount(episodes.start_unit[whole], errors, episodes.unit[-1] + 1)
     # Episodes were cut short, so the rest of them is modelled, as it is for the policy.
-    none, ones = np.zeros_like(log.logged), np.ones_like(log.ratio)
-    own = log._replace(logged=none, wanted=none, next_wanted=none, ratio=ones, exact=False)
+    none, even = np.zeros_like(log.logged), episodes.weights
+    own = log._replace(logged=none, wanted=none, next_wanted=none, ratio=even, exact=False)
     value = value_of(own, fold, [features] * _FOLDS, seed)
     return value.mean, value.errors
 
@@ -271,6 +271,7 @@ def estimate_return(
     if flattered:
         # The rows where it agrees with the log are the lucky ones, so they get no more weight.
         log = log._replace(ratio=np.ones_like(log.ratio), exact=False)
+    log.ratio[:] *= episodes.weights
     base, fold = RandomFeatures(vectors, episodes, random), draw_folds(episodes, _FOLDS, random)
     logged = _logged(log, fold, base, seed)
     features: list[Features] = [base] * _FOLDS
@@ -284,7 +285,7 @@ def estimate_return(
     if flattered:
         value = value._replace(weights=np.zeros_like(value.weights))
     elif not log.discrete:
-        narrow = log._replace(ratio=_likeness(log, 0.5))
+        narrow = log._replace(ratio=_likeness(log, 0.5) * episodes.weights)
         smoothing = _smoothing_bias(value, value_of(narrow, fold, features, seed))
     estimate = _report(log, value, logged, smoothing)
     if flattered:
