@@ -22,10 +22,11 @@ nav:
   - index.md
   - choosing.md
   - settings.md
-  - Agents: [agents/dqn.md, agents/a2c-ppo.md, agents/ddpg-td3-sac.md, agents/xqc.md, agents/pgpe.md]
+  - Agents: [agents/dqn.md, agents/a2c-ppo.md, agents/ddpg-td3-sac.md, agents/xqc.md, agents/iql-bandit.md, agents/pgpe.md]
   - own-envs.md
   - memory.md
   - logs.md
+  - datasets.md
   - own-models.md
   - own-algorithms.md
   - command-line.md

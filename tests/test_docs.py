@@ -9,6 +9,7 @@ import pytest
 import tfagents_lite as tfl
 from benchmarks.defaults import AGENTS_OF_PAGE, defaults_table, memory_table, shared_tables
 from benchmarks.pages import DOCS, filled
+from examples.offers import write_visits
 from tests.helpers.agents import ALL, ROOT
 from tests.helpers.commands import run
 from tfagents_lite.cli.plan import Plan
@@ -27,6 +28,8 @@ def blocks(page):
 @pytest.mark.slow
 def test_a_pages_code_runs(page):
     names = {"__name__": "page"}
+    write_visits("visits.csv", customers=1000, seed=0)
+    write_visits("april.csv", customers=300, seed=1)
     for language, code in blocks(page):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)

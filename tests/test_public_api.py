@@ -20,5 +20,5 @@ def test_importing_the_package_does_not_import_tensorflow():
 
 def test_the_reference_names_exactly_what_is_exported():
     listed = re.findall(r"^::: tfagents_lite\.(\S+)", (ROOT / "docs/api.md").read_text(), re.M)
-    without_new_methods = {"A2C", "DDPG", "DQN", "PPO", "SAC", "TD3", "XQC", "Error"}
+    without_new_methods = {"A2C", "DDPG", "DQN", "IQL", "PPO", "SAC", "TD3", "XQC", "Error"}
     assert set(listed) == set(tfl.__all__) - without_new_methods

@@ -7,7 +7,7 @@ from gymnasium import Space
 from keras import Optimizer
 from keras.optimizers.schedules import LearningRateSchedule
 
-from tfagents_lite.algorithms import a2c, ddpg, dqn, pgpe, ppo, sac, td3, xqc
+from tfagents_lite.algorithms import a2c, bandit, ddpg, dqn, iql, pgpe, ppo, sac, td3, xqc
 from tfagents_lite.schedules import Schedule
 
 class _AgentSettings(TypedDict, total=False):
@@ -59,7 +59,7 @@ class _ReplaySettings(_GradientSettings, total=False):
     max_staleness: int
     burn_in: int | None
     hindsight: int
-    conservatism: float
+    conservatism: float | None
 
 class _DQN(_ReplaySettings, total=False):
     double: bool
@@ -70,6 +70,7 @@ class _DQN(_ReplaySettings, total=False):
     q_network: Callable[..., Any] | None
     target_network: bool
     target_update_steps: int
+    shrinkage: float
 
 class DQN(dqn.DQN):
     def __init__(
@@ -225,6 +226,49 @@ class XQC(xqc.XQC):
     def from_preset(cls, env_id: str, **overrides: Unpack[_XQC]) -> Self: ...
     def configure(
         self, env: Any = None, *, replay: bool | None = None, **changes: Unpack[_XQC]
+    ) -> None: ...
+
+class _IQL(_ReplaySettings, total=False):
+    expectile: float | None
+    shrinkage: float
+    actor: Callable[..., Any] | None
+    critic: Callable[..., Any] | None
+
+class IQL(iql.IQL):
+    def __init__(
+        self,
+        env: Any = None,
+        *,
+        observation_space: Space[Any] | None = None,
+        action_space: Space[Any] | None = None,
+        masked: bool = False,
+        **settings: Unpack[_IQL],
+    ) -> None: ...
+    @classmethod
+    def from_preset(cls, env_id: str, **overrides: Unpack[_IQL]) -> Self: ...
+    def configure(
+        self, env: Any = None, *, replay: bool | None = None, **changes: Unpack[_IQL]
+    ) -> None: ...
+
+class _Bandit(_ReplaySettings, total=False):
+    greed: float
+    epsilon: float
+    shrinkage: float
+
+class Bandit(bandit.Bandit):
+    def __init__(
+        self,
+        env: Any = None,
+        *,
+        observation_space: Space[Any] | None = None,
+        action_space: Space[Any] | None = None,
+        masked: bool = False,
+        **settings: Unpack[_Bandit],
+    ) -> None: ...
+    @classmethod
+    def from_preset(cls, env_id: str, **overrides: Unpack[_Bandit]) -> Self: ...
+    def configure(
+        self, env: Any = None, *, replay: bool | None = None, **changes: Unpack[_Bandit]
     ) -> None: ...
 
 class _TD3(_DDPG, total=False):
