@@ -57,11 +57,11 @@ def _agents_for(task: Task) -> list[str]:
     agents = []
     with contextlib.suppress(SpaceError):
         task.actions.require_joint()
-        agents += ["DQN"]
+        agents += ["DQN", "Bandit"]
     with contextlib.suppress(SpaceError):
         task.actions.require_bounded()
         agents += ["DDPG", "TD3", "SAC", "XQC"]
-    return [*agents, "A2C", "PPO", "PGPE"]
+    return [*agents, "A2C", "PPO", "PGPE", "IQL"]
 
 
 def _tensor_warnings(maker: EnvMaker, task: Task) -> list[str]:

@@ -110,7 +110,7 @@ class Actions:
         if self.halves:
             raise UnfitActionsError(
                 f"needs all parts of an action to be {kind}, but {self.space} has discrete and "
-                "continuous ones. Use PPO, A2C or PGPE, which take any mix."
+                "continuous ones. Use PPO, A2C, PGPE or IQL, which take any mix."
             )
 
     def require_discrete(self) -> None:
@@ -118,7 +118,7 @@ class Actions:
         if not self.discrete:
             raise UnfitActionsError(
                 f"needs discrete actions, but the action space is {self.space}. "
-                "Use DDPG, TD3, SAC, XQC, A2C or PPO for continuous ones."
+                "Use DDPG, TD3, SAC, XQC, IQL, A2C or PPO for continuous ones."
             )
 
     def require_joint(self) -> None:
