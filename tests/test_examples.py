@@ -2,9 +2,11 @@ import runpy
 
 import numpy as np
 import pytest
+import urllib3
 
 from tests.helpers.agents import ROOT
 from tests.helpers.graph import Graph
+from tests.helpers.server import stand_in
 
 # Far above an untrained policy, and with room for the rounding of another CPU.
 LEAST = {
@@ -37,6 +39,7 @@ def test_every_example_is_tested():
         *LEAST,
         "inventory",
         "inventory_logs",
+        "offers",
     }
 
 
@@ -64,3 +67,13 @@ def test_the_policy_from_logs_beats_the_rule_as_its_estimate_says():
     names = run("inventory_logs")
     assert names["score"] > names["rule_score"] + 5
     assert names["estimate"] == pytest.approx(names["score"], rel=0.15)
+
+
+def test_the_policy_from_a_csv_earns_what_its_interval_says_and_answers_the_request():
+    names = run("offers")
+    estimate = names["estimate"]
+    assert estimate.verdict == "better"
+    assert estimate.interval[0] < names["score"] < estimate.interval[1]
+    with stand_in(names["version"].parent) as server:
+        reply = urllib3.request("POST", f"{server.url}:predict", body=names["request"])
+    assert reply.json() == {"predictions": ["voucher"]}
