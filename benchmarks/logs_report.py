@@ -2,6 +2,7 @@
 
 from statistics import median
 
+import numpy as np
 from logs import SEEDS, recorded
 from pages import fill, table
 
@@ -24,6 +25,7 @@ LINES = [
         "The replay of TD3's HalfCheetah preset",
         "cloning",
     ),
+    ("iql_halfcheetah", "", "`fit_offline`, IQL", "The same", "the log's mean"),
     *(
         (
             "estimate_pendulum",
@@ -33,6 +35,13 @@ LINES = [
             "true value",
         )
         for number, steps in enumerate(("2k", "3k", "12k"), 1)
+    ),
+    (
+        "estimate_from_random",
+        "",
+        "`estimate_return`",
+        "`td3_pendulum`, from 200 random episodes",
+        "true value",
     ),
     ("bits", "", "`hindsight=4`, DQN", "15 bits to flip: success", "without"),
     ("pointmaze", "", "`hindsight=4`, SAC", "PointMaze_UMaze-v3: success", ""),
@@ -48,10 +57,16 @@ def line(task: str, suffix: str, method: str, given: str, beside: str) -> list[s
         return [DONE[task, seed][key] for seed in SEEDS]
 
     def summary(key: str) -> str:
-        return f"**{number(median(each(key)))}** ({' / '.join(map(number, each(key)))})"
+        seeds = "" if len(set(each(key))) == 1 else f" ({' / '.join(map(number, each(key)))})"
+        return f"**{number(median(each(key)))}**{seeds}"
 
     other = beside and f"{beside}: {summary('beside' + suffix)}"
-    return [method, given, summary("score" + suffix), other, f"{median(each('cpu_seconds')):.0f} s"]
+    score = summary("score" + suffix)
+    if method == "`estimate_return`":
+        low, truth, high = (np.array(each(key + suffix)) for key in ("low", "beside", "high"))
+        score += f", ±{np.median(high - low) / 2:,.0f}"
+        other += f", inside {np.sum((low <= truth) & (truth <= high))} of {len(SEEDS)} intervals"
+    return [method, given, score, other, f"{median(each('cpu_seconds')):.0f} s"]
 
 
 if __name__ == "__main__":

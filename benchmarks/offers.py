@@ -21,7 +21,7 @@ from tfagents_lite.cli.process import prepare_process
 
 RESULTS = Path(__file__).parent / "results" / "offers.jsonl"
 Figures = dict[str, float]
-WORLDS, LOGS_PER_WORLD, SEEDS = range(20), 10, range(5)
+WORLDS, LOGS_PER_WORLD, SEEDS, DIGITS = range(20), 10, range(5), range(30)
 LENGTHS, KINDS = {"step": 1, "episodes": 10}, {"discrete": False, "continuous": True}
 # The share of random offers, or the deviation of the noise on an action from -1 to 1.
 GOOD, POOR = {"discrete": 0.8, "continuous": 0.4}, 0.05
@@ -126,7 +126,5 @@ def measure(name: str, seed: int) -> None:
 
 
 if __name__ == "__main__":
-    seeds = (
-        dict.fromkeys(INTERVALS, WORLDS) | {"digits": range(30)} | dict.fromkeys(LEARNING, SEEDS)
-    )
+    seeds = dict.fromkeys(INTERVALS, WORLDS) | {"digits": DIGITS} | dict.fromkeys(LEARNING, SEEDS)
     trials.run(__doc__, measure, seeds, recorded(), per_process=10)

@@ -10,7 +10,9 @@ from pages import DOCS, fill, table
 from tfagents_lite.running.reports import save_figure
 
 RESULTS = Path(__file__).parent / "results"
-SPEED, COSTS = (json.loads((RESULTS / f"{x}.json").read_text()) for x in ("speed", "costs"))
+SPEED, COSTS, TABLES = (
+    json.loads((RESULTS / f"{x}.json").read_text()) for x in ("speed", "costs", "tables")
+)
 RACE = SPEED.pop("race")
 NAMES = {
     "tfl": "tfagents_lite",
@@ -130,6 +132,13 @@ def cost_lines() -> list[list[str]]:
     for kind in ("uniform", "prioritized"):
         measured = f"{replay[f'{kind} 10000']:.1f} and {replay[f'{kind} 1000000']:.1f} µs"
         lines.append([f"A step with a full {kind} replay of 10,000 and 1,000,000", measured])
+    for kind, name in (("csv", "CSV"), ("parquet", "Parquet")):
+        small, large = (TABLES[f"{kind} {rows}"] for rows in (10**6, 10**7))
+        measured = (
+            f"{small['seconds']:.1f} and {large['seconds']:.1f} s; {small['peak_megabytes']:,} and "
+            f"{large['peak_megabytes']:,} MB, of which imports take {large['megabytes_after_import']}"
+        )
+        lines.append([f"Reading 1 and 10 million rows of 8 columns from {name}", measured])
     memory, pong, usage = COSTS["memory"], COSTS["pong"], COSTS["command_help"]["seconds"]
     return [
         *lines,
