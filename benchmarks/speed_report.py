@@ -136,7 +136,7 @@ def cost_lines() -> list[list[str]]:
         small, large = (TABLES[f"{kind} {rows}"] for rows in (10**6, 10**7))
         measured = (
             f"{small['seconds']:.1f} and {large['seconds']:.1f} s; {small['peak_megabytes']:,} and "
-            f"{large['peak_megabytes']:,} MB, of which imports take {large['megabytes_after_import']}"
+            f"{large['peak_megabytes']:,} MB, {large['megabytes_after_import']} of them imports"
         )
         lines.append([f"Reading 1 and 10 million rows of 8 columns from {name}", measured])
     memory, pong, usage = COSTS["memory"], COSTS["pong"], COSTS["command_help"]["seconds"]
