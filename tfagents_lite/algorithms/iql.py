@@ -26,6 +26,18 @@ from tfagents_lite.settings import (
 _MAX_EXPONENT = 7.0
 
 
+def _cloning_weights(advantage: tf.Tensor, temperature: float) -> tf.Tensor:
+    """They average 1 over the whole batch, also where replicas share it."""
+    replica, whole = tf.distribute.get_replica_context(), advantage
+    if replica.num_replicas_in_sync > 1:
+        whole = replica.all_gather(advantage, axis=0)
+    unit = temperature * tf.math.reduce_std(whole)
+    own, every = (
+        tf.minimum(tf.math.divide_no_nan(x, unit), _MAX_EXPONENT) for x in (advantage, whole)
+    )
+    return tf.exp(own - tf.reduce_logsumexp(every)) * tf.cast(tf.size(every), tf.float32)
+
+
 @keras.saving.register_keras_serializable("tfagents_lite")
 class IQL(Agent):
     """Values only the actions in its data, and clones the better ones, in any action space."""
@@ -89,12 +101,11 @@ class IQL(Agent):
             side = tf.where(advantage > 0, expectile, 1 - expectile)
             logs["loss/value"] = tf.reduce_mean(batch.weight * side * tf.square(advantage))
 
-            score = tf.math.divide_no_nan(advantage, temperature * tf.math.reduce_std(advantage))
-            weight = tf.stop_gradient(tf.nn.softmax(tf.minimum(score, _MAX_EXPONENT)))
+            weight = _cloning_weights(tf.stop_gradient(advantage), temperature)
             output = tf.cast(self.actor(features, training=True), tf.float32)
             cloning = head.imitation_loss(output, batch.action_mask, batch.action, tf.ones(()))
             cloning += head.spread_loss(output, batch.action)
-            logs["loss/actor"] = tf.reduce_sum(batch.weight * weight * cloning)
+            logs["loss/actor"] = tf.reduce_mean(batch.weight * weight * cloning)
             return critic_loss + prior + logs["loss/value"] + logs["loss/actor"], logs
 
         share = ops.settling(self.update_count)
