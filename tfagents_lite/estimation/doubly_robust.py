@@ -207,7 +207,8 @@ class _Flow:
 
     def leak(self) -> float:
         """The weight that is out of place, in steps, beyond what noise would give."""
-        return float(np.sqrt(2 * max(np.mean(np.square(self._total) - 1.5 * self._noise), 0)))
+        excess = float(np.mean(np.square(self._total) - 1.5 * self._noise))
+        return math.sqrt(2 * max(excess, 0))
 
 
 def draw_folds(episodes: Episodes, count: int, random: np.random.Generator) -> np.ndarray:
