@@ -3,7 +3,7 @@ import re
 import pytest
 
 import tfagents_lite as tfl
-from tests.helpers.agents import ALL, ROOT
+from tests.helpers.agents import FOR_ENVS, ROOT
 from tests.helpers.graph import Graph
 
 FOLDER = ROOT / "savedmodels"
@@ -29,7 +29,7 @@ def test_a_shipped_policy_is_small_servable_and_good(name):
     assert tfl.load_policy(FOLDER / name).evaluate(env, episodes, seed=0).mean_return >= least
 
 
-def test_the_servers_config_lists_every_policy_and_every_agent_has_one():
+def test_the_servers_config_lists_every_policy_and_every_agent_for_envs_has_one():
     config = (FOLDER / "models.config").read_text()
     assert set(re.findall(r'name: "(\w+)" base_path: "/models/\1"', config)) == set(SHIPPED)
-    assert {name.split("_")[0].upper() for name in SHIPPED} == set(ALL)
+    assert {name.split("_")[0].upper() for name in SHIPPED} == set(FOR_ENVS)

@@ -26,6 +26,7 @@ __all__ = [
     "SquareCB",
     "Squashed",
     "SquashedGaussian",
+    "action_features",
     "for_space",
 ]
 # Finite, so that an illegal action's probability times its log is zero and not NaN.

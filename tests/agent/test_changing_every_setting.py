@@ -52,11 +52,13 @@ OTHER = {
     "env_thread": "any",
     "epsilon": 1.0,
     "exact_resume": False,
+    "expectile": 0.5,
     "fine_control": False,
     "fitness": "ranks",
     "frame_stack": 3,
     "gae_lambda": 0.1,
     "gamma": 0.3,
+    "greed": 1000.0,
     "hidden_units": (5,),
     "importance_exponent": 1.0,
     "initial_stddev": 0.1,
@@ -125,6 +127,7 @@ OTHER = {
 # These show only beside another setting, which both sides of the comparison get.
 BESIDE = {
     "env_thread": {"run_eagerly": False, "jit_compile": True},
+    "epsilon": {"greed": 1000.0},
     "jit_compile": {"run_eagerly": False},
     "max_staleness": {"workers": 1},
     "worker_timeout": {"workers": 1},
@@ -133,7 +136,8 @@ BESIDE = {
     "double": {"target_update_steps": 1000, "learning_rate": 2.0, "updates_per_rollout": 3},
 }
 # These act only on a log or on goals.
-APART = {"cloning_steps": 0, "conservatism": 9.0, "hindsight": 2}
+APART = {"cloning_steps": 0, "conservatism": 9.0, "hindsight": 2, "shrinkage": 500.0}
+LATER_STEPS = ("gamma", "hindsight", "n_step", "tau")
 WITH_MEMORY = ("burn_in", "memory_inputs", "memory_units", "sequence_length")
 
 
@@ -237,7 +241,8 @@ def assert_matters_apart(name, setting, path):
         first.imitate(log, 1, verbose=0)
     agents = first, tfl.load(first.save(path), env, **{setting: APART[setting]})
     for agent in agents:
-        agent.fit_offline(log, 2, verbose=0) if setting == "conservatism" else train(agent, 24)
+        offline = setting in ("conservatism", "shrinkage")
+        agent.fit_offline(log, 2, verbose=0) if offline else train(agent, 24)
     assert not same_weights(*agents), setting
 
 
@@ -250,6 +255,10 @@ def test_a_change_alters_what_the_agent_does_or_is_refused(name, trained, shortc
     untouched = tfl.load(path, env)
     state, stored = whole_state(untouched), path.read_bytes()
     for index, setting in enumerate([*kind.model_fields, "seed"]):
+        if name == "Bandit" and setting in LATER_STEPS:
+            with pytest.raises(tfl.Error, match=f"takes no {setting}"):
+                untouched.configure(**{setting: (OTHER | APART)[setting]})
+            continue
         if setting in WITH_MEMORY:
             assert_matters_with_memory(trained(name, "gru"), kind, setting)
             continue
@@ -267,7 +276,7 @@ def test_a_change_alters_what_the_agent_does_or_is_refused(name, trained, shortc
                 with pytest.raises(tfl.Error, match=f"{setting} cannot change.*new agent"):
                     change(**{setting: value})
             continue
-        beside = BESIDE.get(setting, {})
+        beside = {k: x for k, x in BESIDE.get(setting, {}).items() if k in kind.model_fields}
         # Both ways in follow one path, so each setting takes one of them, in turn.
         if (index + ALL.index(name)) % 2:
             changed = tfl.load(path, env, **beside, **{setting: value}, **keeping(setting))

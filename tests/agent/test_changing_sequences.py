@@ -78,6 +78,7 @@ def test_every_sampled_transition_is_one_that_happened(name, stack):
     rng, kind = np.random.default_rng([ALL.index(name), stack]), watching(name)
     Ledger.happened.clear()  # Other tests play the same episodes.
     env, fields = functools.partial(Ledger, actions_for(name)), kind.Settings.model_fields
+    fields = fields.keys() - ({"n_step"} if name == "Bandit" else set())
     settings = {"run_eagerly": True, "normalize_observations": False, "frame_stack": stack}
     agent = small(name, env, kind=kind, num_envs=1, **settings)
     train(agent, 20)

@@ -41,7 +41,7 @@ def test_a_built_in_algorithm_is_shallow_and_uses_only_public_names(name):
     own = {x.name for x in nodes if isinstance(x, ast.FunctionDef)}
     own |= {x.attr for x in attributes if isinstance(x.ctx, ast.Store)}
     private = {x for x in own | {x.attr for x in attributes} if x.startswith("_") and x[1] != "_"}
-    assert private <= own
+    assert private <= own | {"_replace"}  # A named tuple's, which is public.
     assert [x for x in private if hasattr(kind.__base__, x)] == []
 
 

@@ -25,6 +25,7 @@ QUICK = {
     "DQN": {"tau": 0.2},
     "DDPG": {"tau": 0.2},
     "TD3": {"tau": 0.4},
+    "IQL": {"tau": 0.2},
     "SAC": {"tau": 0.2, "temperature": 1e-4, "learn_temperature": False},
     "XQC": {"tau": 0.2, "temperature": 1e-6, "target_entropy": -50},
 }
@@ -42,7 +43,7 @@ class Noise(Counter):
     [(False, 5, 10), pytest.param(True, 1, 1, marks=pytest.mark.slow)],
 )
 @pytest.mark.every_agent
-@pytest.mark.parametrize("name", GRADIENT)
+@pytest.mark.parametrize("name", [name for name in GRADIENT if name != "Bandit"])
 def test_time_limits_bootstrap_and_terminations_do_not(name, terminates, length, expected):
     env = functools.partial(Noise, length, terminates, actions_for(name))
     rate = Linear(0.05, 0, 4000)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import tfagents_lite as tfl
 from tests.helpers import stored
-from tests.helpers.agents import ALL, ROOT, replayed, train
+from tests.helpers.agents import FOR_ENVS, ROOT, replayed, train
 from tests.helpers.commands import JobsHere, run
 from tfagents_lite.checkpoints.plain import for_people
 from tfagents_lite.checkpoints.upgrade import ADDED_SETTINGS
@@ -24,7 +24,7 @@ STATES = {path.stem: path for path in sorted(FIXTURES.glob("*/state/*.tfl"))}
 POLICIES = json.loads((FIXTURES / "v1" / "policies" / "expected.json").read_text())
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", FOR_ENVS)
 @pytest.mark.filterwarnings("ignore:The saved episodes")  # Another CPU rounds differently.
 def test_a_checkpoint_of_format_1_opens_whole(name):
     expected = json.loads((FIXTURES / "v1" / "expected.json").read_text())[name]
@@ -127,7 +127,7 @@ def settings_of(text):
 
 
 @pytest.mark.parametrize(
-    ("version", "name"), [(v, name) for v in (1, 2) for name in ALL if (v, name) != (1, "XQC")]
+    ("version", "name"), [(v, name) for v in (1, 2) for name in FOR_ENVS if (v, name) != (1, "XQC")]
 )
 def test_a_released_record_keeps_the_defaults_of_its_release(version, name):
     released = json.loads((FIXTURES / f"v{version}" / "defaults.json").read_text())[name]

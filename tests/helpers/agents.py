@@ -16,8 +16,10 @@ from tfagents_lite.state import as_array
 
 ROOT = Path(__file__).parents[2]
 CONTINUOUS = ["DDPG", "TD3", "SAC", "XQC"]
-GRADIENT = ["DQN", "A2C", "PPO", *CONTINUOUS]
-ALL = [*GRADIENT, "PGPE"]
+FOR_LOGS = ["IQL", "Bandit"]
+FOR_ENVS = ["DQN", "A2C", "PPO", *CONTINUOUS, "PGPE"]
+ALL = [*FOR_ENVS, *FOR_LOGS]
+GRADIENT = [name for name in ALL if name != "PGPE"]
 XLA = {"jit_compile": True}
 
 _REPLAY = {"batch_size": 8, "warmup_steps": 16, "replay_capacity": 500, "rollout_length": 2}

@@ -15,7 +15,7 @@ from tests.helpers.graph import Graph
 GOOD = {"arm_angle": [[1000, 1001]], "gear": [3], "action_mask": [[1, 0, 1]]}
 DETAILS = {"DQN": {"q_values"}, "A2C": {"probabilities"}, "PPO": {"probabilities"}}
 DETAILS |= {"DDPG": {"mean"}, "TD3": {"mean"}, "SAC": {"mean", "stddev"}, "PGPE": set()}
-DETAILS |= {"XQC": DETAILS["SAC"]}
+DETAILS |= {"XQC": DETAILS["SAC"], "IQL": DETAILS["PPO"], "Bandit": {"q_values", "probabilities"}}
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -24,7 +24,7 @@ def test_every_agents_export_keeps_the_contract(name):
     train(agent, 40)
     graph = Graph(agent.export("out"))
     assert graph.faults() == []
-    sampled = {"sample"} if name in ("A2C", "PPO", "SAC", "XQC") else set()
+    sampled = {"sample"} if name in ("A2C", "PPO", "SAC", "XQC", "IQL", "Bandit") else set()
     assert set(graph.signatures) == {"serving_default", "details"} | sampled
     batch = np.random.default_rng(0).normal(size=(3, *agent.observation_space.shape))
     live, details = agent.predict(batch), graph.run({"observation": batch}, "details")

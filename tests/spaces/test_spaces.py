@@ -41,8 +41,9 @@ torques = st.builds(
 
 def action_spaces(name, nested):
     leaves = categorical | torques
-    leaves = torques if name in CONTINUOUS else categorical if name == "DQN" else leaves
-    nests = nests_of(leaves, 2).filter(lambda x: name != "DQN" or np.prod(choice_sizes(x)) < 5000)
+    joint = name in ("DQN", "Bandit")
+    leaves = torques if name in CONTINUOUS else categorical if joint else leaves
+    nests = nests_of(leaves, 2).filter(lambda x: not joint or np.prod(choice_sizes(x)) < 5000)
     return nests if nested else leaves
 
 
