@@ -236,3 +236,10 @@ def test_those_who_left_in_a_tables_last_month_do_not_count_for_more_than_those_
     assert estimate.max_steps is None
     assert estimate == pytest.approx(1 / (1 - 0.9 * 0.8), rel=0.04)
     assert estimate.logged_return == pytest.approx(1 / (1 - 0.9 * 0.75), rel=0.04)
+
+
+def test_a_rare_click_keeps_its_digits_beside_a_wide_interval():
+    table = visits(1000).assign(profit=0.0)
+    table.loc[table.index[table["offer"] == "none"][:4], "profit"] = 1
+    data = tfl.Dataset.from_table(table, **ROLES, probability="chance")
+    assert "against 0.0040 for" in str(tfl.estimate_return(lambda row: "voucher", data))

@@ -52,8 +52,9 @@ class Estimate(float):
     def _text(self, value: float, sign: str = "") -> str:
         """With the digits that the interval's width makes worth reading."""
         width = self.gain_interval[1] - self.gain_interval[0]
-        size = min([x for x in (width, abs(self)) if 0 < x < math.inf], default=1)
-        return f"{value:{sign},.{min(max(1 - math.floor(math.log10(size)), 0), 12)}f}"
+        larger = max(abs(self), abs(self.logged_return))
+        size = min([x for x in (width, larger) if 0 < x < math.inf], default=1)
+        return f"{value:{sign}z,.{min(max(1 - math.floor(math.log10(size)), 0), 12)}f}"
 
     def __str__(self) -> str:
         def span(interval: Interval, sign: str = "") -> str:
