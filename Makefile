@@ -74,12 +74,13 @@ test-old-server: .venv-old/ready
 .venv-lowest/ready: pyproject.toml | setup
 	$(BIN)/uv venv --quiet --clear --python $(or $(OLD_PYTHON),$(PYTHON)) .venv-lowest
 	$(BIN)/uv pip install --quiet --python .venv-lowest/bin/python --resolution lowest-direct --editable ".[box2d,mujoco]" \
-		"pytest>=8" "pytest-timeout>=2.3" "pytest-xdist>=3.6"
+		"pytest>=8" "pytest-timeout>=2.3" "pytest-xdist>=3.6" "pandas>=2.2.2" "polars>=1.20" "pyarrow>=18"
 	touch $@
 
 test-lowest: .venv-lowest/ready
 	.venv-lowest/bin/pytest --numprocesses 2 --dist worksteal tests/test_whole_job.py \
-		tests/checkpoints/test_format.py tests/checkpoints/test_upgrade.py tests/test_savedmodels.py
+		tests/checkpoints/test_format.py tests/checkpoints/test_upgrade.py tests/test_savedmodels.py \
+		tests/experience/test_from_table.py tests/estimation/test_intervals.py
 
 # Installs the wheel away from the checkout and runs the README there. Try PYTHON=python3.13.
 test-wheel: setup
