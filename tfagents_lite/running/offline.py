@@ -94,8 +94,10 @@ def running_returns(
 def chosen_conservatism(steps: Transitions) -> float:
     """0 for a log that tries everything, and enough to clone one that never explores."""
     wholes, parts = untried_shares(steps)
-    # A tenth may seem untried by chance.
-    return round(0.4 * max(wholes - 0.1, 0) / 0.9 + 10 * parts**3, 2)
+    # A tenth may seem untried by chance. A log that tries half of each part's range is worth
+    # improving on, and is often a mix of policies, whose clone would average them.
+    sparse, narrow = np.interp(wholes, (0.1, 1), (0, 1)), np.interp(parts, (0.5, 0.8), (0, 1))
+    return round(float(0.4 * sparse + 10 * narrow**2), 2)
 
 
 def _telling_ids(dataset: Dataset) -> np.ndarray:
