@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from gymnasium import spaces
+from sklearn.datasets import load_digits
 
 import tfagents_lite as tfl
 from benchmarks.simulated import GAMMA, Shop
@@ -243,3 +244,22 @@ def test_a_rare_click_keeps_its_digits_beside_a_wide_interval():
     table.loc[table.index[table["offer"] == "none"][:4], "profit"] = 1
     data = tfl.Dataset.from_table(table, **ROLES, probability="chance")
     assert "against 0.0040 for" in str(tfl.estimate_return(lambda row: "voucher", data))
+
+
+def test_rewards_of_other_actions_narrow_the_interval_where_only_one_is_right():
+    images, right = load_digits(return_X_y=True)
+    random, ended = np.random.default_rng(0), np.ones(len(right), bool)
+    guessed, new = (
+        np.where(random.random(len(right)) < share, right, random.integers(10, size=len(right)))
+        for share in (0, 0.6)
+    )
+    log = tfl.Dataset.from_arrays(
+        *(images, guessed, guessed == right, images, ended, ~ended),
+        probabilities=np.full(len(right), 0.1),
+        observation_space=spaces.Box(0, 16, (64,)),
+        action_space=spaces.Discrete(10),
+    )
+    answers = dict(zip(map(tuple, images), new, strict=True))
+    estimate = tfl.estimate_return(lambda image: answers[tuple(image)], log)
+    assert holds(estimate.interval, np.mean(new == right))
+    assert np.ptp(estimate.interval) < 0.07

@@ -11,6 +11,7 @@ from tfagents_lite.experience.coverage import Vectors, at_most
 Features = Callable[[np.ndarray, bool, np.ndarray, np.ndarray], np.ndarray]
 
 _WAVES, _MAX_PRODUCTS, _AGE_KNOTS, _KERNEL_ROWS = 192, 96, 12, 500
+_MAX_GUESSES = 200_000
 # A feature's size says how little it is shrunk. The mean is all but free.
 _MEAN, _LINEAR, _AGE, _OFFSET = 1000.0, 5.0, 3.0, 10.0
 
@@ -87,16 +88,27 @@ def with_reward_guess(
 
     rewards, random = vectors.steps.dataset.rewards, np.random.default_rng(0)
     guess, middle = np.zeros(len(fold), np.float32), rewards.mean(dtype=float)
-    for action in np.unique(wanted[vectors.sample], axis=0):
-        taken, asked = (np.flatnonzero((x == action).all(axis=1)) for x in (logged, wanted))
+    actions = np.unique(np.vstack([wanted[vectors.sample], logged[vectors.sample]]), axis=0)
+    # Where one action is right and the rest are wrong, its lead tells more than its own guess.
+    compared = len(actions) * len(fold) <= _MAX_GUESSES
+    rival = np.full(len(fold) * compared, -np.inf)
+    for action in actions:
+        taken, own = np.flatnonzero((logged == action).all(axis=1)), (wanted == action).all(axis=1)
+        asked = np.flatnonzero(own | compared)
         for held in np.unique(fold[asked]):
             if len(rows := at_most(taken[fold[taken] != held], _KERNEL_ROWS, random)):
                 mean = rewards[rows].mean(dtype=float)
                 model = KernelRidge(0.1, kernel="rbf", gamma=1.5 / vectors.size)
                 model.fit(seen(rows), rewards[rows] - mean)
                 for block in vectors.blocks(asked[fold[asked] == held]):
-                    guess[block] = model.predict(seen(block)) + mean - middle
-    guess *= _MEAN / (guess.std() or 1)
+                    found, mine = model.predict(seen(block)) + mean - middle, own[block]
+                    guess[block[mine]] = found[mine]
+                    rival[block[~mine]] = np.maximum(rival[block[~mine]], found[~mine])
+    columns = [guess * (_MEAN / (guess.std() or 1))]
+    if compared:
+        lead = np.where(np.isfinite(rival), guess - rival, 0)
+        columns.append(_MEAN * np.tanh(2 * lead / (lead.std() or 1)))
     # In a small log the guess has used every row, and the other features would only add noise.
     kept = slice(None if len(fold) > 5 * _KERNEL_ROWS else 1)
-    return lambda rows, *step: np.column_stack([base(rows, *step)[:, kept], guess[rows]])
+    guesses = np.column_stack(columns)
+    return lambda rows, *step: np.hstack([base(rows, *step)[:, kept], guesses[rows]])
