@@ -13,7 +13,7 @@ from tests.helpers.envs import Counter, Random
 def test_a_sound_env_gets_its_inputs_and_agents():
     report = tfl.check_env("Taxi-v4", steps=300)
     assert list(report.inputs) == ["observation", "action_mask"]
-    assert (report.agents, report.warnings) == (["DQN", "A2C", "PPO", "PGPE"], [])
+    assert (report.agents, report.warnings) == (["DQN", "Bandit", "A2C", "PPO", "PGPE", "IQL"], [])
 
 
 @pytest.mark.parametrize(
