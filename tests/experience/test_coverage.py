@@ -27,6 +27,16 @@ def test_conservatism_grows_as_the_log_narrows(continuous, exploring, least, mos
     assert least <= chosen_conservatism(Transitions(log)) <= most
 
 
+def test_a_rule_that_trees_fit_badly_is_still_seen_not_to_explore():
+    log = Shop(109, False, 10, 0, skill=1).log(3000, probabilities=False)
+    assert chosen_conservatism(Transitions(log)) > 2
+
+
+def test_a_mix_of_two_continuous_policies_is_not_cloned():
+    first, second = (Shop(0, True, 1, 0.15, skill).log(3000, skill) for skill in (0, 1))
+    assert 0.1 < chosen_conservatism(Transitions(first + second)) < 0.5
+
+
 def test_a_log_whose_probabilities_are_all_one_tried_nothing_else():
     log = dataclasses.replace(Shop(0, False, 1, 1).log(500), probabilities=np.ones(500))
     assert chosen_conservatism(Transitions(log)) == 10.4

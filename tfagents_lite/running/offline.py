@@ -94,9 +94,10 @@ def running_returns(
 def chosen_conservatism(steps: Transitions) -> float:
     """0 for a log that tries everything, and enough to clone one that never explores."""
     wholes, parts = untried_shares(steps)
-    # A tenth may seem untried by chance. A log that tries half of each part's range is worth
-    # improving on, and is often a mix of policies, whose clone would average them.
-    sparse, narrow = np.interp(wholes, (0.1, 1), (0, 1)), np.interp(parts, (0.5, 0.8), (0, 1))
+    # A tenth may seem untried by chance. Continuous actions that cover half of their range are
+    # often those of several policies, and a clone would average them.
+    ramp = (0.1, 0.7) if steps.task.actions.discrete else (0.5, 0.8)
+    sparse, narrow = np.interp(wholes, (0.1, 1), (0, 1)), np.interp(parts, ramp, (0, 1))
     return round(float(0.4 * sparse + 10 * narrow**2), 2)
 
 
