@@ -101,6 +101,8 @@ SAVED = {
     "spaces for thousands": replaced(("1200,5", "1\xa0200,5 €"), text=SEMICOLONS),
     "money": replaced(("1200.5", '"$1,200.50"'), ("-1.5", "(1.5)"), ("0.25", "25%")),
     "bom and crlf": "\ufeff" + replaced(("\n", "\r\n")),
+    "doubled returns, as from Python's csv on Windows": replaced(("\n", "\r\r\n")),
+    "old Mac line ends, and lines of spaces": replaced(("\n", "\r  \r")),
     "mixed line ends": replaced(("0.25\n", "0.25\r\n")),
     "empty rows": replaced(("0.25\n", "0.25\n\n,,,,,,,,\n   \n")),
     "title": '"Visits,\nof 2024",,,,,,,,\r\n\r\n' + replaced(("\n", "\r\n")),

@@ -176,7 +176,12 @@ class Source:
         except _duckdb().InvalidInputException as error:
             # Mixed line ends and lines of spaces need the lenient reader. It would also pass a
             # short or long row, or let an open quote swallow rows, so those are looked for.
-            lenient = {"strict_mode": False, "null_padding": True, "parallel": False}
+            lenient: dict[str, Any] = {
+                "strict_mode": False,
+                "null_padding": True,
+                "parallel": False,
+            }
+            lenient |= {"lineterminator": r"\n"}
             relation = read(columns=columns | {"more": "VARCHAR"}, na_values="\x01", **lenient)
             text = f"concat({', '.join(columns)})"
             named = max(at for at, x in enumerate(header) if x.strip() or at in places)
