@@ -190,9 +190,9 @@ def test_minari_takes_a_tables_codes_and_probabilities(tmp_path, monkeypatch):
     pytest.importorskip("minari")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     data = visits()
-    back = tfl.Dataset.from_minari(data.to_minari("shop/a-v0"), info_keys=["probability"])
+    back = tfl.Dataset.from_minari(data.to_minari("shop/a-v0"))
     assert back.observations["c"].tolist() == data.observations["c"].tolist()
-    assert back.extras["probability"].tolist() == data.probabilities.tolist()
+    assert back.probabilities.tolist() == data.probabilities.tolist()
     ranged = table(x=[1, 2], a=[0.5, 1.5]).to_minari("shop/b-v0")
     assert tfl.Dataset.from_minari(ranged).actions.tolist() == [0.5, 1.5]
     with pytest.raises(DataError, match="'km/h'"):

@@ -238,8 +238,9 @@ class Dataset:
         """Store it under a new Minari id, such as `"shop/rule-v0"`, with lossless images.
 
         `metadata` goes to `minari.create_dataset_from_buffers`. Returns the Minari dataset.
-        `extras` become keys of `info`, and so does `probability`. A table's categories and labels
-        are stored as their codes. If it fails, nothing is left behind.
+        `extras` become keys of `info`, and `probabilities` its `action_probability`. A table's
+        categories and labels are stored as their codes.
+        If it fails, nothing is left behind.
         """
         return minari.write(Transitions(self), id, metadata)
 

@@ -27,6 +27,8 @@ from tfagents_lite.experience.transitions import Transitions, actions_of, observ
 from tfagents_lite.spaces.description import KeyPath, categories, nest_like, value_at_path
 from tfagents_lite.spaces.fields import MASK
 
+_PROBABILITY = "action_probability"
+
 
 def _minari() -> Any:
     import_extra("h5py", "Minari", "minari")
@@ -166,6 +168,8 @@ def read(
         found[f"{side}action_masks"] = masks and _joined(masks, rows)
     keys = [info_keys] if isinstance(info_keys, str) else info_keys
     found["extras"] = {key: _info_column(episodes, key) for key in keys}
+    if all(_PROBABILITY in (episode.infos or {}) for episode in episodes):
+        found["probabilities"] = _info_column(episodes, _PROBABILITY)
     return found | {"observation_space": space, "action_space": source.action_space}
 
 
@@ -181,7 +185,7 @@ def _episode(steps: Transitions, rows: np.ndarray) -> dict[str, Any]:
     truncated = dataset.truncated[rows]
     truncated[-1] |= not dataset.terminated[rows[-1]]
     # Minari also wants an info for the reset.
-    columns = {} if dataset.probabilities is None else {"probability": dataset.probabilities}
+    columns = {} if dataset.probabilities is None else {_PROBABILITY: dataset.probabilities}
     columns |= dataset.extras
     infos = {k: np.concatenate([np.zeros_like(x[:1]), x[rows]]) for k, x in columns.items()}
     if dataset.action_masks is not None:
