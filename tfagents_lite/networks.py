@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from tfagents_lite.errors import SettingsError
-from tfagents_lite.ops import moving_average
+from tfagents_lite.ops import moving_average, whole_batch
 
 __all__ = [
     "Dueling",
@@ -293,9 +293,7 @@ class Reach(keras.Layer):
     def adapt(self, outputs: tf.Tensor) -> None:
         """Take in the actor's `[batch, actions]` outputs, once per update."""
         if self.reach is not None:
-            replica = tf.distribute.get_replica_context()
-            if replica.num_replicas_in_sync > 1:
-                outputs = replica.all_gather(outputs, axis=0)
+            outputs = whole_batch(outputs)
             widths = tf.reduce_max(outputs, axis=0) - tf.reduce_min(outputs, axis=0)
             spread = tf.cast(tf.reduce_max(widths), tf.float32) / 2
             self.reach.assign(tf.maximum(_KEPT * self.reach.value, tf.minimum(spread, 1.0)))

@@ -20,6 +20,7 @@ __all__ = [
     "q_target",
     "select",
     "settling",
+    "whole_batch",
 ]
 
 Tensors = dict[str, tf.Tensor]
@@ -203,6 +204,12 @@ def fold_key(key: tf.Tensor, label: str | int) -> tf.Tensor:
     """Derive another key from `key`. Give each random draw in an update its own label."""
     # A multiplier, so that folding two labels depends on their order.
     return tf.convert_to_tensor(key, tf.int32) * [69069, 1] + [derive_seed(0, label), 0]
+
+
+def whole_batch(rows: tf.Tensor) -> tf.Tensor:
+    """`rows`, joined with those of the other replicas under a distribution strategy."""
+    replica = tf.distribute.get_replica_context()
+    return replica.all_gather(rows, axis=0) if replica.num_replicas_in_sync > 1 else rows
 
 
 def normal_like(values: tf.Tensor, key: tf.Tensor) -> tf.Tensor:

@@ -28,9 +28,7 @@ _MAX_EXPONENT = 7.0
 
 def _cloning_weights(advantage: tf.Tensor, temperature: float) -> tf.Tensor:
     """They average 1 over the whole batch, also where replicas share it."""
-    replica, whole = tf.distribute.get_replica_context(), advantage
-    if replica.num_replicas_in_sync > 1:
-        whole = replica.all_gather(advantage, axis=0)
+    whole = ops.whole_batch(advantage)
     unit = temperature * tf.math.reduce_std(whole)
     own, every = (
         tf.minimum(tf.math.divide_no_nan(x, unit), _MAX_EXPONENT) for x in (advantage, whole)
