@@ -1,6 +1,6 @@
 """Features of an observation and an action, in which a value is taken to be linear."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -74,6 +74,29 @@ class RandomFeatures:
         return np.concatenate(parts, axis=1, dtype=np.float64)
 
 
+def _guess_rewards(
+    vectors: Vectors,
+    taken: np.ndarray,
+    asked: np.ndarray,
+    fold: np.ndarray,
+    random: np.random.Generator,
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Blocks of `asked`, and what they would be paid, judged by other folds' rows of `taken`."""
+    from sklearn.kernel_ridge import KernelRidge
+
+    def seen(rows: np.ndarray) -> np.ndarray:
+        return np.clip(vectors.observations(rows), -2, 2, dtype=float)
+
+    rewards = vectors.steps.dataset.rewards
+    for held in np.unique(fold[asked]):
+        if len(rows := at_most(taken[fold[taken] != held], _KERNEL_ROWS, random)):
+            mean = rewards[rows].mean(dtype=float)
+            model = KernelRidge(0.1, kernel="rbf", gamma=1.5 / vectors.size)
+            model.fit(seen(rows), rewards[rows] - mean)
+            for block in vectors.blocks(asked[fold[asked] == held]):
+                yield block, model.predict(seen(block)) + mean
+
+
 def with_reward_guess(
     base: Features, vectors: Vectors, logged: np.ndarray, wanted: np.ndarray, fold: np.ndarray
 ) -> Features:
@@ -81,29 +104,18 @@ def with_reward_guess(
 
     With many columns and many actions, random waves are too few to serve each action.
     """
-    from sklearn.kernel_ridge import KernelRidge
-
-    def seen(rows: np.ndarray) -> np.ndarray:
-        return np.clip(vectors.observations(rows), -2, 2, dtype=float)
-
-    rewards, random = vectors.steps.dataset.rewards, np.random.default_rng(0)
-    guess, middle = np.zeros(len(fold), np.float32), rewards.mean(dtype=float)
+    middle, random = vectors.steps.dataset.rewards.mean(dtype=float), np.random.default_rng(0)
     actions = np.unique(np.vstack([wanted[vectors.sample], logged[vectors.sample]]), axis=0)
     # Where one action is right and the rest are wrong, its lead tells more than its own guess.
     compared = len(actions) * len(fold) <= _MAX_GUESSES
-    rival = np.full(len(fold) * compared, -np.inf)
+    guess, rival = np.zeros(len(fold), np.float32), np.full(len(fold) if compared else 0, -np.inf)
     for action in actions:
         taken, own = np.flatnonzero((logged == action).all(axis=1)), (wanted == action).all(axis=1)
         asked = np.flatnonzero(own | compared)
-        for held in np.unique(fold[asked]):
-            if len(rows := at_most(taken[fold[taken] != held], _KERNEL_ROWS, random)):
-                mean = rewards[rows].mean(dtype=float)
-                model = KernelRidge(0.1, kernel="rbf", gamma=1.5 / vectors.size)
-                model.fit(seen(rows), rewards[rows] - mean)
-                for block in vectors.blocks(asked[fold[asked] == held]):
-                    found, mine = model.predict(seen(block)) + mean - middle, own[block]
-                    guess[block[mine]] = found[mine]
-                    rival[block[~mine]] = np.maximum(rival[block[~mine]], found[~mine])
+        for block, paid in _guess_rewards(vectors, taken, asked, fold, random):
+            found, mine = paid - middle, own[block]
+            guess[block[mine]] = found[mine]
+            rival[block[~mine]] = np.maximum(rival[block[~mine]], found[~mine])
     columns = [guess * (_MEAN / (guess.std() or 1))]
     if compared:
         lead = np.where(np.isfinite(rival), guess - rival, 0)
