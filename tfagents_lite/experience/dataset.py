@@ -239,8 +239,7 @@ class Dataset:
 
         `metadata` goes to `minari.create_dataset_from_buffers`. Returns the Minari dataset.
         `extras` become keys of `info`, and `probabilities` its `action_probability`. A table's
-        categories and labels are stored as their codes.
-        If it fails, nothing is left behind.
+        categories and labels are stored as their codes. If it fails, nothing is left behind.
         """
         return minari.write(Transitions(self), id, metadata)
 

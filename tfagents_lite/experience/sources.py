@@ -180,8 +180,8 @@ class Source:
                 "strict_mode": False,
                 "null_padding": True,
                 "parallel": False,
+                "lineterminator": r"\n",
             }
-            lenient |= {"lineterminator": r"\n"}
             relation = read(columns=columns | {"more": "VARCHAR"}, na_values="\x01", **lenient)
             text = f"concat({', '.join(columns)})"
             named = max(at for at, x in enumerate(header) if x.strip() or at in places)
