@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits
 import tfagents_lite as tfl
 from benchmarks.simulated import GAMMA, Shop
 from tests.helpers.agents import small
-from tests.helpers.logs import bandit
+from tests.helpers.logs import bandit, customers
 
 ROLES = {"observation": ["age", "region"], "action": "offer", "reward": "profit"}
 
@@ -209,20 +209,6 @@ def test_it_is_a_number_with_a_picture_and_plain_data():
     returns, gain = estimate.plot("estimate.png").axes
     assert tuple(returns.lines[2].get_xdata()) == estimate.interval
     assert tuple(gain.lines[0].get_xdata()) == estimate.gain_interval
-
-
-def customers(months, first_month, count=4000):
-    """A visit pays 1. A voucher lowers the chance of leaving from 0.3 to 0.2."""
-    random, rows = np.random.default_rng(0), []
-    for customer in range(count):
-        for month in range(first_month(random), months):
-            offer = random.choice(["none", "voucher"])
-            left = random.random() < (0.2 if offer == "voucher" else 0.3)
-            rows.append((customer, month, random.normal(), "north", offer, 1.0, left))
-            if left:
-                break
-    table = pd.DataFrame(rows, columns=["id", "month", "age", "region", "offer", "profit", "left"])
-    return tfl.Dataset.from_table(table, **ROLES, episode="id", time="month", terminated="left")
 
 
 def test_a_table_that_follows_all_for_the_same_time_shows_a_limit():

@@ -1,6 +1,7 @@
 """Small logs whose right answers are known."""
 
 import numpy as np
+import pandas as pd
 from gymnasium import spaces
 
 import tfagents_lite as tfl
@@ -63,3 +64,18 @@ def shops(levels=None, count=20, days=20):
 
 def pick(columns, rows):
     return tfl.Dataset.from_arrays(**{name: x[rows] for name, x in columns.items()}, **SHOP)
+
+
+def customers(months, first_month, count=4000):
+    """A visit pays 1. A voucher lowers the chance of leaving from 0.3 to 0.2."""
+    random, rows = np.random.default_rng(0), []
+    for customer in range(count):
+        for month in range(first_month(random), months):
+            offer = random.choice(["none", "voucher"])
+            left = random.random() < (0.2 if offer == "voucher" else 0.3)
+            rows.append((customer, month, random.normal(), "north", offer, 1.0, left))
+            if left:
+                break
+    table = pd.DataFrame(rows, columns=["id", "month", "age", "region", "offer", "profit", "left"])
+    roles = {"observation": ["age", "region"], "action": "offer", "reward": "profit"}
+    return tfl.Dataset.from_table(table, **roles, episode="id", time="month", terminated="left")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tfagents_lite.errors import DataError, SettingsError
+from tfagents_lite.experience import cutoff
 from tfagents_lite.experience.dataset import Dataset
 
 # With more gaps than this for each marked end, they are unlikely all to be missing rows.
@@ -77,17 +78,15 @@ class Episodes:
         whole = first[starts] & (not dataset.order.problem)
         gaps = dataset.order.gaps
         whole[self.unit[gaps][~np.append(first, True)[gaps + 1]]] = False
-        # A table's last row of an episode is a step only if it is marked as the end.
-        self._keeps_only_ends = "terminated" in (dataset.roles or {})
         self.limit = max_steps or self._time_limit(lengths, whole & ended & ~terminated, whole)
         self.one_step = bool(gamma == 0 or self.limit == 1 or dataset.terminated.all())
         if gamma == 1 and self.limit is None and not dataset.terminated.any():
             raise DataError("No episode of this log ends, so give max_steps, or a gamma below 1.")
-        age = np.arange(len(dataset), dtype=np.int32) - np.repeat(starts.astype(np.int32), lengths)
+        age = cutoff.ages(starts, len(dataset))
         self.age = age if whole.all() and not self.one_step else None
         """How many steps came before each row, if that is known and matters."""
         self.longest = int(lengths.max())
-        self.weights = self._weights(age, lengths[ended & ~terminated])
+        self.weights = self._weights(age)
         discounts = gamma ** np.arange(self.longest) * (
             np.arange(self.longest) < (self.limit or math.inf)
         )
@@ -113,20 +112,15 @@ class Episodes:
         if not cut.any():
             return None
         limit, longest = int(lengths[cut].max()), lengths[whole].max()
-        reached = limit + self._keeps_only_ends >= longest
+        reached = limit + cutoff.keeps_only_ends(self.dataset) >= longest
         return limit if reached and np.mean(lengths[cut] == limit) >= 0.5 else None
 
-    def _weights(self, age: np.ndarray, cut_lengths: np.ndarray) -> np.ndarray:
+    def _weights(self, age: np.ndarray) -> np.ndarray:
         """Each row's. A table's ends count for less where the rows beside them were dropped."""
         ends = self.dataset.terminated
-        if self.one_step or not self._keeps_only_ends:
+        if self.one_step or not cutoff.keeps_only_ends(self.dataset):
             return np.broadcast_to(np.float32(1), len(ends))
-        kept, dropped = (
-            np.bincount(x, minlength=self.longest + 2) for x in (age[~ends], cut_lengths)
-        )
-        share = np.divide(kept, kept + dropped, out=np.ones(len(kept)), where=dropped > 0)
-        share[0] = share[1] or 1  # An episode of one dropped row has left no trace.
-        return np.where(ends, share.astype(np.float32)[age], 1)
+        return np.where(ends, cutoff.kept_shares(self.dataset, age).astype(np.float32)[age], 1)
 
     def bounds(self) -> tuple[float, float]:
         """The lowest and the highest return that the logged rewards allow."""

@@ -10,6 +10,7 @@ from tfagents_lite.compiling import HOST, Jit, Placement
 from tfagents_lite.errors import CapacityError, UsageError
 from tfagents_lite.experience.base import Experience, Rollout
 from tfagents_lite.experience.buffer import Buffer, Layout, Returns, Sample
+from tfagents_lite.experience.cutoff import fair_rows
 from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.experience.hindsight import Hindsight
 from tfagents_lite.experience.transfer import (
@@ -254,7 +255,7 @@ class Replay(Experience[ReplaySettings]):
 
     def remember(self, steps: Transitions) -> None:
         """Store logged steps, for `Agent.remember`. They count towards the first update."""
-        rows = np.arange(len(steps.dataset))
+        rows = fair_rows(steps.dataset)
         steps.require_columns(self.columns)
         if (needed := log_capacity(steps, rows)) > self.settings.replay_capacity:
             raise CapacityError(

@@ -14,6 +14,7 @@ from tfagents_lite.errors import SettingsError
 from tfagents_lite.experience import Experience, Replay
 from tfagents_lite.experience.buffer import Buffer
 from tfagents_lite.experience.coverage import untried_shares
+from tfagents_lite.experience.cutoff import fair_rows
 from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.experience.replay import BatchShape, ReplayBatch, Sampler, needs_host, new_buffer
 from tfagents_lite.experience.transfer import (
@@ -370,7 +371,10 @@ class Offline:
         if source == self._traced_for:
             return
         placement, settings = self.learner.placement, self.experience.settings
-        parts = [rows for rows in _split_rows(steps, validation_split or 0) if len(rows)]
+        if validation_split is None:
+            parts = [fair_rows(steps.dataset)]
+        else:
+            parts = [rows for rows in _split_rows(steps, validation_split) if len(rows)]
         columns = {} if cloning else self.experience.columns
         layouts = [log_layout(self._actor, log_capacity(steps, rows), columns) for rows in parts]
         self._switch_to(None, None)  # Frees the last dataset's buffers first.
