@@ -1,15 +1,9 @@
-"""`Dataset`: logged steps, one episode after another.
-
-Its file is an `.npz` of its arrays, with a JSON header that says how they nest.
-"""
+"""`Dataset`: logged steps, one episode after another."""
 
 import dataclasses
 import functools
-import json
 import numbers
 import os
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,26 +11,18 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from tfagents_lite.errors import DataError, FormatError, NotFoundError, SettingsError, StorageError
-from tfagents_lite.experience import identity, importing, minari, recoding, tables
+from tfagents_lite.errors import DataError, SettingsError
+from tfagents_lite.experience import identity, importing, minari, npz, recoding, tables
+from tfagents_lite.experience.npz import OPTIONAL, SPACES
 from tfagents_lite.experience.summary import summary
-from tfagents_lite.experience.tables import RowOrder, Table
+from tfagents_lite.experience.tables import RowOrder
 from tfagents_lite.experience.transitions import MaskError, OutsideSpaceError, Transitions
-from tfagents_lite.files import atomic_write, storage_errors
 from tfagents_lite.spaces.actions import Actions
-from tfagents_lite.spaces.description import describe, rebuild
 from tfagents_lite.spaces.schema import Schema
 from tfagents_lite.spaces.task import Task
 
 _NESTED = ("observations", "actions", "next_observations", "action_masks", "next_action_masks")
 _COLUMNS = (*_NESTED, "rewards", "terminated", "truncated", "extras")
-_OPTIONAL = ("probabilities", "times")
-# Format 2 adds `extras`, and 3 `probabilities`, `times` and a schema. A dataset is written in the
-# oldest format that holds it.
-FORMAT_VERSION = 3
-_SPACES = ("observation_space", "action_space")
-_DAMAGE = (ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile, zlib.error)
-_KINDS: dict[str, Any] = {"table": Table, "dict": dict, "tuple": lambda x: tuple(dict(x).values())}
 
 
 def _read_extras(given: Any, count: int) -> dict[str, np.ndarray]:
@@ -222,7 +208,7 @@ class Dataset:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Dataset":
         """Read what `save` wrote."""
-        return cls._checked(**_read_file(Path(path)))
+        return cls._checked(**npz.read(Path(path)))
 
     @classmethod
     def _checked(
@@ -246,7 +232,7 @@ class Dataset:
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write it to one `.npz` file, atomically. It replaces only another dataset's file."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return _write_file(values, Path(path))
+        return npz.write(values, Path(path))
 
     def task(self) -> Task:
         """Its spaces as the library holds them."""
@@ -329,7 +315,7 @@ class Dataset:
                 "take needs a slice, a list of indices or a mask, of one row or more."
             )
         part = tables.once(lambda values: values[rows])
-        columns = {name: getattr(self, name) for name in (*_COLUMNS, *_OPTIONAL)}
+        columns = {name: getattr(self, name) for name in (*_COLUMNS, *OPTIONAL)}
         columns = {name: tables.mapped(part, x) for name, x in columns.items() if x is not None}
         return dataclasses.replace(self, **columns, contexts=contexts)
 
@@ -357,7 +343,7 @@ class Dataset:
             return NotImplemented
         both = recoding.in_common(self, other)
         joined: dict[str, Any] = {"schema": both[0].schema or both[1].schema}
-        for name in _SPACES:
+        for name in SPACES:
             mine, theirs = (getattr(x, name) for x in both)
             if mine is not None and theirs is not None and mine != theirs:
                 raise DataError(f"Cannot join datasets whose {name} is {mine} and {theirs}.")
@@ -369,7 +355,7 @@ class Dataset:
             if forms[0] != forms[1]:
                 raise DataError(f"Cannot join datasets whose {name} differ in form.")
             joined[name] = tables.mapped(concatenated, *pair) if forms[0] else None
-        for name in _OPTIONAL:
+        for name in OPTIONAL:
             pair = [getattr(x, name) for x in both]
             # Dates and numbers have no order in common.
             if all(x is not None for x in pair) and len({x.dtype.kind == "M" for x in pair}) == 1:
@@ -387,105 +373,3 @@ class Dataset:
 
     def __str__(self) -> str:
         return repr(self) if self.schema is None else f"{self!r}\n{summary(self)}"
-
-
-def _require_npz(path: Path) -> None:
-    if path.suffix.lower() != ".npz":
-        raise SettingsError(f"Cannot write a dataset to {path.name}: end the name in .npz.")
-
-
-def _refuse_foreign(path: Path) -> None:
-    """An `.npz` of the user's own is often where the dataset's arrays came from."""
-    with storage_errors(path):
-        if not (path.is_file() and path.stat().st_size):
-            return
-        try:
-            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-                json.loads(str(arrays["header"]))["columns"]
-        except _DAMAGE:
-            raise StorageError(
-                f"{path} exists and is not from Dataset.save, so it is left alone. "
-                "Choose another name, or remove it."
-            ) from None
-
-
-def _key_to_json(key: Any) -> Any:
-    if isinstance(key, tuple):
-        return list(map(_key_to_json, key))
-    key = key.item() if isinstance(key, np.number | np.bool_) else key
-    return key if isinstance(key, str | int | float | None) else str(key)
-
-
-def _key_from_json(key: Any) -> Any:
-    return tuple(map(_key_from_json, key)) if isinstance(key, list) else key
-
-
-def _write_file(values: Mapping[str, Any], path: Path) -> Path:
-    _require_npz(path)
-    _refuse_foreign(path)
-    arrays: dict[str, Any] = {}
-
-    @tables.once
-    def stored(column: np.ndarray) -> str:
-        arrays[name := str(len(arrays))] = column
-        return name
-
-    def outline(column: Any) -> Any:
-        if isinstance(column, np.ndarray):
-            return stored(column)
-        pairs = column.items() if isinstance(column, dict) else enumerate(column)
-        parts = [[_key_to_json(key), outline(part)] for key, part in pairs]
-        return [type(column).__name__.lower(), parts]
-
-    given = {name: x for name, x in values.items() if x is not None}
-    if not given["extras"]:
-        del given["extras"]
-    newest = bool(given.keys() & {"schema", *_OPTIONAL})
-    # These lie outside "columns", where a reader of an older format does not look.
-    notes, roles = {}, given.pop("roles", {})
-    if "contexts" in given:
-        notes["contexts"] = stored(given.pop("contexts"))
-    if "schema" in given:
-        notes |= {"schema": given.pop("schema").describe(), "roles": dict(roles)}
-    header = {
-        "format_version": FORMAT_VERSION if newest else 2 if "extras" in given else 1,
-        **notes,
-        "columns": {name: outline(x) for name, x in given.items() if name not in _SPACES},
-        "spaces": {
-            name: describe(x, ordered=name == "action_space")
-            for name, x in given.items()
-            if name in _SPACES
-        },
-    }
-    with atomic_write(path) as file:
-        np.savez(file, header=json.dumps(header), **arrays)
-    return path
-
-
-def _read_file(path: Path) -> dict[str, Any]:
-    """The fields of a `Dataset`."""
-    array = functools.cache(lambda name: arrays[name])
-
-    def column(outline: Any) -> Any:
-        if isinstance(outline, str):
-            return array(outline)
-        return _KINDS[outline[0]]([(_key_from_json(key), column(part)) for key, part in outline[1]])
-
-    if not path.is_file():
-        raise NotFoundError(f"There is no dataset at {path}.")
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            header = json.loads(str(arrays["header"]))
-            if header["format_version"] > FORMAT_VERSION:
-                raise ValueError("a newer version of tfagents_lite made it")
-            found = {name: column(outline) for name, outline in header["columns"].items()}
-            if "contexts" in header:
-                found["contexts"] = array(header["contexts"])
-            if "schema" in header:
-                found |= {"schema": Schema.rebuild(header["schema"]), "roles": {**header["roles"]}}
-            for name in found.keys() & {"times", "contexts"}:
-                if found[name].shape != (len(found["rewards"]),):
-                    raise ValueError(f"its {name} are not one for each step")
-            return found | {name: rebuild(space) for name, space in header["spaces"].items()}
-    except _DAMAGE as error:
-        raise FormatError(f"{path} is not a whole file from Dataset.save: {error}.") from None
