@@ -93,3 +93,17 @@ def test_learning_from_a_log_is_free_of_units_and_resumes_exactly(name):
         return agent.predict(SEEN)["probabilities"], agent.value(SEEN) / unit
 
     np.testing.assert_equal(taught(1, 30), taught(2.0**20, 10))
+
+
+@pytest.mark.slow
+def test_it_finds_a_best_action_at_the_edge_of_what_the_log_tried():
+    random = np.random.default_rng(1)
+    log, _ = bandit(
+        spaces.Box(-1, 1, ()),
+        lambda seen: np.clip(random.normal(-0.3, 0.35, len(seen)), -1, 1),
+        lambda seen, action: -np.abs(action - 0.6) + 0.1 * random.normal(size=len(seen)),
+        5000,
+    )
+    agent = tfl.IQL(log, **QUICK)
+    agent.fit_offline(log, 3000, verbose=0)
+    assert agent.predict(SEEN)["action"] == pytest.approx(0.6, abs=0.08)

@@ -25,7 +25,7 @@ QUICK = {
     "DQN": {"tau": 0.2},
     "DDPG": {"tau": 0.2},
     "TD3": {"tau": 0.4},
-    "IQL": {"tau": 0.2},
+    "IQL": {"tau": 0.2, "expectile": 0.7},  # Nearer 1, so small a network's errors add up.
     "SAC": {"tau": 0.2, "temperature": 1e-4, "learn_temperature": False},
     "XQC": {"tau": 0.2, "temperature": 1e-6, "target_entropy": -50},
 }

@@ -1,4 +1,4 @@
-"""Implicit Q-learning (Kostrikov et al., 2022), with standardised advantages."""
+"""Implicit Q-learning (Kostrikov et al., 2022), with standardised advantages and a reward model."""
 
 from functools import partial
 from typing import Annotated, ClassVar
@@ -38,9 +38,9 @@ def _cloning_weights(advantage: tf.Tensor, temperature: float) -> tf.Tensor:
 
 @keras.saving.register_keras_serializable("tfagents_lite")
 class IQL(Agent):
-    """Values only the actions in its data, and clones the better ones, in any action space."""
+    """Learns the values of the actions in its data, and clones the better ones."""
 
-    reward_powers = Agent.reward_powers | {"loss/critic": 2, "loss/value": 2}
+    reward_powers = Agent.reward_powers | {"loss/critic": 2, "loss/reward": 2, "loss/value": 2}
     own_conservatism = True
 
     class Settings(ReplaySettings):
@@ -65,6 +65,8 @@ class IQL(Agent):
         self.critic = self.make_network("critic", critic, 1, action_size=size)
         self.critic_2 = self.make_twin(self.critic)
         self.value_network = self.make_network("value_network", partial(networks.mlp, 1, *body), 1)
+        self.reward_network = self.make_network("reward_network", critic, 1, action_size=size)
+        self.reward_factor = keras.Variable("ones", (), "float32", name="reward_factor")
         self.target_critic = self.make_target(self.critic)
         self.target_critic_2 = self.make_target(self.critic_2)
         self.schedule_targets(settings.tau)
@@ -72,39 +74,79 @@ class IQL(Agent):
         self.exploration, self.experience = Sampling(), Replay()
         self.optimizer = self.make_optimizer(self._trained())
 
-    def _trained(self) -> list[keras.Layer]:
-        return [self.policy, self.critic, self.critic_2, self.value_network]
+    def _trained(self) -> list[keras.Layer | keras.Variable]:
+        critics = [self.critic, self.critic_2, self.reward_network, self.reward_factor]
+        return [self.policy, *critics, self.value_network]
 
-    def _expectile_and_temperature(self) -> tuple[float, float]:
-        """Without conservatism, the value and the policy follow all but the best action alone."""
+    def _boldness(self) -> tuple[float, float, float]:
+        """The expectile, the temperature, and how hard the actor climbs the critics' slope.
+
+        Cloning cannot reach beyond the logged actions, but the slope is only known near them.
+        """
         usual = max(0.98 - 0.7 * self.conservatism, 0.7)
-        return self.settings.expectile or usual, 0.05 + 2.5 * self.conservatism
+        climbing = 0.5 * max(1 - self.conservatism / 0.4, 0) ** 2
+        return self.settings.expectile or usual, 0.05 + 2.5 * self.conservatism, climbing
+
+    def _target_q(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+        reward = losses.least_q([self.reward_network], features, action)
+        rest = losses.least_q([self.target_critic, self.target_critic_2], features, action)
+        return self.reward_factor.value * reward + rest
+
+    def _critic_loss(
+        self, features: tf.Tensor, action: tf.Tensor, batch: ReplayBatch, target: tf.Tensor
+    ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+        """Rewards are far less noisy than returns, so each Q builds on a model of them."""
+        critics = [self.critic, self.critic_2]
+        reward, *rests = (
+            losses.least_q([model], features, action, training=True)
+            for model in (self.reward_network, *critics)
+        )
+        qs = [self.reward_factor.value * tf.stop_gradient(reward) + rest for rest in rests]
+        error = tf.add_n([tf.reduce_mean(batch.weight * tf.square(target - q)) for q in qs])
+        reward_error = tf.reduce_mean(batch.weight * tf.square(batch.reward - reward))
+        rows = tf.cast(self.step_count + self.offline_rows, tf.float32)
+        prior = losses.shrinkage(critics, error / 2, rows)
+        prior += losses.shrinkage([self.reward_network], reward_error / 2, rows)
+        logs = {"loss/critic": error, "loss/reward": reward_error}
+        logs |= {"train/q_value": tf.reduce_mean(qs[0]), "td_error": target - qs[0]}
+        return error + reward_error + self.settings.shrinkage * prior, logs
+
+    def _climb(self, features: tf.Tensor, best: tf.Tensor) -> tf.Tensor:
+        """Has Q's gradient in the policy's `best` action, and none in the critics' weights."""
+        head = self.policy.head
+        action = heads.action_features(head.actions, head.to_env(best))
+        with tf.GradientTape() as tape:
+            tape.watch(action)
+            q = self._target_q(features, action)
+        return tf.reduce_sum(tf.stop_gradient(tape.gradient(q, action)) * action, axis=1)
 
     def train_step(self, batch: ReplayBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
-        head, critics = self.policy.head, [self.critic, self.critic_2]
-        expectile, temperature = self._expectile_and_temperature()
+        head, (expectile, temperature, climbing) = self.policy.head, self._boldness()
         action = heads.action_features(head.actions, head.to_env(batch.action))
         next_value = self.estimate_value(self.encoder(batch.next_observation, training=False), None)
-        rows = tf.cast(self.step_count + self.offline_rows, tf.float32)
+        target = batch.reward + batch.discount * next_value
 
         def loss_function() -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
-            critic_loss, logs, features = losses.critics(
-                self.encoder, critics, batch._replace(action=action), next_value
-            )
-            prior = self.settings.shrinkage * losses.shrinkage(critics, critic_loss / 2, rows)
+            features = losses.in_training(self.encoder, batch.observation)
+            loss, logs = self._critic_loss(features, action, batch, target)
 
-            q = losses.least_q([self.target_critic, self.target_critic_2], features, action)
-            value = losses.in_training(self.value_network, tf.stop_gradient(features))[:, 0]
-            advantage = tf.stop_gradient(q) - value
+            fixed = tf.stop_gradient(features)
+            value = losses.in_training(self.value_network, fixed)[:, 0]
+            advantage = tf.stop_gradient(self._target_q(fixed, action)) - value
             side = tf.where(advantage > 0, expectile, 1 - expectile)
             logs["loss/value"] = tf.reduce_mean(batch.weight * side * tf.square(advantage))
 
-            weight = _cloning_weights(tf.stop_gradient(advantage), temperature)
+            advantage = tf.stop_gradient(advantage)
             output = tf.cast(self.actor(features, training=True), tf.float32)
             cloning = head.imitation_loss(output, batch.action_mask, batch.action, tf.ones(()))
             cloning += head.spread_loss(output, batch.action)
-            logs["loss/actor"] = tf.reduce_mean(batch.weight * weight * cloning)
-            return critic_loss + prior + logs["loss/value"] + logs["loss/actor"], logs
+            weight = batch.weight * _cloning_weights(advantage, temperature)
+            logs["loss/actor"] = tf.reduce_mean(weight * cloning)
+            if climbing and not head.actions.discrete:
+                climb = batch.weight * self._climb(fixed, head.best(output, batch.action_mask))
+                spread = tf.math.reduce_std(ops.whole_batch(advantage))
+                loss -= climbing * tf.math.divide_no_nan(tf.reduce_mean(climb), spread)
+            return loss + logs["loss/value"] + logs["loss/actor"], logs
 
         share = ops.settling(self.update_count)
         return dict(self.minimize(loss_function, self._trained(), self.optimizer, share)[1])
