@@ -115,9 +115,8 @@ class DQN(Agent):
         else:
             target = ops.q_target(batch.reward, batch.discount, next_q, batch.next_action_mask)
 
-        # A log is replayed hundreds of times, so its noise would be learnt by heart. Cloning a
-        # narrow one has no such noise, and shrinking would only blur it.
-        shrinks = settings.shrinkage / (1 + self.conservatism) if self.offline_rows else 0
+        # A log is replayed hundreds of times, so its noise would be learnt by heart.
+        shrinks = self.offline_rows and settings.shrinkage
 
         def loss_function() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
             features = losses.in_training(self.encoder, batch.observation)
@@ -127,7 +126,7 @@ class DQN(Agent):
             if not shrinks:
                 return error, error, q
             prior = losses.shrinkage([self.q_network], error, tf.cast(self.offline_rows, "float32"))
-            return error + shrinks * prior, error, q
+            return error + settings.shrinkage * prior, error, q
 
         scaled = settings.unit_free and settings.normalize_rewards
         share = _step_share(batch.reward) if scaled else 1.0
