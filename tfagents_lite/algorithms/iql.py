@@ -26,10 +26,8 @@ from tfagents_lite.settings import (
 _MAX_EXPONENT = 7.0
 
 
-def _cloning_weights(advantage: tf.Tensor, temperature: float) -> tf.Tensor:
-    """They average 1 over the whole batch, also where replicas share it."""
-    whole = ops.whole_batch(advantage)
-    unit = temperature * tf.math.reduce_std(whole)
+def _cloning_weights(advantage: tf.Tensor, whole: tf.Tensor, unit: tf.Tensor) -> tf.Tensor:
+    """They average 1 over the `whole` batch, of which a replica has only a part."""
     own, every = (
         tf.minimum(tf.math.divide_no_nan(x, unit), _MAX_EXPONENT) for x in (advantage, whole)
     )
@@ -137,14 +135,15 @@ class IQL(Agent):
             logs["loss/value"] = tf.reduce_mean(batch.weight * side * tf.square(advantage))
 
             advantage = tf.stop_gradient(advantage)
+            whole = ops.whole_batch(advantage)
+            spread = tf.math.reduce_std(whole)
             output = tf.cast(self.actor(features, training=True), tf.float32)
             cloning = head.imitation_loss(output, batch.action_mask, batch.action, tf.ones(()))
             cloning += head.spread_loss(output, batch.action)
-            weight = batch.weight * _cloning_weights(advantage, temperature)
+            weight = batch.weight * _cloning_weights(advantage, whole, temperature * spread)
             logs["loss/actor"] = tf.reduce_mean(weight * cloning)
             if climbing and not head.actions.discrete:
                 climb = batch.weight * self._climb(fixed, head.best(output, batch.action_mask))
-                spread = tf.math.reduce_std(ops.whole_batch(advantage))
                 loss -= climbing * tf.math.divide_no_nan(tf.reduce_mean(climb), spread)
             return loss + logs["loss/value"] + logs["loss/actor"], logs
 
