@@ -43,10 +43,10 @@ def fair_rows(dataset: Dataset) -> np.ndarray:
 
     Rows are left out, since a weight would not cut the n-step returns that lead up to them.
     """
-    rows, ends = np.arange(len(dataset)), np.flatnonzero(dataset.terminated)
+    rows = np.arange(len(dataset))
     if not keeps_only_ends(dataset):
         return rows
-    age = ages(dataset.starts, len(dataset))
+    age, ends = ages(dataset.starts, len(dataset)), np.flatnonzero(dataset.terminated)
     ends = ends[np.argsort(age[ends], kind="stable")]
     running = np.rint(np.cumsum(kept_shares(dataset, age)[age[ends]]))
     spare = ends[np.diff(running, prepend=0) == 0]
