@@ -18,6 +18,7 @@ import tensorflow as tf
 
 _KNOWN_VERSIONS = {(0, 4)}
 _NAME = b"tfagents_lite_host_call"
+NODE_NAME = "host_call"
 _METADATA_EXTENSION = 1
 _TYPES = {"float32": "f32", "float64": "f64", "int64": "i64"}
 _pointer, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -59,13 +60,16 @@ class Callee(Protocol):
         """The bytes of the result, from those of the argument. It must not raise."""
 
 
-class _Target:
+class Target:
+    """A callee that takes `size` bytes. Programs name it by `number`, for as long as it lives."""
+
     def __init__(self, callee: Callee, size: int) -> None:
-        self.callee, self.size = callee, size
+        self.callee, self.size, self.number = callee, size, next(_numbers)
+        _targets[self.number] = self
 
 
 # A handler cannot be unregistered, so there is one, and each call names its target by number.
-_targets: weakref.WeakValueDictionary[int, _Target] = weakref.WeakValueDictionary()
+_targets: weakref.WeakValueDictionary[int, Target] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _thread = threading.local()
 _version: Any = None
@@ -94,32 +98,40 @@ def _mlir_type(spec: Any) -> str:
     return f"tensor<{''.join(f'{n}x' for n in spec.shape)}{_TYPES[spec.dtype.name]}>"
 
 
-class HostCall:
-    """An XLA op that gives `callee` one tensor, and gets `size` float32s from it."""
+def call_in_xla(number: tf.Tensor, given: tf.Tensor, after: tf.Tensor, size: int) -> tf.Tensor:
+    """An XLA op that gives a target one tensor, and gets `size` float32s from it.
 
-    def __init__(self, callee: Callee, given: tf.TensorSpec, size: int) -> None:
-        self._target = _Target(callee, given.shape.num_elements() * given.dtype.size)
-        self._number, self._result = next(_numbers), tf.TensorSpec([size])
-        _targets[self._number] = self._target
+    `after` is a float32 that is not read. It makes this call wait for an earlier one.
+    """
+    from tensorflow.compiler.tf2xla.ops import gen_xla_ops  # noqa: TID251
 
-    def __call__(self, given: tf.Tensor, after: tf.Tensor) -> tf.Tensor:
-        """`after` is a float32 that is not read. It makes this call wait for an earlier one."""
-        from tensorflow.compiler.tf2xla.ops import gen_xla_ops  # noqa: TID251
+    arguments, spec = [number, given, after], tf.TensorSpec([size])
+    types, result = list(map(_mlir_type, arguments)), _mlir_type(spec)
+    module = f"""module {{
+      func.func public @main(%a: {types[0]}, %b: {types[1]}, %c: {types[2]}) -> {result} {{
+        %result = stablehlo.custom_call @{_NAME.decode()}(%a, %b, %c)
+          {{api_version = 4 : i32, backend_config = {{}}, has_side_effect = true}}
+          : ({", ".join(types)}) -> {result}
+        return %result : {result}
+      }}
+    }}"""
+    return gen_xla_ops.xla_call_module(
+        arguments, version=9, module=module, Sout=[spec.shape], Tout=[spec.dtype], platforms=["CPU"]
+    )[0]
 
-        arguments = [tf.constant(self._number, tf.int64), given, after]
-        types, result = list(map(_mlir_type, arguments)), _mlir_type(self._result)
-        module = f"""module {{
-          func.func public @main(%a: {types[0]}, %b: {types[1]}, %c: {types[2]}) -> {result} {{
-            %result = stablehlo.custom_call @{_NAME.decode()}(%a, %b, %c)
-              {{api_version = 4 : i32, backend_config = {{}}, has_side_effect = true}}
-              : ({", ".join(types)}) -> {result}
-            return %result : {result}
-          }}
-        }}"""
-        shapes, dtypes = [self._result.shape], [tf.float32]
-        return gen_xla_ops.xla_call_module(
-            arguments, version=9, module=module, Sout=shapes, Tout=dtypes, platforms=["CPU"]
-        )[0]
+
+def _answer_array(number: np.ndarray, given: np.ndarray) -> np.ndarray:
+    return np.frombuffer(_targets[int(number)].callee(given.tobytes()), np.float32).copy()
+
+
+def call_in_graph(number: tf.Tensor, given: tf.Tensor, after: tf.Tensor, size: int) -> tf.Tensor:
+    """The same call outside XLA, which works with any TensorFlow."""
+    if tf.executing_eagerly():
+        return tf.constant(_answer_array(number.numpy(), given.numpy()))
+    with tf.control_dependencies([after]):
+        result = tf.numpy_function(_answer_array, [number, given], tf.float32, name=NODE_NAME)
+    result.set_shape([size])
+    return result
 
 
 def _register() -> bool:
@@ -142,12 +154,11 @@ def _register() -> bool:
 def _works() -> bool:
     if not _register():
         return False
-    given = tf.constant([1.0, 2.0])
-    call = HostCall(lambda given: given[4:] + given[:4], tf.TensorSpec([2]), 2)
-    test = tf.function(lambda x: call(x, x[0]), jit_compile=True, autograph=False)
+    target = Target(lambda given: given[4:] + given[:4], 8)
+    test = tf.function(lambda n, x: call_in_xla(n, x, x[0], 2), jit_compile=True, autograph=False)
     try:
         with tf.device("/device:CPU:0"):
-            return np.array_equal(test(given), [2.0, 1.0])
+            return np.array_equal(test(np.int64(target.number), np.array([1, 2], "f")), [2, 1])
     except (tf.errors.OpError, ImportError):
         return False
 
@@ -159,7 +170,7 @@ def _works_under_lock() -> bool:
 
 @functools.cache
 def available() -> bool:
-    """Whether `HostCall` works with this TensorFlow."""
+    """Whether `call_in_xla` works with this TensorFlow."""
     # Ctrl-C is raised on the main thread. Inside the handler, ctypes would swallow it and hand
     # XLA a wild pointer, so the handler must never run there.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:

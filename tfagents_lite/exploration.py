@@ -1,6 +1,5 @@
 """Explorations: how an agent chooses its actions while it trains."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import tensorflow as tf
 from tfagents_lite.errors import UsageError
 from tfagents_lite.heads import Head, QValues
 from tfagents_lite.ops import fold_key
-from tfagents_lite.schedules import Schedule, value_at
+from tfagents_lite.schedules import Varying, number_at, value_at
 
 __all__ = ["ActionNoise", "EpsilonGreedy", "Exploration", "Sampling"]
 
@@ -46,9 +45,7 @@ class EpsilonGreedy(Exploration):
     proportion to 1/n (after Dabney et al., 2021). Single ones would mostly cancel out.
     """
 
-    def __init__(
-        self, epsilon: float | Schedule, warmup_steps: int = 0, longest_repeat: int = 1
-    ) -> None:
+    def __init__(self, epsilon: Varying, warmup_steps: int = 0, longest_repeat: int = 1) -> None:
         self.epsilon, self.warmup_steps = epsilon, warmup_steps
         self.longest_repeat = longest_repeat
 
@@ -84,8 +81,7 @@ class EpsilonGreedy(Exploration):
         return head.greedy(tf.where(at_random, scores, head.q_values(output)), mask), state
 
     def gauges(self, steps: int) -> dict[str, float]:
-        epsilon = self.epsilon
-        return {"train/epsilon": epsilon.at(steps) if isinstance(epsilon, Schedule) else epsilon}
+        return {"train/epsilon": number_at(self.epsilon, steps)}
 
 
 def _uniform(normal: tf.Tensor) -> tf.Tensor:
@@ -93,10 +89,15 @@ def _uniform(normal: tf.Tensor) -> tf.Tensor:
     return tf.math.erf(normal * 0.5**0.5)
 
 
-def _drift(state: tf.Tensor, normal: tf.Tensor, theta: float) -> tf.Tensor:
+def _drift(state: tf.Tensor, normal: tf.Tensor, theta: Any) -> tf.Tensor:
     """One step of Ornstein-Uhlenbeck noise, whose spread settles at that of `normal`."""
     kept = 1.0 - theta
-    return kept * state + math.sqrt(1.0 - kept**2) * normal
+    return kept * state + tf.sqrt(1.0 - kept * kept) * normal
+
+
+def _is_one(value: Any) -> bool:
+    """Whether it is the number 1. A variable may hold something else later."""
+    return not tf.is_tensor(value) and value == 1
 
 
 class ActionNoise(Exploration):
@@ -106,9 +107,7 @@ class ActionNoise(Exploration):
     and whose spread settles at `scale`.
     """
 
-    def __init__(
-        self, scale: float | Schedule, theta: float | None = None, warmup_steps: int = 0
-    ) -> None:
+    def __init__(self, scale: Varying, theta: Any = None, warmup_steps: int = 0) -> None:
         self.scale, self.theta, self.warmup_steps = scale, theta, warmup_steps
 
     def initial_state(self, head: Head, envs: int) -> Any:
@@ -138,28 +137,26 @@ class Sampling(Exploration):
     finds far goals, but topples whatever must be balanced.
     """
 
-    def __init__(
-        self, warmup_steps: int = 0, theta: float | None = 1.0, drift_share: float = 1.0
-    ) -> None:
+    def __init__(self, warmup_steps: int = 0, theta: Any = 1.0, drift_share: Any = 1.0) -> None:
         self.warmup_steps, self.theta, self.drift_share = warmup_steps, theta, drift_share
 
-    def _theta(self, head: Head) -> float:
+    def _theta(self, head: Head) -> Any:
         # One motor needs a lasting push to explore, but lasting pushes on many topple a robot.
         return min(0.05 * head.actions.size**2, 1.0) if self.theta is None else self.theta
 
     def initial_state(self, head: Head, envs: int) -> Any:
-        if self._theta(head) == 1:
+        if _is_one(self._theta(head)):
             return ()
         head.actions.require_continuous()
         # The drifting noise, and 1 or -1 once it is decided whether this episode uses it.
         drift = tf.zeros((envs, head.actions.size))
-        return drift if self.drift_share == 1 else (drift, tf.zeros((envs, 1)))
+        return drift if _is_one(self.drift_share) else (drift, tf.zeros((envs, 1)))
 
     def draw(self, head: Head, steps: tf.Tensor, key: tf.Tensor) -> Any:
         if self.warmup_steps and head.actions.halves:
             raise UsageError("Sampling has no warm-up for discrete and continuous parts together.")
         draws = [head.noise(steps.shape[:2], key)]
-        if self._theta(head) < 1 and self.drift_share < 1:
+        if not (_is_one(self._theta(head)) or _is_one(self.drift_share)):
             coin = tf.random.stateless_uniform(steps.shape, fold_key(key, "drift"))
             draws.append(
                 tf.where((coin < self.drift_share) | (steps < self.warmup_steps), 1.0, -1.0)
@@ -170,9 +167,10 @@ class Sampling(Exploration):
         self, head: Head, output: tf.Tensor, mask: tf.Tensor | None, state: Any, draws: Any
     ) -> tuple[tf.Tensor, Any]:
         noise, warming_up = draws[0], draws[-1]
-        if (theta := self._theta(head)) < 1 and self.drift_share == 1:
+        drifts = not _is_one(theta := self._theta(head))
+        if drifts and _is_one(self.drift_share):
             noise = state = _drift(state, noise, theta)
-        elif theta < 1:
+        elif drifts:
             state = (
                 _drift(state[0], noise, theta),
                 tf.where(tf.equal(state[1], 0), draws[1], state[1]),

@@ -8,13 +8,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.compiling import CompilePlan, Placement, Programs
+from tfagents_lite.compiling import Placement
 from tfagents_lite.errors import DivergedError, UsageError
 from tfagents_lite.networks import move_target
-from tfagents_lite.ops import Tensors, stream_key
+from tfagents_lite.ops import Tensors
 from tfagents_lite.optimizers import Optimizers, Trainable, trainable_weights
+from tfagents_lite.programs import Programs
 from tfagents_lite.settings import AgentSettings
 from tfagents_lite.state import StateDict, Stored
+from tfagents_lite.tunables import Keys, Tunables
 from tfagents_lite.values import Totals
 
 _SLOTS = 32
@@ -26,9 +28,11 @@ _T = TypeVar("_T")
 class Metrics:
     """A sum and a count per tag, in one variable, since each costs time at an XLA call."""
 
-    def __init__(self) -> None:
-        self._tags = [_FAILURES]
-        self._totals = tf.Variable(
+    def __init__(self, tags: list[str]) -> None:
+        """`tags` has the tag of each slot. Programs that are kept have theirs in it already."""
+        self._tags = tags
+        self._tags += [_FAILURES] * (not tags)
+        self.totals = tf.Variable(
             tf.zeros((2, _SLOTS)),
             trainable=False,
             synchronization=tf.VariableSynchronization.ON_READ,
@@ -45,16 +49,16 @@ class Metrics:
             pair = tf.where([[True], [False]], tf.reduce_mean(tf.cast(value, tf.float32)), 1.0)
             change = tf.where(slot, pair, change)
         if tf.distribute.in_cross_replica_context():
-            tf.distribute.get_strategy().run(self._totals.assign_add, (change,))
+            tf.distribute.get_strategy().run(self.totals.assign_add, (change,))
         else:
-            self._totals.assign_add(change)
+            self.totals.assign_add(change)
 
     def add_update(self, finite: tf.Tensor, scalars: Mapping[str, Any]) -> None:
         self.add({_FAILURES: ~finite, **scalars})
 
     def all_finite(self) -> tf.Tensor:
         """Whether every update since the last `drain` had a finite loss and gradient."""
-        return tf.equal(tf.convert_to_tensor(self._totals)[0, 0], 0.0)
+        return tf.equal(tf.convert_to_tensor(self.totals)[0, 0], 0.0)
 
     @property
     def tags(self) -> list[str]:
@@ -62,8 +66,8 @@ class Metrics:
 
     def drain(self) -> tuple[Totals, bool]:
         """The totals since the last call, and whether an update failed."""
-        totals = self._totals.numpy()
-        self._totals.assign(np.zeros_like(totals))
+        totals = self.totals.numpy()
+        self.totals.assign(np.zeros_like(totals))
         pairs = dict(zip(self._tags, map(tuple, totals.T.tolist()), strict=False))
         return pairs, pairs.pop(_FAILURES)[0] > 0
 
@@ -75,13 +79,13 @@ class Targets:
         self._placement = placement
         self.pairs: list[tuple[keras.Layer, keras.Layer]] = []
         """Each target, and its network."""
-        self.rate: float | None = None
-        self.every_steps: int | None = None
+        self.rate: Any = None
+        self.every_steps: Any = None
         self.every_updates: int | None = None
 
     def _move(self) -> None:
         for target, model in self.pairs:
-            move_target(target, model, self.rate or 0.0)
+            move_target(target, model, self.rate)
 
     def copy(self) -> None:
         """Make each target equal to its network."""
@@ -89,9 +93,7 @@ class Targets:
             move_target(target, model, 1.0)
 
     def after_steps(self, before: tf.Tensor, after: tf.Tensor) -> None:
-        if self.every_steps == 1:
-            self._move()
-        elif self.every_steps and self.pairs:
+        if self.every_steps is not None and self.pairs:
             self._placement.when(after // self.every_steps > before // self.every_steps, self._move)
 
     def after_update(self, updates: tf.Variable) -> None:
@@ -123,17 +125,24 @@ class Algorithm(NamedTuple):
 class Learner:
     """Makes updates, and holds what they change: counters, optimizers, targets and metrics."""
 
-    def __init__(self, algorithm: Algorithm, settings: AgentSettings, seed: int) -> None:
+    def __init__(
+        self, algorithm: Algorithm, settings: AgentSettings, seed: int, programs: Programs
+    ) -> None:
         self._algorithm, self.name, self.seed = algorithm, algorithm.name, seed
-        self.programs = Programs(CompilePlan.of(settings))
-        self.placement = self.programs.plan.placement
+        self.programs, self.placement = programs, programs.plan.placement
+        self.key, self.tunables = self.placement.unreplicated(
+            lambda: (Keys(seed), Tunables(settings))
+        )
         self.optimizers = Optimizers(settings.optimizer, settings.rates())
         self.targets = Targets(self.placement)
         self.steps, self.updates, self.offline_updates = self.placement.unreplicated(
             lambda: [tf.Variable(0, dtype=tf.int64, trainable=False) for _ in range(3)]
         )
         with self.placement.scope():
-            self.metrics = Metrics()
+            self.metrics = Metrics(programs.shelf.tags)
+        own = self.steps, self.updates, self.offline_updates, self.metrics.totals, self.key.variable
+        programs.know("learner", dict(enumerate(own)))
+        programs.know("tunables", self.tunables.variables())
         self.requested = 0
         """The steps that callers have asked for. `steps` is this, rounded up to a rollout."""
         self.draws = 0
@@ -186,7 +195,7 @@ class Learner:
             self.steps + self.offline_updates if self.offline else self.steps
         )
         train_step = self._algorithm.train_step()
-        key = stream_key(self.seed, "update", self.updates)
+        key = self.key("update", self.updates)
         self._penalty = self.penalty_for(batch) if self.penalty_for else None
         self._penalty_used = False
         try:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfagents_lite.experience.replay import ReplayBatch
 from tfagents_lite.networks import layers_in
-from tfagents_lite.schedules import Schedule, value_at
+from tfagents_lite.schedules import Varying, value_at
 
 __all__ = ["actor_critic", "critics", "deterministic_actor", "in_training", "least_q", "shrinkage"]
 
@@ -75,7 +75,7 @@ class LossWeights(Protocol):
     def value_weight(self) -> float: ...
 
     @property
-    def entropy_weight(self) -> float | Schedule: ...
+    def entropy_weight(self) -> Varying: ...
 
 
 def actor_critic(
@@ -88,7 +88,8 @@ def actor_critic(
 ) -> tuple[tf.Tensor, Logs]:
     """The loss that raises each row's `gain` and the entropy, and fits `value`; and the logs.
 
-    `settings` has a `value_weight`, and an `entropy_weight` that may be a schedule over `step`.
+    `settings`, such as an agent's `tunables`, has a `value_weight`, and an `entropy_weight` that
+    may be a schedule over `step`.
     """
     logs = {
         "loss/actor": -tf.reduce_mean(gain),
@@ -97,6 +98,4 @@ def actor_critic(
         "train/value": tf.reduce_mean(value),
     }
     loss = logs["loss/actor"] + settings.value_weight * logs["loss/critic"]
-    if settings.entropy_weight:
-        loss -= value_at(settings.entropy_weight, step) * logs["train/entropy"]
-    return loss, logs
+    return loss - value_at(settings.entropy_weight, step) * logs["train/entropy"], logs

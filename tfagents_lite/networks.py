@@ -393,7 +393,7 @@ def shares_weights(first: keras.Layer, second: keras.Layer) -> bool:
     return bool({id(w) for w in first.weights} & {id(w) for w in second.weights})
 
 
-def move_target(target: keras.Layer, model: keras.Layer, rate: float) -> None:
+def move_target(target: keras.Layer, model: keras.Layer, rate: Any) -> None:
     """Move all of `target`'s weights, batch-norm statistics included, towards `model`'s."""
     for average, weight in zip(target.weights, model.weights, strict=True):
         average.assign(moving_average(average.value, weight.value, rate))

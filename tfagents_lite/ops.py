@@ -95,8 +95,8 @@ def gae(
     next_value: tf.Tensor,
     terminated: tf.Tensor,
     truncated: tf.Tensor,
-    gamma: float,
-    gae_lambda: float,
+    gamma: Any,
+    gae_lambda: Any,
 ) -> tf.Tensor:
     """Generalised advantage estimates (Schulman et al., 2016). All tensors are `[time, envs]`.
 
@@ -112,7 +112,7 @@ def gae(
 
 
 def n_step_return(
-    reward: tf.Tensor, terminated: tf.Tensor, truncated: tf.Tensor, gamma: float
+    reward: tf.Tensor, terminated: tf.Tensor, truncated: tf.Tensor, gamma: Any
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """Sum windows of `[n, batch]` steps, each up to the end of its first episode.
 
@@ -146,12 +146,15 @@ def project(values: tf.Tensor, probabilities: tf.Tensor, atoms: tf.Tensor) -> tf
     return tf.reduce_sum(tf.maximum(1.0 - distance, 0.0) * tf.expand_dims(probabilities, 1), -1)
 
 
-def moving_average(average: tf.Tensor, value: tf.Tensor, rate: float) -> tf.Tensor:
+def moving_average(average: tf.Tensor, value: tf.Tensor, rate: Any) -> tf.Tensor:
     """Move `average` the share `rate` of the way to `value`. A rate of 1 copies exactly."""
     average, value = tf.convert_to_tensor(average), tf.convert_to_tensor(value)
-    if rate == 1 or not value.dtype.is_floating:
+    if not value.dtype.is_floating or (not tf.is_tensor(rate) and rate == 1):
         return value
-    return average + rate * (value - average)
+    if not tf.is_tensor(rate):
+        return average + rate * (value - average)
+    rate = tf.cast(rate, value.dtype)
+    return tf.where(tf.equal(rate, 1), value, average + rate * (value - average))
 
 
 def settling(updates: Any) -> tf.Tensor:
@@ -192,12 +195,18 @@ def derive_seed(seed: int, *labels: str | int) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
-def stream_key(seed: int, stream: str, counter: Any) -> tf.Tensor:
+def stream_base(seed: int, stream: str) -> list[int]:
+    return [derive_seed(seed, stream, 0), derive_seed(seed, stream, 1)]
+
+
+def counted_key(base: Any, counter: Any) -> tf.Tensor:
     """The key of draw number `counter`. The random ops scramble it, so counting is enough."""
-    counter = tf.cast(counter, tf.int64)
-    words = tf.bitwise.right_shift(counter, tf.constant([32, 0], tf.int64))
-    base = [derive_seed(seed, stream, 0), derive_seed(seed, stream, 1)]
+    words = tf.bitwise.right_shift(tf.cast(counter, tf.int64), tf.constant([32, 0], tf.int64))
     return tf.cast(words + base, tf.int32)
+
+
+def stream_key(seed: int, stream: str, counter: Any) -> tf.Tensor:
+    return counted_key(stream_base(seed, stream), counter)
 
 
 def fold_key(key: tf.Tensor, label: str | int) -> tf.Tensor:

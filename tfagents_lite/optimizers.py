@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.networks import layers_in, serializable
-from tfagents_lite.schedules import Schedule
+from tfagents_lite.schedules import Schedule, VariableSchedule
 from tfagents_lite.state import StateMismatchError, Stored
 
 Trainable: TypeAlias = keras.Layer | keras.Variable
@@ -123,7 +123,7 @@ def safe_step(
     loss_function: Callable[[], Any],
     parts: Sequence[Trainable],
     optimizer: keras.Optimizer,
-    max_norm: float | None,
+    max_norm: Any,
     extra_loss: Callable[[], tf.Tensor] | None = None,
     share: Any = 1.0,
 ) -> tuple[Any, tf.Tensor, tf.Tensor]:
@@ -189,6 +189,8 @@ class _Entry:
     scheduled_rate: float | None = None
     # The variable or Keras schedule that traced updates read the rate from.
     source: Any = None
+    # `rate` as traced updates read it, unless it is Keras's schedule.
+    held: VariableSchedule | None = None
 
     @property
     def scheduled(self) -> bool:
@@ -250,6 +252,8 @@ class Optimizers:
         setting = next((name for name, x in self._rates.items() if x is rate), "learning_rate")
         entry = _Entry(parts, rate, setting)
         self._build(entry)
+        if isinstance(rate, int | float | Schedule):
+            entry.held = VariableSchedule(rate)
         entry.note_rate()
         self._entries.append(entry)
         return entry.optimizer
@@ -296,8 +300,28 @@ class Optimizers:
 
     def apply_schedules(self, step: tf.Tensor) -> None:
         for entry in self._entries:
-            if isinstance(entry.rate, Schedule):
-                entry.optimizer.learning_rate.assign(entry.rate(step))
+            if entry.held is not None:
+                rate = entry.optimizer.learning_rate
+                rate.assign(entry.held(step, unscheduled=rate.value))
+
+    def variables(self) -> dict[str, Any]:
+        """The optimizers' variables, and those of their schedules."""
+        found: dict[str, Any] = {}
+        for number, entry in enumerate(self._entries):
+            held = [*entry.optimizer.variables, *([entry.held.variable] if entry.held else [])]
+            found |= {f"{number}/{index}": x for index, x in enumerate(held)}
+        return found
+
+    def constants(self) -> list[Any]:
+        """What a traced step takes from the optimizers as it stands, and never reads again."""
+        return [
+            (
+                x.rate if x.held is None else None,
+                repr(_inner(x.optimizer).get_config() | {"name": None, "learning_rate": None}),
+                [self.decays(weight) for weight in x.weights],
+            )
+            for x in self._entries
+        ]
 
     def note_rates(self) -> None:
         """Remember where the schedules have left the rates."""

@@ -9,13 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.checkpoints import upgrade
-from tfagents_lite.compiling import ArrayCalls
 from tfagents_lite.errors import FormatError, SpaceError, UsageError
 from tfagents_lite.exploration import Exploration
 from tfagents_lite.heads import Categorical, Head, QValues, action_features, split_action
 from tfagents_lite.networks import has_convolution, serializable
 from tfagents_lite.ops import Tensors, mask_values, stream_key
 from tfagents_lite.preprocessing import Preprocessor, encode_column, labelled
+from tfagents_lite.programs import ArrayCalls
 from tfagents_lite.recurrent import Recurrent
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.rows import find_columns

@@ -7,7 +7,7 @@ import dataclasses
 import math
 import numbers
 import re
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -66,9 +66,43 @@ class Exponential(Schedule):
         return self.end * (self.start / self.end) ** left
 
 
-def value_at(setting: float | Schedule, step: Any) -> tf.Tensor:
+class VariableSchedule:
+    """A number or a schedule in a variable. All of them give the same graph."""
+
+    _CONSTANT, _LINEAR, _EXPONENTIAL = range(3)
+
+    def __init__(self, given: float | Schedule) -> None:
+        self.given = given
+        if isinstance(given, Exponential):
+            row = [self._EXPONENTIAL, given.end, given.start / given.end, given.steps]
+        elif isinstance(given, Schedule):
+            row = [self._LINEAR, given.end, given.start - given.end, given.steps]
+        else:
+            row = [self._CONSTANT, float(given), 0, 1]
+        self.variable = tf.Variable(row, dtype=tf.float32, trainable=False)
+
+    def __call__(self, step: Any, unscheduled: Any = None) -> tf.Tensor:
+        """The value at `step`. If it holds a number, any `unscheduled` stands in for that."""
+        kind, end, span, steps = tf.unstack(self.variable)
+        left = tf.maximum(1.0 - tf.cast(step, tf.float32) / steps, 0.0)
+        value = tf.where(tf.equal(kind, self._EXPONENTIAL), end * span**left, end + span * left)
+        return value if unscheduled is None else tf.where(kind > self._CONSTANT, value, unscheduled)
+
+
+Varying: TypeAlias = float | Schedule | VariableSchedule
+
+
+def value_at(setting: Varying, step: Any) -> tf.Tensor:
     """The value at `step` of a setting that is either a number or a schedule."""
-    return setting(step) if isinstance(setting, Schedule) else tf.constant(setting, tf.float32)
+    if isinstance(setting, Schedule | VariableSchedule):
+        return setting(step)
+    return tf.convert_to_tensor(setting, tf.float32)
+
+
+def number_at(setting: Varying, step: int) -> float:
+    """`value_at`, as a Python number."""
+    given = setting.given if isinstance(setting, VariableSchedule) else setting
+    return given.at(step) if isinstance(given, Schedule) else float(given)
 
 
 def parse(value: Any) -> float | Schedule:

@@ -4,10 +4,12 @@ A setting is declared as in `caution: Free[Positive] = 0.1`. `Scheduled` also ta
 `Model` a Keras model or a function that makes one, and `Word` lets a `Literal` ignore case.
 """
 
+import contextlib
+import contextvars
 import difflib
 import enum
 from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 import keras
 import pydantic
@@ -96,6 +98,27 @@ Converted = Annotated[_T, Kind.CONVERTED]
 Fixed = Annotated[_T, Kind.FIXED]
 
 CELLS = ("gru", "lstm")
+_reads: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("reads", default=None)
+
+
+@contextlib.contextmanager
+def noting_reads() -> Iterator[set[str]]:
+    """Gives a set that collects the names of the settings that this thread reads meanwhile."""
+    names: set[str] = set()
+    token = _reads.set(names)
+    try:
+        yield names
+    finally:
+        _reads.reset(token)
+
+
+def note_reads(*names: str) -> None:
+    if (noted := _reads.get()) is not None:
+        noted.update(names)
+
+
+def _allows(annotation: Any, kind: type) -> bool:
+    return annotation is kind or any(_allows(part, kind) for part in get_args(annotation))
 
 
 def _scheduled(high: float) -> Callable[[Any], float | Schedule]:
@@ -196,6 +219,8 @@ class AgentSettings(pydantic.BaseModel):
     default_follows: ClassVar[Mapping[str, str]] = {}
     # The defaults that differ when the agent has memory.
     with_memory: ClassVar[Mapping[str, Any]] = {"memory_units": 64}
+    # Whole numbers that shape no program, and so are tunable like the continuous settings.
+    tunable_counts: ClassVar[tuple[str, ...]] = ()
 
     num_envs: Converted[Count] = 1
     env_kwargs: Converted[dict[str, Any]] = pydantic.Field(default_factory=dict)
@@ -246,6 +271,25 @@ class AgentSettings(pydantic.BaseModel):
     def rates(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("learning_rate", *self.rate_settings)}
 
+    def tunable(self) -> dict[str, Any]:
+        """The continuous settings, apart from the rates, which their optimizers hold."""
+        return {
+            name: value
+            for name, value in self
+            if name not in self.rates()
+            and self.declared_kind(name) != Kind.FIXED
+            and isinstance(value, int | float | Schedule | None)
+            and (name in self.tunable_counts or _allows(self._annotation(name), float))
+        }
+
+    @classmethod
+    def _annotation(cls, name: str) -> Any:
+        return cls.model_fields[name].annotation
+
+    @classmethod
+    def takes_schedule(cls, name: str) -> bool:
+        return _allows(cls._annotation(name), Schedule)
+
     def env_recipe(self) -> EnvRecipe:
         return EnvRecipe(self.wrappers, self.reset_options, self.observation_keys)
 
@@ -259,6 +303,12 @@ class AgentSettings(pydantic.BaseModel):
 
     def __repr_args__(self) -> Iterator[tuple[str, Any]]:
         return ((name, redacted(name, value, None)) for name, value in self)
+
+    if not TYPE_CHECKING:  # Or a misspelt name would pass a checker.
+
+        def __getattribute__(self, name: str) -> Any:
+            note_reads(name)
+            return super().__getattribute__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_"):

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar, cast
 
@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import Space
 
-from tfagents_lite.agent import changing, presets, saving
-from tfagents_lite.agent.builder import Builder
+from tfagents_lite.agent import changing, presets, restarting, reuse, saving
+from tfagents_lite.agent.builder import Builder, Reusable
 from tfagents_lite.agent.changing import ChangeRequest
 from tfagents_lite.checkpoints.settings import encode_settings, redact_settings
-from tfagents_lite.compiling import ArrayCalls, inside_xla
+from tfagents_lite.compiling import CompilePlan, inside_xla
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.errors import SettingsError, SpaceError, UsageError
 from tfagents_lite.experience import Experience, Generations, Replay
@@ -28,6 +28,7 @@ from tfagents_lite.networks import ModelSource, seeded
 from tfagents_lite.ops import Tensors, derive_seed
 from tfagents_lite.optimizers import Trainable, as_list, safe_step
 from tfagents_lite.policy import Actor, ActorColumn, Policy
+from tfagents_lite.programs import ArrayCalls, Programs, Shelf
 from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator
 from tfagents_lite.running.fit import EnvTrainer, Fit, Trainer
 from tfagents_lite.running.generations import GenerationTrainer
@@ -38,12 +39,13 @@ from tfagents_lite.running.recording import RecordOptions
 from tfagents_lite.running.reports import History
 from tfagents_lite.running.steps import StepTrainer
 from tfagents_lite.running.training_envs import LiveEnvs, StoredEnv, TrainingEnvs
-from tfagents_lite.settings import AgentSettings, Kind, ReplaySettings
+from tfagents_lite.settings import AgentSettings, Kind, ReplaySettings, note_reads
 from tfagents_lite.spaces.actions import UnfitActionsError
 from tfagents_lite.spaces.fields import InfoColumn
 from tfagents_lite.spaces.task import NEXT_STATE, Arrays, Memory, Task, read_state
 from tfagents_lite.startup import require_own_threads
 from tfagents_lite.state import Stateful
+from tfagents_lite.tunables import Tunables
 from tfagents_lite.values import means, read_seed, whole_number
 
 # The attributes in which an agent keeps its parts.
@@ -115,10 +117,7 @@ class Agent(Playable):
         require_own_threads()
         seed, given = read_seed(seed), self.Settings.read(type(self).__name__, settings)
         envs = TrainingEnvs(env, (observation_space, action_space), masked, given, seed)
-        self.stop_training = False
-        self.best, self.setting_changes, self.unscored_step = None, [], None
-        self._record = saving.RunRecord(loaded=isinstance(env, StoredEnv))
-        self._assemble(envs, seed, {})
+        self._begin(envs, seed, saving.RunRecord(isinstance(env, StoredEnv), set(settings)), {})
 
     @classmethod
     def from_preset(cls, env_id: str, **overrides: Any) -> Self:
@@ -149,8 +148,8 @@ class Agent(Playable):
         if steps is None:
             raise SettingsError("fit needs the number of steps, such as fit(50_000).")
         steps = whole_number("steps", steps, minimum=0)
-        fit = self._new_fit(lambda: self._trainer, steps, callbacks, verbose, steps_per_epoch)
-        return fit.run()
+        with self._fit(lambda: self._trainer, steps, callbacks, verbose, steps_per_epoch) as fit:
+            return fit.run()
 
     def imitate(
         self,
@@ -175,7 +174,8 @@ class Agent(Playable):
             )
         trainer = self._dataset_trainer(dataset, validation_split)
         updates = whole_number("updates", updates, minimum=0)
-        return self._new_fit(trainer, updates, callbacks, verbose, steps_per_epoch).run()
+        with self._fit(trainer, updates, callbacks, verbose, steps_per_epoch) as fit:
+            return fit.run()
 
     def fit_offline(
         self,
@@ -193,7 +193,8 @@ class Agent(Playable):
         self._replay_for("fit_offline")
         trainer = self._dataset_trainer(dataset, None)
         updates = whole_number("updates", updates, minimum=0)
-        return self._new_fit(trainer, updates, callbacks, verbose, steps_per_epoch).run()
+        with self._fit(trainer, updates, callbacks, verbose, steps_per_epoch) as fit:
+            return fit.run()
 
     def remember(self, dataset: Dataset) -> None:
         """Add the dataset to the replay. It counts no steps, so schedules do not move."""
@@ -212,6 +213,7 @@ class Agent(Playable):
 
     @property
     def seed(self) -> int:
+        note_reads("seed")
         return self._learner.seed
 
     @property
@@ -242,6 +244,7 @@ class Agent(Playable):
 
         It is 0 on an env.
         """
+        note_reads("conservatism")
         return 0.0 if self._offline is None else self._offline.conservatism
 
     @property
@@ -292,6 +295,17 @@ class Agent(Playable):
             **changes: New values of settings that are not fixed.
         """
         changing.configure(self, env, ChangeRequest(changes, seed, replay))
+
+    def restart(self, *, seed: int | None = None, **changes: Any) -> None:
+        """Become what a new agent on this env would be, and keep the compiled programs.
+
+        All that was learnt, stored and counted is dropped. If a change is refused, nothing is.
+
+        Args:
+            seed: By default the same as before.
+            **changes: New values of any settings, fixed ones too.
+        """
+        restarting.restart(self, seed, changes)
 
     def _policy_memory(self) -> Memory | None:
         return self.policy.memory
@@ -574,6 +588,11 @@ class Agent(Playable):
         return LiveEnvs(lambda *x: self._trainer.access_envs(*x), self.settings.num_envs)
 
     @property
+    def tunables(self) -> Tunables:
+        """The continuous settings as variables, for use in `build` and `train_step`."""
+        return self._learner.tunables
+
+    @property
     def step_count(self) -> tf.Variable:
         """`steps`, for use in `train_step`."""
         return self._learner.steps
@@ -617,13 +636,12 @@ class Agent(Playable):
         self._learner.targets.pairs.append((target, model))
         return target
 
-    def schedule_targets(
-        self, tau: float, every_updates: int = 1, every_steps: int | None = None
-    ) -> None:
+    def schedule_targets(self, tau: Any, every_updates: int = 1, every_steps: Any = None) -> None:
         """Move each target the share `tau` of the way, by updates or else by `every_steps`."""
         targets = self._learner.targets
-        targets.rate, targets.every_steps = tau, every_steps
-        targets.every_updates = None if every_steps else every_updates
+        by_steps = tf.is_tensor(every_steps) or bool(every_steps)
+        targets.rate, targets.every_steps = tau, every_steps if by_steps else None
+        targets.every_updates = None if by_steps else every_updates
 
     def make_policy(self, encoder: keras.Layer, network: keras.Layer, head: Head) -> Policy:
         """The model that acts and is exported. Use its `head` from then on."""
@@ -669,7 +687,7 @@ class Agent(Playable):
         A loss that is not finite leaves the weights alone and stops training. For a part of the
         policy, it also adds the term that `conservatism` or `cloning_steps` asks for.
         """
-        limit, parts = getattr(self.settings, "max_gradient_norm", None), as_list(model)
+        limit, parts = getattr(self.tunables, "max_gradient_norm", None), as_list(model)
         penalty = self._learner.penalty_on(parts)
         result, norm, finite = safe_step(loss_function, parts, optimizer, limit, penalty, share)
         name = next((k for k, v in vars(self).items() if v is optimizer), "optimizer")
@@ -685,13 +703,29 @@ class Agent(Playable):
 
     # The parts, and how they fit together.
 
+    def _begin(
+        self,
+        envs: TrainingEnvs,
+        seed: int,
+        record: saving.RunRecord,
+        reusable: Reusable,
+        shelf: Shelf | None = None,
+    ) -> None:
+        """Start a run from nothing. `restart` does this again."""
+        self.stop_training = False
+        self.best, self.setting_changes, self.unscored_step = None, [], None
+        self._record = record
+        self._assemble(envs, seed, reusable, shelf, resumed=record.loaded)
+
     def _assemble(
-        self, envs: TrainingEnvs, seed: int, reusable: Mapping[tuple[Hashable, int], Any]
+        self, envs: TrainingEnvs, seed: int, reusable: Reusable, shelf: Shelf | None, resumed: bool
     ) -> None:
         """Call `build`, and make the parts around its networks. `configure` does this again."""
         name, settings, self._envs = type(self).__name__, envs.settings, envs
         algorithm = Algorithm(name, self._step_to_trace, self._in_env_units, self._notice_freezing)
-        self._learner = Learner(algorithm, settings, seed)
+        retired = vars(self)["_learner"].programs.handles() if "_learner" in vars(self) else []
+        programs = Programs(CompilePlan.of(settings), lambda: reuse.constants(self), shelf, retired)
+        self._learner = Learner(algorithm, settings, seed, programs)
         inherited = self.Settings.model_fields.keys() - saving.own_settings(type(self))
         checked = {"critic", "q_network", *inherited}
         with self._learner.placement.scope(), seeded(derive_seed(seed, "weights")):
@@ -702,7 +736,7 @@ class Agent(Playable):
                     self.build()
                 self._builder.attributes = set(vars(self)) - before
                 self._check_build()
-                self._connect()
+                self._connect(resumed)
             except UnfitActionsError as error:
                 raise SpaceError(f"{name} {error.need}") from None
             finally:
@@ -731,16 +765,17 @@ class Agent(Playable):
                     "or rename it if it is no target network."
                 )
 
-    def _connect(self) -> None:
+    def _connect(self, resumed: bool) -> None:
         envs = self._envs
         learner = self._learner
         experience = self.experience
         builder = self._builder
         settings, plan, models = envs.settings, learner.programs.plan, self._attributes().models()
         exploration = getattr(self, "exploration", None) or Exploration()
-        self._acting = actor = Actor(
-            self.policy, exploration, ArrayCalls(plan, models), builder.actor_columns
-        )
+        calls = ArrayCalls(learner.programs, models, repr(self.policy.head.get_config()))
+        self._acting = actor = Actor(self.policy, exploration, calls, builder.actor_columns)
+        self._name_variables()
+        restarting.note_starting_weights(self)
         experience.attach(
             Context(
                 settings,
@@ -756,7 +791,6 @@ class Agent(Playable):
         hindsight = isinstance(settings, ReplaySettings) and settings.hindsight
         if hindsight and (envs.is_given or not envs.name):
             envs.goals()  # Fails now if the env lacks a part.
-        resumed = self._record.loaded or bool(builder.reusable)
         envs.require_even_shares(experience.staleness is not None, resumed)
         self._own_loop = own_loop = OwnLoop(learner, actor, settings.num_envs, builder.info_columns)
         self._offline: Offline | None = None
@@ -774,6 +808,10 @@ class Agent(Playable):
             return offline.go_online()
 
         self._trainer = StepTrainer(learner, actor, experience, envs, before_steps)
+
+    def _name_variables(self) -> None:
+        self._learner.programs.know("agent", self._attributes().state())
+        self._learner.programs.know("optimizer", self._learner.optimizers.variables())
 
     def _stateful_parts(self) -> list[Stateful]:
         """What a checkpoint holds beside the algorithm's attributes, in the order of restoring."""
@@ -807,6 +845,7 @@ class Agent(Playable):
         with self._learner.placement.scope(), self._builder.opened():
             self.trainable_changed()
             self._learner.optimizers.renew(vars(self), undecayed)
+        self._name_variables()
         freezable = self._attributes().freezable().values()
         self._builder.trainable_flags = [(x, x.trainable) for x in freezable]
 
@@ -842,7 +881,8 @@ class Agent(Playable):
                 "agent.configure."
             )
 
-    def _new_fit(self, trainer: Callable[[], Trainer], count: int, *options: Any) -> Fit:
+    @contextlib.contextmanager
+    def _fit(self, trainer: Callable[[], Trainer], count: int, *options: Any) -> Iterator[Fit]:
         require_own_threads()
         self._learner.refuse_if_diverged("train on")
         self._learner.optimizers.refuse_assigned_rates()
@@ -850,8 +890,12 @@ class Agent(Playable):
             raise SettingsError(f"{self._builder.problem} That takes a new agent.")
         fit = Fit(self, trainer, count, *options)
         self.experience.before_policy_changes()
-        self._record.score = None
-        return fit
+        record, nested = self._record, self._record.fitting
+        record.score, record.fitting = None, True
+        try:
+            yield fit
+        finally:
+            record.fitting = nested
 
     def _dataset_trainer(
         self, dataset: Dataset, validation_split: float | None

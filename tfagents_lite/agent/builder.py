@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -18,6 +18,8 @@ from tfagents_lite.recurrent import Recurrent, Sequences, default_cell, own_cell
 from tfagents_lite.settings import AgentSettings
 from tfagents_lite.spaces.fields import InfoColumn
 from tfagents_lite.spaces.task import Task
+
+Reusable: TypeAlias = Mapping[tuple[Hashable, int], Any]
 
 # An output counts as unbounded if a `_HUGE` weight or input takes it past `_UNBOUNDED`.
 _HUGE, _UNBOUNDED = 1e12, 1e6
@@ -37,7 +39,7 @@ class Builder:
         self,
         settings: AgentSettings,
         task: Task,
-        reusable: Mapping[tuple[Hashable, int], Any],
+        reusable: Reusable,
         checked: Collection[str],
         loaded: bool,
     ) -> None:
@@ -161,7 +163,8 @@ class Builder:
         sizes = [outputs.size] if isinstance(outputs, Head) else outputs
         model = self.network(name, default, inputs, sizes)
         known = isinstance(outputs, Head) or name in self._checked
-        if known and name in self.given and (self._loaded or not self.reusable):
+        reused = any(model is x for x in self.reusable.values())
+        if known and name in self.given and (self._loaded or not reused):
             problem = output_problem(name, model, inputs, outputs)
             if problem and not self._loaded:
                 raise SettingsError(problem)

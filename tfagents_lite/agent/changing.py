@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import keras
 import numpy as np
 
-from tfagents_lite.agent import saving
+from tfagents_lite.agent import reuse, saving
 from tfagents_lite.checkpoints.archive import Manifest
 from tfagents_lite.checkpoints.plain import from_json, to_json
 from tfagents_lite.checkpoints.settings import encode_settings, readable, redact_settings
@@ -360,11 +360,12 @@ def configure(agent: "Agent", env: Any, request: ChangeRequest) -> None:
         if "device" not in changed
         and (keeps_networks if isinstance(made, keras.Layer) else keeps_steps)
     }
+    shelf = reuse.shelf_for(agent, new_envs, changed, "device" not in changed and keeps_networks)
     try:
         for attribute in agent._builder.attributes & vars(agent).keys():
             delattr(agent, attribute)
         with learner.placement.scope():
-            agent._assemble(new_envs, seed, reusable)
+            agent._assemble(new_envs, seed, reusable, shelf, resumed=True)
         restore(agent, manifest, state, request, changed, env is not None, altered)
     except BaseException as error:
         # In place, since the algorithm's methods and closures are bound to this very object.
@@ -378,3 +379,4 @@ def configure(agent: "Agent", env: Any, request: ChangeRequest) -> None:
     learner.programs.drop()
     envs.close_unshared(new_envs)
     agent._learner.requested = learner.requested
+    agent._record.given |= request.settings.keys()

@@ -164,6 +164,13 @@ class RunRecord:
     """Facts about an agent's run that `configure` keeps."""
 
     loaded: bool
+    given: set[str]
+    """The settings that the user has named. A loaded agent counts all as such."""
+    starting_weights: dict[int, tuple[keras.Variable, np.ndarray]] = dataclasses.field(
+        default_factory=dict
+    )
+    """By id, each variable of the user's own models, with its value before any training."""
+    fitting: bool = False
     lineage: Lineage = dataclasses.field(default_factory=Lineage)
     preset_steps: int | None = None
     score: dict[str, Any] | None = None

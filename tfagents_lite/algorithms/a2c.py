@@ -78,7 +78,7 @@ class A2C(Agent):
         if isinstance(self.policy.head, _WITH_STDDEV):
             self.policy.head.start_stddev_at(settings.initial_stddev)
         self.exploration = Sampling()
-        self.experience = Advantages(settings.gae_lambda, settings.normalize_advantages)
+        self.experience = Advantages(self.tunables.gae_lambda, settings.normalize_advantages)
         self.optimizer = self.make_optimizer([self.policy, self.critic])
 
     def settings_changed(self, names: frozenset[str]) -> None:
@@ -93,7 +93,7 @@ class A2C(Agent):
             value = losses.in_training(self.critic, features)[:, 0]
             gain = batch.advantage * distribution.log_prob(batch.action)
             return losses.actor_critic(
-                gain, distribution, value, batch.value_target, self.settings, self.step_count
+                gain, distribution, value, batch.value_target, self.tunables, self.step_count
             )
 
         return dict(self.minimize(loss_function, [self.policy, self.critic], self.optimizer)[1])

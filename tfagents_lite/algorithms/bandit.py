@@ -1,5 +1,6 @@
 """A contextual bandit that explores by SquareCB (Foster and Rakhlin, 2020)."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self, cast
 
@@ -15,6 +16,19 @@ from tfagents_lite.settings import Count, Fraction, Free, NonNegative, ReplaySet
 
 # These are about later steps, which a bandit does not look at.
 _UNUSED = ("gamma", "n_step", "tau", "hindsight")
+
+
+class _Tuned(Sampling):
+    """Samples with `greed` and `epsilon` in variables. The head keeps numbers, for its exports."""
+
+    def __init__(self, tunables: Any) -> None:
+        super().__init__()
+        self._tunables = tunables
+
+    def choose(self, head: Any, *step: Any) -> tuple[tf.Tensor, Any]:
+        head = copy.copy(head)
+        head.greed, head.epsilon = self._tunables.greed, self._tunables.epsilon
+        return super().choose(head, *step)
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
@@ -51,7 +65,7 @@ class Bandit(Agent):
             head,
         )
         self.policy = self.make_policy(self.encoder, self.q_network, head)
-        self.exploration, self.experience = Sampling(), Replay()
+        self.exploration, self.experience = _Tuned(self.tunables), Replay()
         self.optimizer = self.make_optimizer([self.encoder, self.q_network])
 
     def train_step(self, batch: ReplayBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -64,7 +78,7 @@ class Bandit(Agent):
             q = ops.select(losses.in_training(self.q_network, features), batch.action)
             error = tf.reduce_mean(batch.weight * tf.square(batch.reward - q))
             prior = losses.shrinkage([self.q_network], error, rows)
-            return error + self.settings.shrinkage * prior, error, q
+            return error + self.tunables.shrinkage * prior, error, q
 
         models, share = [self.encoder, self.q_network], ops.settling(self.update_count)
         _, error, q = self.minimize(loss_function, models, self.optimizer, share)

@@ -50,10 +50,10 @@ class DDPG(Agent):
         self.target_encoder = self.make_target(self.encoder)
         self.target_critic = self.make_target(self.critic)
         self.target_actor = self.make_target(self.actor)
-        self.schedule_targets(settings.tau)
+        self.schedule_targets(self.tunables.tau)
         self.policy = self.make_policy(self.encoder, self.actor, head)
-        theta = settings.noise_theta if settings.noise == "ou" else None
-        self.exploration = ActionNoise(settings.noise_scale, theta, settings.warmup_steps)
+        theta = self.tunables.noise_theta if settings.noise == "ou" else None
+        self.exploration = ActionNoise(self.tunables.noise_scale, theta, settings.warmup_steps)
         self.reach = networks.Reach(settings.fine_control)
         self.experience = Replay(one_step=self.reach.is_narrow)
         self.optimizer = self.make_optimizer(self.actor)

@@ -52,6 +52,7 @@ class DQN(Agent):
 
     class Settings(ReplaySettings):
         default_follows: ClassVar = {"target_update_steps": "tau"}
+        tunable_counts = ("target_update_steps",)
 
         hidden_units: Fixed[Sizes] = (128, 128)
         activation: Fixed[Activation] = "tanh"
@@ -94,10 +95,10 @@ class DQN(Agent):
         if settings.target_network:
             self.target_encoder = self.make_target(self.encoder)
             self.target_q_network = self.make_target(self.q_network)
-        self.schedule_targets(settings.tau, every_steps=settings.target_update_steps)
+        self.schedule_targets(self.tunables.tau, every_steps=self.tunables.target_update_steps)
         self.policy = self.make_policy(self.encoder, self.q_network, head)
         self.exploration = EpsilonGreedy(
-            settings.epsilon, settings.warmup_steps, settings.longest_repeat
+            self.tunables.epsilon, settings.warmup_steps, settings.longest_repeat
         )
         self.experience = Replay()
         self.optimizer = self.make_optimizer([self.encoder, self.q_network])
@@ -116,22 +117,22 @@ class DQN(Agent):
             target = ops.q_target(batch.reward, batch.discount, next_q, batch.next_action_mask)
 
         # A log is replayed hundreds of times, so its noise would be learnt by heart.
-        shrinks = self.offline_rows and settings.shrinkage
+        shrinkage = self.tunables.shrinkage
 
         def loss_function() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
             features = losses.in_training(self.encoder, batch.observation)
             q = ops.select(losses.in_training(self.q_network, features), batch.action)
             errors = ops.huber(target - q) if settings.loss == "huber" else tf.square(target - q)
             error = tf.reduce_mean(batch.weight * errors)
-            if not shrinks:
+            if not self.offline_rows:
                 return error, error, q
             prior = losses.shrinkage([self.q_network], error, tf.cast(self.offline_rows, "float32"))
-            return error + settings.shrinkage * prior, error, q
+            return error + shrinkage * prior, error, q
 
         scaled = settings.unit_free and settings.normalize_rewards
         share = _step_share(batch.reward) if scaled else 1.0
-        if shrinks:
-            share *= ops.settling(self.update_count)
+        if self.offline_rows:
+            share *= tf.where(shrinkage > 0, ops.settling(self.update_count), 1.0)
         _, loss, q = self.minimize(
             loss_function, [self.encoder, self.q_network], self.optimizer, share
         )

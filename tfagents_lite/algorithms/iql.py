@@ -67,7 +67,7 @@ class IQL(Agent):
         self.reward_factor = keras.Variable("ones", (), "float32", name="reward_factor")
         self.target_critic = self.make_target(self.critic)
         self.target_critic_2 = self.make_target(self.critic_2)
-        self.schedule_targets(settings.tau)
+        self.schedule_targets(self.tunables.tau)
         self.policy = self.make_policy(self.encoder, self.actor, head)
         self.exploration, self.experience = Sampling(), Replay()
         self.optimizer = self.make_optimizer(self._trained())
@@ -76,14 +76,16 @@ class IQL(Agent):
         critics = [self.critic, self.critic_2, self.reward_network, self.reward_factor]
         return [self.policy, *critics, self.value_network]
 
-    def _boldness(self) -> tuple[float, float, float]:
+    def _boldness(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """The expectile, the temperature, and how hard the actor climbs the critics' slope.
 
         Cloning cannot reach beyond the logged actions, but the slope is only known near them.
         """
-        usual = max(0.98 - 0.7 * self.conservatism, 0.7)
-        climbing = 0.5 * max(1 - self.conservatism / 0.4, 0) ** 2
-        return self.settings.expectile or usual, 0.05 + 2.5 * self.conservatism, climbing
+        conservatism, expectile = self.tunables.conservatism, self.tunables.expectile
+        if expectile is None:
+            expectile = tf.maximum(0.98 - 0.7 * conservatism, 0.7)
+        climbing = 0.5 * tf.square(tf.maximum(1 - conservatism / 0.4, 0.0))
+        return expectile, 0.05 + 2.5 * conservatism, climbing
 
     def _target_q(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
         reward = losses.least_q([self.reward_network], features, action)
@@ -107,7 +109,7 @@ class IQL(Agent):
         prior += losses.shrinkage([self.reward_network], reward_error / 2, rows)
         logs = {"loss/critic": error, "loss/reward": reward_error}
         logs |= {"train/q_value": tf.reduce_mean(qs[0]), "td_error": target - qs[0]}
-        return error + reward_error + self.settings.shrinkage * prior, logs
+        return error + reward_error + self.tunables.shrinkage * prior, logs
 
     def _climb(self, features: tf.Tensor, best: tf.Tensor) -> tf.Tensor:
         """Has Q's gradient in the policy's `best` action, and none in the critics' weights."""
@@ -142,7 +144,7 @@ class IQL(Agent):
             cloning += head.spread_loss(output, batch.action)
             weight = batch.weight * _cloning_weights(advantage, whole, temperature * spread)
             logs["loss/actor"] = tf.reduce_mean(weight * cloning)
-            if climbing and not head.actions.discrete:
+            if not head.actions.discrete:
                 climb = batch.weight * self._climb(fixed, head.best(output, batch.action_mask))
                 loss -= climbing * tf.math.divide_no_nan(tf.reduce_mean(climb), spread)
             return loss + logs["loss/value"] + logs["loss/actor"], logs

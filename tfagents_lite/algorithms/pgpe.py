@@ -133,16 +133,16 @@ class PGPE(Agent):
         # Measured from one member, so that equal returns give exactly their own mean.
         mean = returns[0] + tf.reduce_mean(returns - returns[0])
         baseline = tf.where(self.update_count > 0, self._baseline, mean)
-        self._baseline.assign(ops.moving_average(baseline, mean, self.settings.baseline_rate))
+        self._baseline.assign(ops.moving_average(baseline, mean, self.tunables.baseline_rate))
         gains = returns - baseline
         size = tf.reduce_mean(tf.abs(gains)) if self.settings.unit_free else 1.0
         return tf.math.divide_no_nan(gains, size)
 
     def train_step(self, batch: Generation, key: tf.Tensor) -> dict[str, tf.Tensor]:
-        settings, sigma = self.settings, tf.convert_to_tensor(self.sigma)
+        tunables, sigma = self.tunables, tf.convert_to_tensor(self.sigma)
         fitness = self._fitness(batch.returns)
         ascent, widening = ops.pgpe_gradients(batch.noise, fitness, sigma)
-        if settings.mirrored:
+        if self.settings.mirrored:
             # Summed by pairs, so that ties cancel exactly: ClipUp would amplify a rounding error.
             plus, minus = tf.split(fitness, 2)
             ascent = ops.pgpe_gradients(tf.split(batch.noise, 2)[0], (plus - minus) / 2, sigma)[0]
@@ -151,9 +151,9 @@ class PGPE(Agent):
         self.minimize(lambda: -tf.reduce_sum(ascent * self._mean.value), self._mean, self.optimizer)
         self._move_policy()
 
-        limit = settings.max_sigma_change * sigma
-        change = tf.clip_by_value(settings.sigma_learning_rate * widening, -limit, limit)
-        self.sigma.assign(tf.maximum(sigma + change, settings.min_sigma))
+        limit = tunables.max_sigma_change * sigma
+        change = tf.clip_by_value(tunables.sigma_learning_rate * widening, -limit, limit)
+        self.sigma.assign(tf.maximum(sigma + change, tunables.min_sigma))
         return {"train/sigma": tf.reduce_mean(self.sigma.value)}
 
     def ask(self) -> np.ndarray:

@@ -39,7 +39,7 @@ class PPO(A2C):
         super().build()
         settings = self.settings
         self.experience = Advantages(
-            settings.gae_lambda,
+            self.tunables.gae_lambda,
             settings.normalize_advantages,
             passes=settings.passes,
             batch_size=settings.batch_size,
@@ -49,7 +49,7 @@ class PPO(A2C):
 
     def train_step(self, batch: RolloutBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
         _refuse_random_layers(self.policy)
-        limit = value_at(self.settings.clip_range, self.step_count)
+        limit = value_at(self.tunables.clip_range, self.step_count)
 
         def loss_function() -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
             # The policy runs as it did when it acted, or the ratio would not start at 1.
@@ -62,7 +62,7 @@ class PPO(A2C):
             clipped = tf.clip_by_value(ratio, 1.0 - limit, 1.0 + limit)
             gain = tf.minimum(ratio * batch.advantage, clipped * batch.advantage)
             loss, logs = losses.actor_critic(
-                gain, distribution, value, batch.value_target, self.settings, self.step_count
+                gain, distribution, value, batch.value_target, self.tunables, self.step_count
             )
             logs["train/kl"] = tf.reduce_mean(ratio - 1.0 - log_ratio)
             outside = tf.cast(tf.abs(ratio - 1.0) > limit, tf.float32)
@@ -73,7 +73,7 @@ class PPO(A2C):
     def _has_strayed(self, results: dict[str, tf.Tensor]) -> tf.Tensor:
         if "train/kl" not in results:
             raise UsageError("With target_kl, train_step must return 'train/kl'.")
-        return results["train/kl"] > self.settings.target_kl
+        return results["train/kl"] > self.tunables.target_kl
 
     def _move_statistics(self, batch: RolloutBatch) -> None:
         """Batch-norm's statistics stand still in the updates, and move once after them."""

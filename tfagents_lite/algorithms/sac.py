@@ -57,10 +57,10 @@ class SAC(Agent):
         self.target_critic = self.make_target(self.critic)
         self.critic_2 = self.make_twin(self.critic)
         self.target_critic_2 = self.make_target(self.critic_2)
-        self.schedule_targets(settings.tau)
+        self.schedule_targets(self.tunables.tau)
         self.policy = self.make_policy(self.encoder, self.actor, head)
         self.exploration = Sampling(
-            settings.warmup_steps, settings.noise_theta, settings.drift_share
+            settings.warmup_steps, self.tunables.noise_theta, self.tunables.drift_share
         )
         self.reach = networks.Reach(settings.fine_control)
         self.experience = Replay(one_step=self.reach.is_narrow)
@@ -104,7 +104,7 @@ class SAC(Agent):
         actor, share = [self.actor, *head.weights], self.reach.actor_share
         loss, entropy = self.minimize(actor_loss, actor, self.optimizer, share)
         if self.settings.learn_temperature:
-            wanted = self.settings.target_entropy
+            wanted = self.tunables.target_entropy
             usual = head.size * (tf.math.log(self.reach.share) - 1)
             excess = entropy - (usual if wanted is None else wanted)
             self.minimize(

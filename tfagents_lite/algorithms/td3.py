@@ -30,19 +30,19 @@ class TD3(DDPG):
         super().build()
         self.critic_2 = self.make_twin(self.critic)
         self.target_critic_2 = self.make_target(self.critic_2)
-        self.schedule_targets(self.settings.tau, every_updates=self.settings.policy_delay)
+        self.schedule_targets(self.tunables.tau, every_updates=self.settings.policy_delay)
         self.critic_optimizer = self.make_optimizer(
             [self.encoder, self.critic, self.critic_2], self.settings.critic_learning_rate
         )
 
     def train_step(self, batch: ReplayBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
-        settings, critics = self.settings, [self.critic, self.critic_2]
+        tunables, critics = self.tunables, [self.critic, self.critic_2]
         next_features = self.target_encoder(batch.next_observation, training=False)
         next_output = self.target_actor(next_features, training=False)
         next_action = self.policy.head.best(next_output)
         self.reach.adapt(next_output)
-        noise = self.reach.share * settings.target_noise * ops.normal_like(batch.action, key)
-        noise = tf.clip_by_value(noise, -settings.target_noise_clip, settings.target_noise_clip)
+        noise = self.reach.share * tunables.target_noise * ops.normal_like(batch.action, key)
+        noise = tf.clip_by_value(noise, -tunables.target_noise_clip, tunables.target_noise_clip)
         next_action = tf.clip_by_value(next_action + noise, -1.0, 1.0)
         targets = [self.target_critic, self.target_critic_2]
         next_value = losses.least_q(targets, next_features, next_action)
@@ -61,7 +61,7 @@ class TD3(DDPG):
                 )
             }
 
-        self.every(settings.policy_delay, train_actor, features)
+        self.every(self.settings.policy_delay, train_actor, features)
         return dict(logs)
 
     def estimate_value(self, features: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:

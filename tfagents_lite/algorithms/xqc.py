@@ -79,10 +79,10 @@ class XQC(Agent):
         self.target_encoder = self.make_target(self.encoder)
         self.target_critic = self.make_target(self.critic)
         self.target_critic_2 = self.make_target(self.critic_2)
-        self.schedule_targets(settings.tau)
+        self.schedule_targets(self.tunables.tau)
         self.policy = self.make_policy(self.encoder, self.actor, head)
         self.exploration = Sampling(
-            settings.warmup_steps, settings.noise_theta, settings.drift_share
+            settings.warmup_steps, self.tunables.noise_theta, self.tunables.drift_share
         )
         self.reach = networks.Reach(settings.fine_control)
         self.experience = Replay(one_step=self.reach.is_narrow)
@@ -161,7 +161,7 @@ class XQC(Agent):
 
     def _train_actor(self, features: tf.Tensor, key: tf.Tensor) -> dict[str, tf.Tensor]:
         head = cast(heads.SquashedGaussian, self.policy.head)
-        temperature, wanted = tf.exp(self.log_temperature.value), self.settings.target_entropy
+        temperature, wanted = tf.exp(self.log_temperature.value), self.tunables.target_entropy
 
         def loss_function() -> tuple[tf.Tensor, tf.Tensor]:
             action, log_prob = head.sample_with_log_prob(self.actor(features, training=True), key)

@@ -18,6 +18,7 @@ from tfagents_lite.settings import AgentSettings, GradientSettings
 from tfagents_lite.spaces.fields import InfoColumn
 from tfagents_lite.spaces.task import STATE, ColumnShapes
 from tfagents_lite.state import StateDict, StateMismatchError, Stored, prefixed
+from tfagents_lite.tunables import Tunables
 
 _LONGEST_HORIZON = 100
 
@@ -48,13 +49,15 @@ class RewardScaler:
     With `unit_free` the divisor is the policy's `unit`, so that it goes wherever the weights do.
     """
 
-    def __init__(self, settings: AgentSettings, unit: RewardUnit | None) -> None:
+    def __init__(
+        self, settings: AgentSettings, tunables: Tunables, unit: RewardUnit | None
+    ) -> None:
         self._normalize = self._clip = False
         self._unit = unit
         self.variables: dict[str, tf.Variable] = {}
         if isinstance(settings, GradientSettings):
             self._normalize, self._clip = settings.normalize_rewards, settings.clip_rewards
-            self._gamma, self._spread = settings.gamma, settings.return_spread
+            self._gamma, self._spread = tunables.gamma, settings.return_spread
         if self._normalize:
             size = settings.num_envs
             self.variables["returns"] = tf.Variable(
@@ -107,7 +110,7 @@ class RewardScaler:
         if self._normalize and self._unit is not None:
             # Goal episodes are short but bootstrap past their ends, so values exceed returns.
             # XQC, whose spread is 1, is exempt: a success would shrink to less than one atom.
-            lost = max(1 - self._gamma, 1 / _LONGEST_HORIZON) if self._spread > 1 else 1.0
+            lost = tf.maximum(1 - self._gamma, 1 / _LONGEST_HORIZON) if self._spread > 1 else 1.0
             self._unit.add(self._clipped(reward) / lost, self._spread, counted=False)
         return self(reward)
 
@@ -142,9 +145,9 @@ class Context(NamedTuple):
 class Experience(Generic[_Settings]):
     """Turns rollouts into batches, and decides when `train_step` gets one.
 
-    A subclass writes `learn`. It has the agent's `settings` and `policy`, and `scale_reward`,
-    which clips and normalises rewards as the settings say. The `tf.Variable`s that `build`
-    puts in `variables` are saved with the agent.
+    A subclass writes `learn`. It has the agent's `settings`, `tunables` and `policy`, and
+    `scale_reward`, which clips and normalises rewards as the settings say. The `tf.Variable`s that
+    `build` puts in `variables` are saved with the agent.
     """
 
     Settings: ClassVar[type[AgentSettings]] = GradientSettings
@@ -166,14 +169,18 @@ class Experience(Generic[_Settings]):
             )
         self._context, self._learner, self._actor = context, context.learner, context.actor
         self.settings: _Settings = cast(_Settings, context.settings)
-        self.policy = context.actor.policy
-        self.scale_reward = RewardScaler(context.settings, self.policy.preprocessor.reward_unit)
+        self.tunables, self.policy = context.learner.tunables, context.actor.policy
+        self.scale_reward = RewardScaler(
+            context.settings, self.tunables, self.policy.preprocessor.reward_unit
+        )
         self.variables: dict[str, tf.Variable] = {}
         self.info_columns = context.info_columns
         shapes = {name: x.shape for name, x in self.info_columns.items()}
         self.columns: ColumnShapes = dict(sorted((shapes | self._actor.column_shapes).items()))
         """The names and shapes of all the columns that the agent has added."""
         self.build()
+        self._learner.programs.know("rewards", self.scale_reward.variables)
+        self._learner.programs.know("experience", self.variables)
 
     def build(self) -> None:
         """Create what it stores."""

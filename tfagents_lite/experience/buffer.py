@@ -40,7 +40,7 @@ class Returns(NamedTuple):
     """How a sample's rewards are summed. Where the tensor `one_step` is true, only one counts."""
 
     n_step: int
-    gamma: float
+    gamma: Any
     scale_reward: Callable[[tf.Tensor], tf.Tensor]
     one_step: Any = False
 
@@ -96,7 +96,7 @@ class Layout:
     def key(self) -> tuple[Any, ...]:
         """Equal for two layouts of one task if their replays can take each other's variables."""
         sizes = self.num_envs, self.rows, self.frames * bool(self.shared)
-        return *sizes, self.priority_exponent, *self.columns.items()
+        return *sizes, self.priority_exponent, self.state_size, self.action, *self.columns.items()
 
     def column(self, name: str) -> int:
         """Where a value starts in a row of the float32 table."""
@@ -247,7 +247,7 @@ class Buffer:
 
     def __init__(self, layout: Layout) -> None:
         layout.require_room()
-        self.layout, self._exponent = layout, layout.priority_exponent
+        self.layout = layout
         self._rows, self._envs = layout.rows, layout.num_envs
         slots = self._rows * self._envs
         self._tables = {
@@ -261,13 +261,20 @@ class Buffer:
         self.variables |= {f"frames/{name}": f.variable for name, f in self._frames.items()}
         if self._frames:
             self._position = self.variables["position"] = blank((slots,), tf.int64)
-            # Room for a whole stack, in case the first step that arrives is mid-episode.
-            newest = tf.constant(layout.stack, tf.int64, (self._envs,))
-            self._newest = self.variables["newest"] = tf.Variable(newest, trainable=False)
-        self.tree = None if self._exponent is None else SumTree(slots)
+            self._newest = self.variables["newest"] = blank((self._envs,), tf.int64)
+        self.tree = None if layout.priority_exponent is None else SumTree(slots)
         if self.tree is not None:
-            self._top = self.variables["top_priority"] = tf.Variable(1.0, trainable=False)
+            self._top = self.variables["top_priority"] = blank((), tf.float32)
             self.variables |= {f"priority/{i}": v for i, v in enumerate(self.tree.levels)}
+        self.reset_counters()
+
+    def reset_counters(self) -> None:
+        self._span.assign([0, 0])
+        if self._frames:
+            # Room for a whole stack, in case the first step that arrives is mid-episode.
+            self._newest.assign([self.layout.stack] * self._envs)
+        if self.tree is not None:
+            self._top.assign(1.0)
 
     def __len__(self) -> int:
         oldest, end = self._span.numpy()
@@ -381,9 +388,9 @@ class Buffer:
             before, action, held["reward"], held["terminated"], after, held["first"], extras
         )
 
-    def set_priorities(self, slot: tf.Tensor, td_error: tf.Tensor) -> None:
+    def set_priorities(self, slot: tf.Tensor, td_error: tf.Tensor, exponent: Any) -> None:
         assert self.tree is not None
         size = tf.where(tf.math.is_finite(td_error), tf.abs(td_error), 1.0)
-        priority = tf.pow(size + _MIN_PRIORITY, self._exponent)
+        priority = tf.pow(size + _MIN_PRIORITY, exponent)
         self.tree.set(slot, priority)
         self._top.assign(tf.maximum(self._top, tf.reduce_max(priority)))

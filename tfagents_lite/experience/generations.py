@@ -10,7 +10,7 @@ from tfagents_lite.compiling import Jit
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.experience.base import Experience
 from tfagents_lite.networks import flatten, unflatten
-from tfagents_lite.ops import Tensors, stream_key
+from tfagents_lite.ops import Tensors
 from tfagents_lite.settings import PopulationSettings
 from tfagents_lite.spaces.task import NEXT_STATE, Arrays
 from tfagents_lite.state import StateDict, Stored
@@ -66,10 +66,11 @@ class Generations(Experience[PopulationSettings]):
             shape = (settings.population_size + settings.mean_episodes, *flatten(weights).shape)
             with self._learner.placement.scope():
                 self.members = tf.Variable(tf.zeros(shape), trainable=False)
+            self._learner.programs.know("generation", {"members": self.members})
 
     def draw(self) -> tf.Tensor:
         """Set `members` for this generation, and return their noise."""
-        noise = self._noise(stream_key(self._learner.seed, "population", self._learner.updates))
+        noise = self._noise(self._learner.key("population", self._learner.updates))
         mean = flatten(self.policy.trainable_weights)
         self.members.assign(mean + tf.pad(noise, [[0, self.settings.mean_episodes], [0, 0]]))
         return noise

@@ -21,7 +21,6 @@ from tfagents_lite.experience.transfer import (
     restore_buffer,
 )
 from tfagents_lite.experience.transitions import Transitions
-from tfagents_lite.ops import stream_key
 from tfagents_lite.policy import Policy
 from tfagents_lite.recurrent import Outcomes, Sequences
 from tfagents_lite.schedules import value_at
@@ -39,7 +38,7 @@ class BatchShape(NamedTuple):
 
     rows: int
     n_step: int
-    gamma: float
+    gamma: Any
     length: int = 1
     burn_in: int = 0
 
@@ -189,7 +188,7 @@ class Replay(Experience[ReplaySettings]):
         self.staleness, self.warmup_steps = settings.max_staleness, settings.warmup_steps
         placement.require_even_split("batch_size", settings.batch_size)
         memory = self.policy.memory
-        sizes = BatchShape(settings.batch_size, settings.n_step, settings.gamma)
+        sizes = BatchShape(settings.batch_size, settings.n_step, self.tunables.gamma)
         if memory:
             sizes = sizes._replace(
                 length=settings.steps_per_sequence(), burn_in=settings.burn_in or 0
@@ -214,6 +213,7 @@ class Replay(Experience[ReplaySettings]):
         self.sampler = Sampler(self.policy, sizes, scale, self._hindsight, self._one_step)
         # The steps that the targets' schedule has counted, and when replay was last empty.
         self._clock = placement.unreplicated(lambda: tf.Variable([0, 0], dtype=tf.int64))
+        self._learner.programs.know("replay", {"clock": self._clock, **self.buffer.variables})
 
     def adapt_observations(self, rollout: Rollout) -> None:
         super().adapt_observations(rollout)
@@ -242,15 +242,17 @@ class Replay(Experience[ReplaySettings]):
     def _update_once(self, left: tf.Tensor) -> tuple[tf.Tensor]:
         """The body of a loop that counts down the updates that are `left`."""
         learner = self._learner
-        key = stream_key(learner.seed, "replay", learner.updates)
-        exponent = value_at(self.settings.importance_exponent, learner.steps)
+        key = learner.key("replay", learner.updates)
+        exponent = value_at(self.tunables.importance_exponent, learner.steps)
         drawn = self.sampler.draw(self.buffer, key, exponent)
         results = self.update(drawn.batch)
         if drawn.sample.priority is not None:
             errors = results.get("td_error")
             if errors is None or errors.shape != drawn.batch.weight.shape:
                 raise UsageError("With priorities, train_step must return a td_error per sample.")
-            self.buffer.set_priorities(drawn.sample.slot, drawn.errors(errors))
+            self.buffer.set_priorities(
+                drawn.sample.slot, drawn.errors(errors), self.tunables.priority_exponent
+            )
         return (left - 1,)
 
     def remember(self, steps: Transitions) -> None:

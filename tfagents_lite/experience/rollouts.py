@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfagents_lite import ops
 from tfagents_lite.compiling import Jit
 from tfagents_lite.experience.base import Experience, Rollout
-from tfagents_lite.ops import Tensors, stream_key
+from tfagents_lite.ops import Tensors
 from tfagents_lite.policy import extras_of
 from tfagents_lite.recurrent import Outcomes, Sequences
 from tfagents_lite.settings import GradientSettings
@@ -61,7 +61,7 @@ class Steps(NamedTuple):
     num_envs: int
 
     def advantages(
-        self, value: tf.Tensor, next_value: tf.Tensor, gamma: float, trace_decay: float
+        self, value: tf.Tensor, next_value: tf.Tensor, gamma: Any, trace_decay: Any
     ) -> tf.Tensor:
         """Generalised advantage estimates per row. Adding `value` gives lambda-returns."""
         columns = (self.reward, value, next_value, self.terminated, self.cut)
@@ -159,7 +159,7 @@ class Rollouts(Experience[GradientSettings]):
         total, size = len(self._groups), self._count
         count = self._passes * (total // size)
         if size < total:
-            key = stream_key(self._learner.seed, "shuffle", self._learner.updates)
+            key = self._learner.key("shuffle", self._learner.updates)
             order = tf.argsort(tf.random.stateless_uniform([self._passes, total], key), axis=1)
             order = tf.reshape(order[:, : total - total % size], [count, size])
         elif self.policy.memory:
@@ -252,7 +252,7 @@ class Advantages(Rollouts):
         **schedule: `passes` and the other arguments of `Rollouts`.
     """
 
-    def __init__(self, gae_lambda: float, normalize: bool = False, **schedule: Any) -> None:
+    def __init__(self, gae_lambda: Any, normalize: bool = False, **schedule: Any) -> None:
         super().__init__(self._with_advantages, **schedule)
         self._gae_lambda, self._normalize = gae_lambda, normalize
 
@@ -262,7 +262,7 @@ class Advantages(Rollouts):
         next_features = policy.encoder(steps.next_observation, training=False)
         value = estimate(features, steps.action_mask)
         next_value = estimate(next_features, steps.next_action_mask)
-        advantage = steps.advantages(value, next_value, self.settings.gamma, self._gae_lambda)
+        advantage = steps.advantages(value, next_value, self.tunables.gamma, self._gae_lambda)
         output = policy.network(features, training=False)
         log_prob = policy.distribution(output, steps.action_mask).log_prob(steps.action)
         if (acted := steps.extras.get(_ACTED)) is not None:

@@ -58,6 +58,18 @@ def _copy(rows: LazyArray, variable: tf.Variable, source: np.ndarray | None = No
             variable.scatter_nd_update(places[:, None], block[source[places] - start])
 
 
+def empty_buffer(replay: Buffer) -> None:
+    """Make it as new, a block at a time, since a second one might not fit in memory."""
+    for name, written in buffer_state(replay).items():
+        if isinstance(written, LazyArray):
+            variable = replay.variables[name]
+            for start, block in written.blocks():
+                places = np.arange(start, start + len(block))[:, None]
+                with tf.device(variable.device):
+                    variable.scatter_nd_update(places, np.zeros_like(block))
+    replay.reset_counters()
+
+
 def _redistribute(count: int, old: int, layout: Layout) -> np.ndarray:
     """For each new `[row, env]`, which of `count` steps in rows of `old` envs it holds.
 

@@ -42,24 +42,24 @@ class RewardSizes(NamedTuple):
     Both are 0 for a log without rewards.
     """
 
-    reward: float
-    value: float
+    reward: Any
+    value: Any
 
 
 def cloning_sampler(experience: Experience[GradientSettings]) -> Sampler:
     settings, policy = experience.settings, experience.policy
     rows = settings.rows_per_update()
-    shape = BatchShape(rows, 1, settings.gamma)
+    shape = BatchShape(rows, 1, experience.tunables.gamma)
     if policy.memory:
         length = settings.steps_per_sequence()
         shape = shape._replace(length=length, burn_in=getattr(settings, "burn_in", length))
     return Sampler(policy, shape, tf.identity)
 
 
-def _scaled(experience: Experience[GradientSettings], size: float) -> tf.Tensor:
+def _scaled(experience: Experience[GradientSettings], size: Any) -> tf.Tensor:
     """A reward or a return as the critic sees it, or 1 if the log has no rewards."""
-    one = tf.constant(1.0)
-    return float(size) / experience.scale_reward.unscaled(one) if size else one
+    size = tf.cast(size, tf.float32)
+    return tf.where(size > 0, size / experience.scale_reward.unscaled(tf.constant(1.0)), 1.0)
 
 
 def cloning_loss(
@@ -111,6 +111,7 @@ class Imitation:
                 for variable, value in zip(made.variables, self._saved.values(), strict=True):
                     variable.assign(value)
         self._optimizers.renew(self._held)
+        self._learner.programs.know("imitation", self._optimizers.variables())
 
     def refuse_zero_rate(self) -> None:
         learner = self._learner
@@ -124,7 +125,7 @@ class Imitation:
 
     def update(self, buffer: Buffer, sizes: RewardSizes) -> None:
         learner, optimizer = self._learner, self._held["optimizer"]
-        key = stream_key(learner.seed, "imitate", learner.offline_updates)
+        key = learner.key("imitate", learner.offline_updates)
         batch = cloning_sampler(self._experience).draw(buffer, key).batch
 
         def step(batch: ReplayBatch) -> None:
@@ -132,7 +133,7 @@ class Imitation:
                 best, spread = cloning_loss(self._experience, batch, sizes, True)
                 return best + spread, best
 
-            limit = self._settings.max_gradient_norm
+            limit = learner.tunables.max_gradient_norm
             (_, best), norm, finite = safe_step(loss, [self._policy], optimizer, limit)
             learner.metrics.add_update(
                 finite, {"loss/imitation": best, "train/gradient_norm": norm}
@@ -189,6 +190,7 @@ class Demonstrations:
     def _allocate(self, capacity: int) -> Buffer:
         layout = log_layout(self._actor, capacity)
         self._buffer = self._learner.placement.unreplicated(lambda: Buffer(layout))
+        self._learner.programs.know("demonstrations", self._buffer.variables)
         return self._buffer
 
     def keep(self, steps: Transitions, rows: np.ndarray, sizes: RewardSizes) -> None:
@@ -200,6 +202,11 @@ class Demonstrations:
     def begin(self) -> None:
         self._began = int(self._learner.steps.numpy())
 
+    @property
+    def constants(self) -> tuple[Any, ...]:
+        """What `penalty` puts into a trace, beside the settings."""
+        return self._began, self._sizes
+
     def steps_left(self) -> int:
         if self._buffer is None:
             return 0
@@ -210,7 +217,7 @@ class Demonstrations:
         """The cloning loss on a batch of the demonstrations, whatever the update's own batch."""
         learner, experience = self._learner, self._experience
         assert self._buffer is not None
-        key = stream_key(learner.seed, "demonstrations", learner.updates)
+        key = learner.key("demonstrations", learner.updates)
         batch = cloning_sampler(experience).draw(self._buffer, key).batch
         done = tf.cast(learner.steps - self._began, tf.float32) / self._settings.cloning_steps
         weight = _FIRST_WEIGHT * tf.pow(_LAST_WEIGHT / _FIRST_WEIGHT, done)

@@ -1,20 +1,21 @@
 """Training from generations: one episode with each of many versions of a policy."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.compiling import Jit, Traced
+from tfagents_lite.compiling import Jit
 from tfagents_lite.envs.batch import Envs, Observed, episode_steps, play_episodes
 from tfagents_lite.envs.environment import FlatEnvironment, FlatStep, unpack
 from tfagents_lite.experience.base import Rollout
 from tfagents_lite.experience.generations import EpisodeResults, Generations
 from tfagents_lite.learner import Learner
 from tfagents_lite.networks import unflatten
-from tfagents_lite.ops import Tensors, derive_seed, fold_key, stream_key
+from tfagents_lite.ops import Tensors, derive_seed, fold_key
 from tfagents_lite.policy import Actor
+from tfagents_lite.programs import Traced
 from tfagents_lite.running.evaluation import DEFAULT_MAX_STEPS
 from tfagents_lite.running.fit import EnvTrainer
 from tfagents_lite.running.relay import Relay
@@ -142,7 +143,9 @@ class BridgedPopulation:
         if self._memory:
             results[NEXT_STATE] = tf.constant(self._memory.zeros(envs.size))
         self._start = (results, moments)
-        self._placement, self._program = learner.placement, Traced(self._episodes, jit=True)
+        learner.programs.know("relay", {"address": self._relay.address})
+        self._placement = learner.placement
+        self._program = cast(Traced, learner.programs.get("episodes", self._episodes, Jit.LOOP))
         self._program.prepare(*self._start)
 
     def _step(self, actions: np.ndarray) -> bytes:
@@ -232,7 +235,7 @@ class GenerationTrainer(EnvTrainer):
         size, halves = settings.population_size, 2 if settings.mirrored else 1
         sizes = [size // halves] * halves + [settings.mean_episodes]
         streams = ["members"] * halves + ["mean"]
-        keys = [stream_key(learner.seed, stream, learner.updates) for stream in streams]
+        keys = [learner.key(stream, learner.updates) for stream in streams]
         envs = [FlatEnvironment(env.batched(rows), self._envs.task) for rows in sizes]
         noise, members = self._experience.draw(), self._experience.members.value()
         played, last = play_in_graph(self._actor, members, size, envs, keys, self._max_steps)

@@ -1,6 +1,5 @@
 """Training from a dataset: its buffers, the choice of conservatism, and the trainer."""
 
-import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -25,7 +24,6 @@ from tfagents_lite.experience.transfer import (
 )
 from tfagents_lite.experience.transitions import Transitions
 from tfagents_lite.learner import Learner, Penalty
-from tfagents_lite.ops import stream_key
 from tfagents_lite.policy import Actor
 from tfagents_lite.running.cloning import (
     Demonstrations,
@@ -121,7 +119,10 @@ class Offline:
         self.demonstrations = Demonstrations(learner, actor, experience)
         self.buffers: list[Buffer] = []
         """The steps to train on, followed by any that are held out."""
-        self.sizes = RewardSizes(1.0, 1.0)
+        self.sizes = learner.placement.unreplicated(
+            lambda: RewardSizes(*(tf.Variable(1.0, trainable=False) for _ in RewardSizes._fields))
+        )
+        learner.programs.know("sizes", self.sizes._asdict())
         self.conservatism, self.rows = 0.0, 0
         """The weight in force and the size of the dataset, while `fit_offline` learns from one."""
         self.adds_penalty = True
@@ -138,6 +139,12 @@ class Offline:
             self.learner.programs.drop()
             self._traced_for, self.learner.penalty_for, self.buffers = source, penalty, []
             self.conservatism, self.rows = 0.0, 0
+            self.learner.tunables.conservatism.assign(0.0)
+
+    def constants(self) -> tuple[Any, ...]:
+        """What traces take from here as it stands, and never read again."""
+        source, penalized = self._traced_for, self.learner.penalty_for is not None
+        return source, penalized, source == "demonstrations" and self.demonstrations.constants
 
     def go_online(self) -> int:
         """Prepare to learn from an env. Returns for how many more steps updates will also clone."""
@@ -179,24 +186,28 @@ class Offline:
         buffers = [new_buffer(layout, placement) for layout in layouts]
         for buffer, rows in zip(buffers, parts, strict=True):
             add_logged(buffer, steps, self._actor.policy, rows)
-        self.sizes = self.adapt(steps)
+        sizes = self.adapt(steps)
+        for variable, size in zip(self.sizes, sizes, strict=True):
+            variable.assign(size)
         if cloning:
-            self.demonstrations.keep(steps, parts[0], self.sizes)
+            self.demonstrations.keep(steps, parts[0], sizes)
         weight = 0.0
         if isinstance(settings, ReplaySettings) and not cloning:
             given = settings.conservatism
             weight = chosen_conservatism(steps) if given is None else given
-        conservative = functools.partial(self._conservative, weight)
-        self._switch_to(source, conservative if weight and self.adds_penalty else None)
+        self._switch_to(source, self._conservative if weight and self.adds_penalty else None)
         self.buffers, self.conservatism, self.rows = buffers, weight, len(steps.dataset)
+        self.learner.tunables.conservatism.assign(weight)
+        for number, buffer in enumerate(buffers):
+            self.learner.programs.know(f"dataset/{number}", buffer.variables)
 
-    def _conservative(self, weight: float, batch: ReplayBatch) -> Penalty:
+    def _conservative(self, batch: ReplayBatch) -> Penalty:
         experience, sizes = self.experience, self.sizes
         return Penalty(
             experience.policy,
             # In training mode, as the agent's own loss is. Batch-norm makes the two modes differ.
             lambda: cloning_loss(experience, batch, sizes, True)[0],
-            weight * cloning_weight(experience, sizes),
+            experience.tunables.conservatism * cloning_weight(experience, sizes),
         )
 
     def state(self, replay: bool) -> StateDict:
@@ -291,7 +302,7 @@ class DatasetTrainer(Trainer):
     def _train_step(self) -> None:
         learner, replay = self.learner, self._offline.experience
         assert isinstance(replay, Replay)
-        key = stream_key(learner.seed, "replay", learner.updates)
+        key = learner.key("replay", learner.updates)
         replay.update(replay.sampler.draw(self._offline.buffers[0], key).batch)
         # Targets move as often per update as they do in `fit`.
         settings, done = replay.settings, learner.offline_updates

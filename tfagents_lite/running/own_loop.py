@@ -10,7 +10,7 @@ from tfagents_lite.envs.batch import read_outcome
 from tfagents_lite.errors import SpaceError, UsageError
 from tfagents_lite.experience import Rollout
 from tfagents_lite.learner import Learner
-from tfagents_lite.ops import Tensors, stream_key
+from tfagents_lite.ops import Tensors
 from tfagents_lite.policy import Actor, extras_of
 from tfagents_lite.spaces.fields import MASK, InfoColumn
 from tfagents_lite.spaces.task import STATE, Arrays
@@ -34,7 +34,7 @@ class OwnLoop:
         learner, actor = self._learner, self._actor
 
         def step(inputs: Tensors) -> Tensors:
-            key = stream_key(learner.seed, "act", inputs["_draw"])
+            key = learner.key("act", inputs["_draw"])
             draws = actor.draw(learner.steps, 1, 1, key)
             draws = tf.nest.map_structure(lambda x: x[0], draws)
             return actor.explore_flat(inputs, inputs["_noise"], tf.zeros(1), draws)

@@ -73,7 +73,11 @@ class Relay:
     ) -> None:
         self._work, self._size, self._period, self._any_thread = work, size, period, any_thread
         self._dtype, self._shape = np.dtype(given.dtype.as_numpy_dtype), tuple(given.shape)
-        self._op = bridge.HostCall(self._answer, given, size + 1) if in_xla else None
+        self._in_xla = in_xla
+        self._target = bridge.Target(self._answer, given.shape.num_elements() * given.dtype.size)
+        with tf.device(HOST):
+            self.address = tf.Variable(self._target.number, dtype=tf.int64, trainable=False)
+            """By this a program finds the relay, so that the same program can serve another."""
         self._stop, self._go = bytes(4 * size + 4), np.float32(1).tobytes()
         self._no_waiting_until, self._inline = 0.0, inline
         self._reset()
@@ -92,19 +96,11 @@ class Relay:
 
     def call(self, given: tf.Tensor, running: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """One step, as tensor code. `running` starts as 1.0, and becomes 0.0 to say stop."""
-        if self._op is not None:
-            result = self._op(given, running)
-        elif tf.executing_eagerly():
-            result = tf.constant(self._answer_array(given.numpy()))
-        else:
-            with tf.device(HOST), tf.control_dependencies([running]):
-                result = tf.numpy_function(self._answer_array, [given], tf.float32)
-            result.set_shape([self._size + 1])
+        call = bridge.call_in_xla if self._in_xla else bridge.call_in_graph
+        with tf.device(HOST):
+            result = call(tf.convert_to_tensor(self.address), given, running, self._size + 1)
         values, running = tf.split(result, [self._size, 1])
         return values, tf.reshape(running, [])
-
-    def _answer_array(self, given: np.ndarray) -> np.ndarray:
-        return np.frombuffer(self._answer(given.tobytes()), np.float32).copy()
 
     def _step(self, given: bytes) -> bytes:
         self.has_stepped = True
@@ -125,7 +121,7 @@ class Relay:
             if self._place < len(self._answered):
                 result = self._answer_again(given)
             elif here:
-                inside_xla.active = self._op is not None
+                inside_xla.active = self._in_xla
                 result = self._step(given)
             else:
                 no_waiting = self._no_waiting_until and time.monotonic() < self._no_waiting_until

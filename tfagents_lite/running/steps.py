@@ -7,20 +7,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.compiling import CompilePlan, Jit, Traced
+from tfagents_lite.compiling import Jit
 from tfagents_lite.envs.batch import Envs
 from tfagents_lite.envs.environment import FlatEnvironment, FlatStep, unpack
 from tfagents_lite.errors import EnvError, SettingsError
 from tfagents_lite.experience.base import Experience, Rollout
 from tfagents_lite.learner import Learner
-from tfagents_lite.ops import Tensors, fold_key, stream_key
+from tfagents_lite.ops import Tensors, fold_key
 from tfagents_lite.policy import Actor, extras_of
+from tfagents_lite.programs import Programs, Traced
 from tfagents_lite.running.fit import EnvTrainer
 from tfagents_lite.running.relay import Relay
 from tfagents_lite.running.training_envs import TrainingEnvs
 from tfagents_lite.settings import GradientSettings, ReplaySettings
 from tfagents_lite.spaces.task import Arrays, Task
 from tfagents_lite.state import StateDict, Stored, prefixed
+from tfagents_lite.tunables import Keys
 from tfagents_lite.values import Totals
 
 if TYPE_CHECKING:
@@ -125,12 +127,12 @@ class TensorSource:
 
     in_sync, inline = True, False
 
-    def __init__(self, env: FlatEnvironment, seed: int) -> None:
-        self._env, self._seed, self._size = env, seed, env.env.num_envs
+    def __init__(self, env: FlatEnvironment, key: Keys) -> None:
+        self._env, self._key, self._size = env, key, env.env.num_envs
         self._drained = np.zeros(3)
 
     def start(self, step: int) -> tuple[Any, Tensors]:
-        state, observation = self._env.reset(stream_key(self._seed, "start", step))
+        state, observation = self._env.reset(self._key("start", step))
         # Per env: the running return and length, then finished episodes' totals and number.
         return (state, tf.zeros((5, self._size), tf.float64)), observation
 
@@ -175,8 +177,8 @@ class TensorSource:
 class GymnasiumSource:
     """Gymnasium envs, whose values are checked in Python as they arrive."""
 
-    def __init__(self, envs: Envs, length: int, plan: CompilePlan, any_thread: bool) -> None:
-        self._envs, actions = envs, envs.task.actions
+    def __init__(self, envs: Envs, length: int, programs: Programs, any_thread: bool) -> None:
+        self._envs, actions, plan = envs, envs.task.actions, programs.plan
         self.inline = plan.eager or (plan.placement.on_host and not plan.bridged)
         """Whether the loop runs on the calling thread."""
         sent = tf.TensorSpec((envs.size, *actions.shape), actions.export_dtype)
@@ -191,6 +193,7 @@ class GymnasiumSource:
             any_thread,
             self.inline,
         )
+        programs.know("relay", {"address": self._relay.address})
         self.in_sync = False
         """Whether the envs are where the loop's carry says. If not, they must `start` again."""
         self._resumed = False
@@ -273,6 +276,7 @@ class LocalLoop:
         self._level = Jit.LOOP if one_program else None
         self._unroll = _UNROLL_UP_TO if gymnasium and not one_program else 1
         self._carry = CarryVariables(self._start())
+        learner.programs.know("carry", dict(enumerate(tf.nest.flatten(self._carry.variables))))
         source.resume(
             saved, self._carry.variables if self._carry.load(saved) else None, self._steps
         )
@@ -336,7 +340,7 @@ class LocalLoop:
     def _collect(self) -> tuple[Rollout, Carry, tf.Tensor]:
         """The next rollout. No variable changes until it is known to be valid."""
         actor, length, steps = self._actor, self._length, self._learner.steps
-        key = stream_key(self._learner.seed, "collect", steps)
+        key = self._learner.key("collect", steps)
         draws = actor.draw(steps, length, self._num_envs, key)
 
         def advance(time: Any, carry: Carry, running: Any) -> tuple[Rollout, Carry, tf.Tensor]:
@@ -430,13 +434,13 @@ class StepTrainer(EnvTrainer):
                     f"The column {name!r} needs a Gymnasium env: a TensorFlow env has no info."
                 )
             env = FlatEnvironment(envs.maker.tensor_env.batched(settings.num_envs), envs.task)
-            return LocalLoop(*parts, TensorSource(env, self.learner.seed), self._saved)
+            return LocalLoop(*parts, TensorSource(env, self.learner.key), self._saved)
         envs.stepped.watch_info = None
         envs.stepped.read_columns(self._experience.info_columns)
         if isinstance(settings, ReplaySettings) and settings.hindsight:
             envs.goals().watch(envs.stepped, settings.rollout_length)
-        plan = self.learner.programs.plan
-        source = GymnasiumSource(envs.stepped, settings.rollout_length, plan, envs.any_thread)
+        programs = self.learner.programs
+        source = GymnasiumSource(envs.stepped, settings.rollout_length, programs, envs.any_thread)
         return LocalLoop(*parts, source, self._saved)
 
     def worker_pool(self) -> "WorkerPool":

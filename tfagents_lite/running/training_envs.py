@@ -12,6 +12,7 @@ from gymnasium import Space
 
 from tfagents_lite.checkpoints.plain import from_json, to_json
 from tfagents_lite.envs.batch import Envs
+from tfagents_lite.envs.environment import Environment
 from tfagents_lite.envs.goals import Codec, Goals, StandIns
 from tfagents_lite.envs.maker import (
     EnvMaker,
@@ -369,6 +370,23 @@ class TrainingEnvs:
         known = self.task, self.id, self.name, self.title, self.identity
         stored = StoredEnv(env, *known, changes, changed, exact_resume_given, self._may_normalize)
         return TrainingEnvs(stored, (None, None), False, settings, seed)
+
+    def anew(self, settings: AgentSettings, seed: int) -> "TrainingEnvs":
+        """The envs that a new agent would get from the same arguments."""
+        task, env = self.task, self.id if self._maker is None else self._maker.given
+        if env is None:
+            envs = TrainingEnvs(
+                None, (task.env_space, task.actions.space), task.masked, settings, seed
+            )
+        else:
+            envs = TrainingEnvs(env, (None, None), False, settings, seed)
+        envs.task.schema = task.schema and _observed(task.schema, envs.task)
+        return envs
+
+    @property
+    def tensor_env(self) -> Environment | None:
+        """The TensorFlow env, if that is what has been made."""
+        return None if self._maker is None else self._maker.tensor_env
 
     def note_access(self, kind: str, name: str, values: Sequence[Any]) -> None:
         """Record what `agent.envs` has done, unless it only read."""

@@ -27,7 +27,6 @@ from tfagents_lite.experience.base import Experience, Rollout
 from tfagents_lite.experience.generations import EpisodeResults, Generations
 from tfagents_lite.files import plain_path
 from tfagents_lite.learner import Learner
-from tfagents_lite.ops import stream_key
 from tfagents_lite.policy import Actor, Policy
 from tfagents_lite.running import cluster
 from tfagents_lite.running.worker import Worker, WorkerSetup
@@ -327,9 +326,9 @@ class _Piece(NamedTuple):
     rollout: Rollout
 
 
-def _exploring_bundle(actor: Actor, seed: int, length: int, num_envs: int) -> PolicyBundle:
+def _exploring_bundle(actor: Actor, learner: Learner, length: int, num_envs: int) -> PolicyBundle:
     def drawn(step: Any) -> Any:
-        return actor.draw(step, length, num_envs, stream_key(seed, "collect", step))
+        return actor.draw(step, length, num_envs, learner.key("collect", step))
 
     example = drawn(tf.constant(0, tf.int64))
 
@@ -343,7 +342,9 @@ def _exploring_bundle(actor: Actor, seed: int, length: int, num_envs: int) -> Po
         [tf.TensorSpec((None, *x.shape[2:]), x.dtype) for x in tf.nest.flatten(example)],
     ]
     draw = (lambda step: tf.nest.flatten(drawn(step)), [tf.TensorSpec((), tf.int64)])
-    return PolicyBundle({"draw": draw, "explore": (explore, specs)}, actor.policy.variables)
+    variables = [*actor.policy.variables, learner.key.variable]
+    variables += learner.tunables.variables().values()
+    return PolicyBundle({"draw": draw, "explore": (explore, specs)}, variables)
 
 
 class RemoteLoop:
@@ -369,7 +370,7 @@ class RemoteLoop:
         self._learner, self._staleness, self._length = learner, staleness, settings.rollout_length
         self._learn = learner.programs.get("learn", learn, Jit.LEARNING)
         self._rollout_steps = settings.num_envs * self._length
-        self._bundle = _exploring_bundle(actor, learner.seed, self._length, settings.num_envs)
+        self._bundle = _exploring_bundle(actor, learner, self._length, settings.num_envs)
         self._started = int(learner.steps.numpy())
         self._sizes = shares(settings.num_envs, settings.workers)
         self._width = settings.workers
