@@ -23,6 +23,8 @@ if _TYPE_CHECKING:
         settings,
     )
     from tfagents_lite.agent.agent import Agent
+    from tfagents_lite.comparing.compare import compare
+    from tfagents_lite.comparing.comparison import Comparison
     from tfagents_lite.envs.checking import Report, check_env
     from tfagents_lite.estimation.estimate import estimate_return
     from tfagents_lite.estimation.report import Estimate
@@ -52,6 +54,7 @@ __all__ = [
     "Bandit",
     "Best",
     "Choice",
+    "Comparison",
     "Dataset",
     "Error",
     "Estimate",
@@ -66,6 +69,7 @@ __all__ = [
     "Report",
     "callbacks",
     "check_env",
+    "compare",
     "envs",
     "errors",
     "estimate_return",
@@ -102,6 +106,8 @@ _import_name, __dir__, _ = _lazy_loader.attach(
         **{f"algorithms.{name.lower()}": [name] for name in __all__ if name.isupper()},
         "agent.agent": ["Agent"],
         "algorithms.bandit": ["Bandit"],
+        "comparing.compare": ["compare"],
+        "comparing.comparison": ["Comparison"],
         "envs.checking": ["Report", "check_env"],
         "estimation.estimate": ["estimate_return"],
         "estimation.report": ["Estimate"],

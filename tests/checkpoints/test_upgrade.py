@@ -145,7 +145,7 @@ def test_a_record_of_format_1_keeps_the_default_rate_of_its_optimizer():
 
 @pytest.mark.slow
 def test_a_released_sweep_goes_on_with_its_own_defaults_and_preset(monkeypatch):
-    monkeypatch.setattr("tfagents_lite.cli.sweeps.RayJobs", JobsHere)
+    monkeypatch.setattr("tfagents_lite.cli.sweeps.open_jobs", JobsHere)
     shutil.copytree(FIXTURES / "v1" / "sweep", "s")
     command = ["sweep", "dqn", "CartPole-v1", "--seeds=0", "--steps=40", "--out=s"]
     command += ["--set=jit_compile=false", "--set=eval_episodes=1"]

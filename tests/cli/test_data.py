@@ -53,7 +53,7 @@ def test_changed_data_is_refused_until_it_is_named_again():
 
 
 def test_a_sweep_takes_no_more_seeds_on_changed_data(monkeypatch):
-    monkeypatch.setattr("tfagents_lite.cli.sweeps.RayJobs", JobsHere)
+    monkeypatch.setattr("tfagents_lite.cli.sweeps.open_jobs", JobsHere)
     command = ["sweep", "dqn", "CartPole-v1", "--set=data=log.npz", "--steps=5", "--out=s"]
     command += [*TINY[:2], "--set=eval_episodes=1"]
     assert run(*command, "--seeds=0") == 0

@@ -42,7 +42,7 @@ def test_env_kwargs_come_back_as_they_went_in():
 
 @pytest.mark.slow
 def test_a_sweep_hands_its_runs_the_env_kwargs_as_typed(monkeypatch):
-    monkeypatch.setattr("tfagents_lite.cli.sweeps.RayJobs", JobsHere)
+    monkeypatch.setattr("tfagents_lite.cli.sweeps.open_jobs", JobsHere)
     shared = ["--set=env_kwargs.start=2020-01-01", "--set=jit_compile=false", "--steps=40"]
     grid = ["--seeds=0", "--grid=env_kwargs.limit=inf", "--set=eval_episodes=1"]
     assert run("sweep", "a2c", "mine.py:make", *shared, *grid) == 0

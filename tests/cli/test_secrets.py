@@ -37,8 +37,8 @@ OWN = ["a2c", "mine.py:shop", "--steps=40", "--out=out", *QUICK, *SECRETS]
 @pytest.fixture(autouse=True)
 def own_env(in_scratch_folder, monkeypatch):
     Path("mine.py").write_text(ENV)
-    monkeypatch.setattr("tfagents_lite.cli.sweeps.RayJobs", JobsHere)
-    monkeypatch.setattr(tuning, "LocalJobs", JobsHere)
+    monkeypatch.setattr("tfagents_lite.cli.sweeps.open_jobs", JobsHere)
+    monkeypatch.setattr(tuning, "open_jobs", JobsHere)
 
 
 def files_with(text):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tfagents_lite.cli.sweeps import summarize
+from tfagents_lite.comparing.statistics import summarize
 
 
 def test_the_interquartile_mean_ignores_the_outer_quarters():

@@ -15,8 +15,8 @@ from tfagents_lite.cli import tuning
 from tfagents_lite.cli.plan import Plan
 from tfagents_lite.cli.runs import check_settings
 from tfagents_lite.cli.study import JOURNAL, RECORD, Study, search_space
-from tfagents_lite.cli.sweeps import summarize
 from tfagents_lite.cli.tuning import _verdict, importances
+from tfagents_lite.comparing.statistics import summarize
 
 ENV = """
 import os
@@ -52,7 +52,7 @@ def env_file():
 
 @pytest.fixture
 def here(monkeypatch):
-    monkeypatch.setattr(tuning, "LocalJobs", JobsHere)
+    monkeypatch.setattr(tuning, "open_jobs", JobsHere)
 
 
 def rows(path):

@@ -1,6 +1,5 @@
 """The command line, in this process or in one of its own."""
 
-import importlib
 import subprocess
 import sys
 import time
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from tests.helpers.agents import child_environment
 from tfagents_lite.cli.main import app
+from tfagents_lite.running.jobs import Outcome
 
 SMALL = ["--no-preset", "--set=hidden_units=8", "--eval-episodes=2"]
 
@@ -38,12 +38,11 @@ class JobsHere:
 
     slots = 1
 
-    def __init__(self, slots):
+    def __init__(self, *_):
         self.ended = {}
 
-    def start(self, arguments, log, gpu):
-        program = importlib.import_module(arguments[0]).app if "." in arguments[0] else app
-        self.ended[log] = not program(arguments[1:], standalone_mode=False)
+    def start(self, job):
+        self.ended[job] = Outcome(not app(*job.work.args, standalone_mode=False), None)
 
     def wait(self, timeout=None):
         ended, self.ended = self.ended, {}

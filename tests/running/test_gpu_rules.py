@@ -9,7 +9,7 @@ from tests.helpers import gpu
 from tests.helpers.agents import ALL, XLA, replayed, same_weights, small, task_for, train
 from tests.helpers.gpu import assert_lives_on, devices_of
 from tfagents_lite.cli import process
-from tfagents_lite.cli.jobs import gpu_share
+from tfagents_lite.running.jobs import gpu_share
 
 pytestmark = pytest.mark.slow
 

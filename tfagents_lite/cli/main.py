@@ -14,6 +14,7 @@ from typer import Argument, Option
 import tfagents_lite
 from tfagents_lite.agent.presets import AGENTS, find, presets_of
 from tfagents_lite.cli import tables
+from tfagents_lite.cli import program_cache
 from tfagents_lite.cli.process import prepare_process
 from tfagents_lite.cli.settings_file import (
     SETTINGS,
@@ -417,13 +418,18 @@ def sweep(
         list[str] | None, Option(metavar="NAME=A,B", help="Try each value of a setting.")
     ] = None,
     steps: Steps = None,
+    jobs: Annotated[str | None, _count("Runs at a time; by default one per core.")] = None,
+    ray: Annotated[bool, Option("--ray", help="Do the runs on Ray.")] = False,
     out: Annotated[Path | None, Option(metavar="DIR", help="Give it again to continue.")] = None,
     config: ConfigFile = None,
     sets: Sets = None,
     preset: UsePreset = True,
     wrappers: Wrappers = None,
 ) -> None:
-    """Train several seeds and a grid of settings on Ray, and compare them."""
+    """Train several seeds and a grid of settings, and compare them."""
+    from tfagents_lite.values import whole_number
+
+    slots = None if jobs is None else whole_number("jobs", jobs)
     plan = _plan(config, sets, preset, agent=agent, env=env, steps=steps, wrappers=wrappers or None)
     if plan.seed is not None and "seed" not in plan.sources:
         raise SettingsError("A sweep takes its seeds from --seeds, not from --set seed.")
@@ -434,7 +440,7 @@ def sweep(
     prepare_process()
     from tfagents_lite.cli import sweeps
 
-    raise typer.Exit(sweeps.sweep(plan, seeds, grid or [], out))
+    raise typer.Exit(sweeps.sweep(plan, seeds, grid or [], out, slots, ray))
 
 
 @app.command()
@@ -473,15 +479,15 @@ def tune(
 
 
 @app.command(hidden=True)
-def trials(
+def trial(
     out: Path, worker: str, ticket: str, env: str, wrappers: Wrappers = None, sets: Sets = None
 ) -> None:
-    """Run a few trials of a search. `tune` starts this."""
+    """Run one trial of a search. `tune` starts this."""
     given = _given(sets, env=env, wrappers=wrappers or None)
     prepare_process()
     from tfagents_lite.cli import study
 
-    study.run_trials(out, worker, ticket, given)
+    study.run_trial(out, worker, ticket, given)
 
 
 def _shown(message: str) -> str:
@@ -498,3 +504,5 @@ def main() -> None:
     except Error as error:
         # The traceback of a worker, or of the user's own env, is part of the message.
         sys.exit(_shown(f"Error: {error}"))
+    finally:
+        program_cache.save()

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import re
 import subprocess
@@ -9,10 +10,12 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 
+from tfagents_lite.cli import program_cache
 from tfagents_lite.startup import require_tensorflow_backend
 
 # Multiply-adds in one layer's forward pass, below which a second thread costs more than it saves.
 _WORTH_THREADS = 8_000_000
+_YOUNG_OBJECTS = 100_000
 
 
 def threads_for(hidden_units: Sequence[int], rows: int, images: bool = False) -> int:
@@ -91,9 +94,16 @@ def prepare_process(threads: int | None = None) -> None:
     if not has_display():
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     _keep_freed_memory()
+    first = "tensorflow" not in sys.modules
+    if first:
+        # Importing and tracing make millions of objects, which need no search for cycles.
+        gc.set_threshold(_YOUNG_OBJECTS)
     with _muted_stderr():
         import tensorflow as tf
 
+        if first:
+            gc.freeze()
+            program_cache.enable()
         tf.get_logger().setLevel("ERROR")
         # Too late only if the caller has used TensorFlow already, and then its choices stand.
         with contextlib.suppress(RuntimeError):

@@ -8,7 +8,7 @@ import json
 import re
 import shlex
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import tfagents_lite as tfl
 from tfagents_lite.agent.agent import Agent
 from tfagents_lite.agent.saving import versions
 from tfagents_lite.checkpoints.settings import readable
-from tfagents_lite.cli import estimates
+from tfagents_lite.cli import estimates, program_cache
 from tfagents_lite.cli.names import (
     absolute_name,
     imports_code,
@@ -39,6 +39,7 @@ from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.running.fit import default_epoch
 from tfagents_lite.running.hooks import Callback, Stage
+from tfagents_lite.running.jobs import job_threads
 from tfagents_lite.running.reports import History, plot
 from tfagents_lite.settings import AgentSettings
 from tfagents_lite.spaces.task import Task
@@ -46,6 +47,8 @@ from tfagents_lite.values import printable, score_text
 
 RESULT = "result.json"
 _EVALUATIONS = 25
+# In a job's process, the last run's agent. The next run restarts it, and so keeps its programs.
+_last_agent: dict[Hashable, Agent] = {}
 
 
 def read_plan(run: Path, /, **given: Any) -> Plan:
@@ -123,7 +126,9 @@ def prepare(plan: Plan, task: Task | None = None) -> Any:
             task = maker.task(1)
     assert task is not None
     settings, images = check_settings(plan), any(field.image_axes for field in task.inputs)
-    set_threads(threads_for(settings.hidden_units, settings.rows_per_update(), images))
+    threads = threads_for(settings.hidden_units, settings.rows_per_update(), images)
+    set_threads(threads or job_threads())
+    program_cache.load(plan.agent, plan.subject)
     if settings.device is None:
         explain_missing_gpu()
     return env
@@ -132,7 +137,15 @@ def prepare(plan: Plan, task: Task | None = None) -> Any:
 def new_agent(plan: Plan, dataset: Dataset | None = None) -> Agent:
     """A plan without an env gets its spaces from its data, which is read unless it is given."""
     if plan.env:
-        return _agent_class(plan)(prepare(plan), seed=plan.seed, **plan.settings)
+        env, kind = prepare(plan), (plan.agent, plan.env, frozenset(plan.settings))
+        if (agent := _last_agent.pop(kind, None)) is not None and plan.seed is not None:
+            agent.restart(seed=plan.seed, **plan.settings)
+        else:
+            _last_agent.clear()
+            agent = _agent_class(plan)(env, seed=plan.seed, **plan.settings)
+        if job_threads():
+            _last_agent[kind] = agent
+        return agent
     dataset = dataset or dataset_of(plan)
     assert dataset is not None
     prepare(plan, dataset.task())

@@ -28,9 +28,6 @@ from tfagents_lite.files import storage_errors
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.values import parse_number
 
-# TensorFlow never frees what it has compiled, so a process must not go on for ever.
-TRIALS_PER_PROCESS = 8
-
 _RANGE = re.compile(r"\b(log|uniform)\s*\(([^()]*)\)", re.IGNORECASE)
 # Scores from different tasks cannot be compared.
 _TASK_SETTINGS = (*TABLES, "wrappers")
@@ -317,25 +314,24 @@ def _train(plan: Plan, trial: optuna.Trial, episodes_seed: int) -> float | None:
     return float(played.mean_return)
 
 
-def run_trials(out: Path, worker: str, ticket: str, given: Mapping[str, Any]) -> None:
-    """The work of one process of a search. `given` has the code and secrets that no file holds."""
+def run_trial(out: Path, worker: str, ticket: str, given: Mapping[str, Any]) -> None:
+    """One job of a search. `given` has the code and secrets that no file holds."""
     plan = Plan.gather(SettingsFile(out / PLAN), given, use_preset=False)
     space = SearchSpace(plan, json.loads((out / RECORD).read_text("utf-8"))["space"])
     seed = plan.seed or 0
     study = Study(out, space, seed)
-    for _ in range(TRIALS_PER_PROCESS):
-        if (trial := study.begin(ticket, worker)) is None:
-            return
-        # Each trial trains from its own seed, and all are scored on the same episodes.
-        own = derive_seed(seed, "trial", trial.number)
-        try:
-            chosen = dataclasses.replace(space.plan_for(trial.params), seed=own)
-            score = _train(chosen, trial, derive_seed(seed, "episodes"))
-        except DivergedError as error:
-            study.end(trial.number, "diverged", cause=str(error))
-        except Exception as error:  # The user's env may raise anything.
-            print(scrubbed(traceback.format_exc(), plan.settings), file=sys.stderr)
-            cause = scrubbed(f"{type(error).__name__}: {error}", plan.settings)
-            study.end(trial.number, "failed", cause=cause)
-        else:
-            study.end(trial.number, "pruned" if score is None else "complete", score)
+    if (trial := study.begin(ticket, worker)) is None:
+        return
+    # Each trial trains from its own seed, and all are scored on the same episodes.
+    own = derive_seed(seed, "trial", trial.number)
+    try:
+        chosen = dataclasses.replace(space.plan_for(trial.params), seed=own)
+        score = _train(chosen, trial, derive_seed(seed, "episodes"))
+    except DivergedError as error:
+        study.end(trial.number, "diverged", cause=str(error))
+    except Exception as error:  # The user's env may raise anything.
+        print(scrubbed(traceback.format_exc(), plan.settings), file=sys.stderr)
+        cause = scrubbed(f"{type(error).__name__}: {error}", plan.settings)
+        study.end(trial.number, "failed", cause=cause)
+    else:
+        study.end(trial.number, "pruned" if score is None else "complete", score)

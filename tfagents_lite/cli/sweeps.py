@@ -9,16 +9,15 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.cli import runs
-from tfagents_lite.cli.jobs import Jobs, RayJobs, failure, run_all, wants_gpu
+from tfagents_lite.cli.jobs import command_job, failure
 from tfagents_lite.cli.names import data_has_changed, note_data_use
 from tfagents_lite.cli.plan import RUN_KEYS, Plan, showable, storable, unrecorded_flags
 from tfagents_lite.cli.run_files import read_history, write_table
@@ -30,17 +29,18 @@ from tfagents_lite.cli.settings_file import (
     parse_assignments,
     plain_name,
 )
+from tfagents_lite.comparing.statistics import TOO_FEW, Summary, summarize
 from tfagents_lite.envs.wrappers import checked_wrappers
 from tfagents_lite.errors import DataError, FormatError, SettingsError, StorageError
 from tfagents_lite.experience.transitions import Transitions
 from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
+from tfagents_lite.running.jobs import Jobs, open_jobs, run_all, wants_gpu
 from tfagents_lite.running.reports import plot
 from tfagents_lite.values import printable, score_text
 
 _MAX_RUNS = 10_000
 _GRID_VALUE = re.compile(r'(?:"[^"]*"|[^,\[({]|[\[({][^\])}]*[\])}]?)+')
 PLAN = "plan.toml"
-MIN_FOR_INTERVAL = 3
 
 
 def parse_seeds(text: str) -> list[int]:
@@ -162,44 +162,12 @@ def _folder(out: Path, label: str, in_full: str) -> Path:
 def _arguments(plan: Plan, folder: Path, seed: int) -> list[str]:
     run, more = folder / f"seed-{seed}", unrecorded_flags(plan.settings, shown=False)
     if (run / runs.SETTINGS).exists():
-        return ["tfagents_lite", "resume", str(run), f"--env={plan.env}", *more]
+        return ["resume", str(run), f"--env={plan.env}", *more]
     options = [f"--config={folder / PLAN}", f"--seed={seed}", f"--out={run}", *more]
-    return ["tfagents_lite", "train", *options, "--", plan.agent, plan.env]
+    return ["train", *options, "--", plan.agent, plan.env]
 
 
-class Summary(NamedTuple):
-    """`low` and `high` bound a 95% interval of the interquartile mean, if the scores give one."""
-
-    median: float
-    interquartile_mean: float
-    low: float | None = None
-    high: float | None = None
-
-
-def _student_t_95(degrees: int) -> float:
-    """The two-sided 95% point, by integrating over the angle a in t = sqrt(degrees) tan(a)."""
-    edges = np.linspace(0, np.pi / 2, 10_001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (degrees - 1))
-    return float(np.sqrt(degrees) * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:])))
-
-
-def summarize(scores: Sequence[float]) -> Summary:
-    """The interval is Tukey and McLaughlin's for a trimmed mean.
-
-    A bootstrap's is far too narrow with a handful of seeds. Scores that are too few, or tied,
-    say nothing of the spread, so they get none.
-    """
-    values = np.sort(np.asarray(scores, np.float64))
-    kept = values[len(values) // 4 : len(values) - len(values) // 4]
-    median, mean = float(np.median(values)), float(kept.mean())
-    if len(values) < MIN_FOR_INTERVAL or kept[0] == kept[-1]:
-        return Summary(median, mean)
-    squares = len(values) * np.clip(values, kept[0], kept[-1]).var()
-    margin = _student_t_95(len(kept) - 1) * float(np.sqrt(squares / len(kept) / (len(kept) - 1)))
-    return Summary(median, mean, mean - margin, mean + margin)
-
-
-class Comparison:
+class Grid:
     """A folder under `out` for each label's plan, with a run in it for each seed."""
 
     def __init__(
@@ -216,23 +184,22 @@ class Comparison:
             plans[label].write(folder / PLAN, {})
         self._failed: set[Path] = set()
         self.todo = {
-            folder / f"seed-{seed}.log": (
-                _arguments(plans[label], folder, seed),
-                wants_gpu(plans[label]),
-            )
-            for (label, folder), seed in itertools.product(self._folders.items(), seeds)
-            if not (folder / f"seed-{seed}" / runs.RESULT).exists()
+            command_job(_arguments(plans[x], folder, seed), log, plans[x], x): log.with_suffix("")
+            for (x, folder), seed in itertools.product(self._folders.items(), seeds)
+            if not ((log := folder / f"seed-{seed}.log").with_suffix("") / runs.RESULT).exists()
         }
+        """Each job that is left, and its run's folder."""
 
     def train(self, jobs: Jobs) -> bool:
         """Do the runs that are not complete. Returns whether all of them succeeded."""
-        for count, (log, _) in enumerate(run_all(jobs, self.todo), 1):
+        for count, (job, outcome) in enumerate(run_all(jobs, list(self.todo)), 1):
             # A run counts once it has its result, whatever became of its process after that.
-            succeeded = (log.with_suffix("") / runs.RESULT).exists()
+            run = self.todo[job]
+            succeeded = (run / runs.RESULT).exists()
             if not succeeded:
-                self._failed.add(log.with_suffix(""))
-            status = "done" if succeeded else f"failed: {failure(log)}"
-            print(f"[{count}/{len(self.todo)}] {log.parent.name}/{log.stem} {status}", flush=True)
+                self._failed.add(run)
+            status = "done" if succeeded else f"failed: {failure(job, outcome)}"
+            print(f"[{count}/{len(self.todo)}] {run.parent.name}/{run.name} {status}", flush=True)
         return not self._failed
 
     def report(self, out: Path, title: str) -> dict[str, Summary]:
@@ -258,7 +225,7 @@ class Comparison:
             table.add_row(shown, str(len(done[label])), *figures)
         Console(width=10_000).print(table)  # Wide, so that no value is wrapped.
         if any(summary.low is None for summary in found.values()):
-            print(f"An interval takes {MIN_FOR_INTERVAL} or more seeds, with scores not tied.")
+            print(TOO_FEW)
         write_table(out / "results.csv", [header, *([x, len(done[x]), *found[x]] for x in order)])
         if done:
             plot(
@@ -275,7 +242,14 @@ def _score(run: Path) -> float:
     return float(json.loads((run / runs.RESULT).read_text("utf-8"))["mean_return"])
 
 
-def sweep(plan: Plan, seeds_text: str, grid_arguments: Sequence[str], out: Path | None) -> int:
+def sweep(
+    plan: Plan,
+    seeds_text: str,
+    grid_arguments: Sequence[str],
+    out: Path | None,
+    slots: int | None = None,
+    ray: bool = False,
+) -> int:
     seeds, grid = parse_seeds(seeds_text), parse_grid(grid_arguments)
     products = itertools.islice(itertools.product(*grid.values()), _MAX_RUNS + 1)
     cells = [dict(zip(grid, values, strict=True)) for values in products]
@@ -302,13 +276,14 @@ def sweep(plan: Plan, seeds_text: str, grid_arguments: Sequence[str], out: Path 
         for cell in cells:
             label = " ".join(f"{name}={labels[name][text]}" for name, text in cell.items())
             plans[label], in_full[label] = varied(plan, cell), " ".join(map("=".join, cell.items()))
-        comparison, succeeded = Comparison(plans, seeds, out, in_full), True
+        comparison, succeeded = Grid(plans, seeds, out, in_full), True
         left = len(comparison.todo)
         print(
             f"{left} of {len(plans) * len(seeds)} runs to do. To continue later, add --out {quoted}"
         )
         if left:
-            with contextlib.closing(RayJobs(left)) as jobs:
+            gpu = wants_gpu(plan.settings.get("device"))
+            with contextlib.closing(open_jobs(slots, left, gpu, ray)) as jobs:
                 succeeded = comparison.train(jobs)
         comparison.report(out, f"{plan.agent} on {plan.env}")
     if any(label != text for label, text in in_full.items()):

@@ -18,7 +18,7 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from optuna.trial import FrozenTrial
 
 from tfagents_lite.cli import runs
-from tfagents_lite.cli.jobs import Jobs, LocalJobs, RayJobs, failure, local_slots, wants_gpu
+from tfagents_lite.cli.jobs import command_job, failure
 from tfagents_lite.cli.names import imports_code
 from tfagents_lite.cli.plan import Plan, unrecorded_flags
 from tfagents_lite.cli.run_files import write_table
@@ -31,16 +31,11 @@ from tfagents_lite.cli.study import (
     outcome,
     search_space,
 )
-from tfagents_lite.cli.sweeps import (
-    MIN_FOR_INTERVAL,
-    PLAN,
-    Comparison,
-    Summary,
-    parse_seeds,
-    record_command,
-)
+from tfagents_lite.cli.sweeps import PLAN, Grid, parse_seeds, record_command
+from tfagents_lite.comparing.statistics import MIN_FOR_INTERVAL, Summary
 from tfagents_lite.errors import SettingsError, WorkerError
 from tfagents_lite.files import lock_folder, storage_errors
+from tfagents_lite.running.jobs import Job, Jobs, Outcome, open_jobs, wants_gpu
 from tfagents_lite.running.reports import save_figure
 from tfagents_lite.values import printable, score_text
 
@@ -80,10 +75,10 @@ class _Search:
                 workers += 1
             if not workers:
                 return
-            for log, succeeded in jobs.wait(timeout=1).items():
+            for job, ending in jobs.wait().items():
                 workers -= 1
-                if not succeeded:
-                    self._note_crash(log)
+                if not ending.succeeded:
+                    self._note_crash(job, ending)
             self._show_progress()
 
     def _start_worker(self, jobs: Jobs, ticket: str) -> None:
@@ -91,17 +86,14 @@ class _Search:
         arguments = [*more, "--", str(self.out), name, ticket, self.plan.env]
         with storage_errors(self.out):
             (self.out / "logs").mkdir(exist_ok=True)
-            jobs.start(
-                ["tfagents_lite", "trials", *arguments],
-                self.out / f"logs/{name}.log",
-                wants_gpu(self.plan),
-            )
+            jobs.start(command_job(["trial", *arguments], self.out / f"logs/{name}.log", self.plan))
 
-    def _note_crash(self, log: Path) -> None:
-        if not (lost := self.study.running(log.stem)):
-            raise WorkerError(f"A process of the search failed outside any trial: {failure(log)}")
+    def _note_crash(self, job: Job, ending: Outcome) -> None:
+        cause = failure(job, ending)
+        if not (job.log and (lost := self.study.running(job.log.stem))):
+            raise WorkerError(f"A process of the search failed outside any trial: {cause}")
         for number in lost:
-            self.study.end(number, "failed", cause=f"Its process died. {failure(log)}")
+            self.study.end(number, "failed", cause=f"Its process died. {cause}")
 
     def _show_progress(self) -> None:
         ended = [x for x in self.study.trials() if outcome(x) != "running"]
@@ -167,7 +159,7 @@ def _rescore(search: _Search, best: FrozenTrial, seeds: Sequence[int], jobs: Job
     print(
         f"Training it again beside the {usual}, on {len(seeds)} fresh seed{'s' * (len(seeds) > 1)}."
     )
-    comparison = Comparison(plans, seeds, search.out / "runs")
+    comparison = Grid(plans, seeds, search.out / "runs")
     succeeded = comparison.train(jobs)
     scores: Mapping[str, Summary] = comparison.report(search.out, f"{plan.agent} on {plan.env}")
     if succeeded:
@@ -210,9 +202,8 @@ def tune(plan: Plan, options: Options, out: Path | None) -> int:
         print(f"{left} of {options.trials} trials to do, of {plan.steps:,} steps. {again}")
         for name, spec in searched.specs.items():
             print(f"  {name} = {spec}")
-        jobs = (
-            RayJobs(options.jobs) if options.ray else LocalJobs(options.jobs or local_slots(plan))
-        )
+        gpu = wants_gpu(plan.settings.get("device"))
+        jobs = open_jobs(options.jobs, max(left, 2 * len(seeds)), gpu, options.ray)
         try:
             with contextlib.closing(jobs), _sigterm_as_ctrl_c():
                 with search.study.open_for(options.trials) as ticket:

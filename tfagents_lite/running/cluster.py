@@ -10,6 +10,7 @@ import signal
 import site
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
@@ -133,6 +134,23 @@ def disconnect() -> None:
             with _reaper:
                 _reaper.kill()
             _reaper = None
+
+
+def own_import_paths() -> list[str]:
+    """Where the user's modules are. Each node has an installation of Python of its own."""
+    library = Path(sysconfig.get_path("stdlib")).resolve()
+    packages = [Path(x).resolve() for x in (*site.getsitepackages(), site.getusersitepackages())]
+    return [
+        str(path)
+        for path in (Path(entry).resolve() for entry in sys.path)
+        if path.exists() and not any(map(path.is_relative_to, [library, *packages]))
+    ]
+
+
+def is_given() -> bool:
+    """Whether the user has connected to a cluster, or named one."""
+    connected = "ray" in sys.modules and sys.modules["ray"].is_initialized() and not _ours
+    return connected or bool(os.environ.get("RAY_ADDRESS"))
 
 
 def is_private() -> bool:

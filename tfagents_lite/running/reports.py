@@ -28,6 +28,10 @@ def to_stderr(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def shows_bars() -> bool:
+    return sys.stdout.isatty() or "ipykernel" in sys.modules
+
+
 class EpisodeProgress:
     """Reports on episodes once they have taken a few seconds, and then at growing intervals."""
 
@@ -54,7 +58,7 @@ class Progress:
         self._printed_at, self._printed_tenth = time.monotonic(), 0
         self._bar: tqdm | None = None
         print(printable(title, keep="\n"), flush=True)
-        if not plain and (sys.stdout.isatty() or "ipykernel" in sys.modules):
+        if not plain and shows_bars():
             total, layout = max(last - first, 1), "{bar} {desc}"
             self._bar = tqdm(desc="compiling", total=total, bar_format=layout, file=sys.stdout)
 

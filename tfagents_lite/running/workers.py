@@ -4,9 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-import site
-import sys
-import sysconfig
 import tempfile
 import time
 import warnings
@@ -119,17 +116,6 @@ def _stop_all(ray: Any, workers: list[_WorkerState]) -> None:
     cluster.disconnect()
 
 
-def _own_import_paths() -> list[str]:
-    """Where the user's modules are. Each node has an installation of Python of its own."""
-    library = Path(sysconfig.get_path("stdlib")).resolve()
-    packages = [Path(x).resolve() for x in (*site.getsitepackages(), site.getusersitepackages())]
-    return [
-        str(path)
-        for path in (Path(entry).resolve() for entry in sys.path)
-        if path.exists() and not any(map(path.is_relative_to, [library, *packages]))
-    ]
-
-
 def shares(total: int, workers: int) -> list[int]:
     """`total` in parts that differ by at most one."""
     return [(total + index) // workers for index in reversed(range(workers))]
@@ -157,7 +143,7 @@ class WorkerPool:
         self.size, self._timeout, self._steps = len(sizes), timeout, steps
         factory = pickle_factory(maker.factory)
         setup = WorkerSetup(
-            _own_import_paths(),
+            cluster.own_import_paths(),
             factory,
             maker.ask_for_mask,
             policy.task,

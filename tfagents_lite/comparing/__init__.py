@@ -1,0 +1,1 @@
+"""Comparing agents over many seeds."""
