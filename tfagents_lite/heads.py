@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite import ops
+from tfagents_lite import densities, ops
 from tfagents_lite.networks import serializable
 from tfagents_lite.spaces.actions import Actions, UnfitActionsError
 
@@ -88,6 +88,15 @@ class Head:
         """The TensorFlow Probability distribution that `output` stands for."""
         raise NotImplementedError(f"{type(self).__name__} has no distribution.")
 
+    def density(self, output: tf.Tensor, mask: tf.Tensor | None = None) -> Any:
+        """An object with the `log_prob` and the `entropy` of `distribution`, for training."""
+        return self.distribution(output, mask)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "distribution" in vars(cls) and "density" not in vars(cls):
+            cls.density = Head.density  # type: ignore[method-assign]  # Its parent's would differ.
+
     def noise(self, shape: Any, key: tf.Tensor) -> tf.Tensor:
         """The random numbers that `sample` takes, for rows of the leading `shape`."""
         raise NotImplementedError(f"{type(self).__name__} cannot sample.")
@@ -114,7 +123,7 @@ class Head:
         `unit` is the size of a typical reward, for a head whose outputs are values.
         """
         if self.stochastic:
-            return -self.distribution(output, mask).log_prob(action)
+            return -self.density(output, mask).log_prob(action)
         return tf.reduce_mean(tf.square(self.best(output, mask) - action), axis=-1)
 
     def spread_loss(self, output: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
@@ -339,6 +348,9 @@ class Categorical(Greedy):
         choices = tfd.Categorical(logits=self.logits(tf.cast(output, tf.float32), mask))
         return choices if self.actions.single else tfd.Independent(choices, 1)
 
+    def density(self, output: tf.Tensor, mask: tf.Tensor | None = None) -> Any:
+        return densities.Choices(self.logits(tf.cast(output, tf.float32), mask))
+
     def noise(self, shape: Any, key: tf.Tensor) -> tf.Tensor:
         return _gumbel([*shape, *self._real_entries().shape[self.actions.single :]], key)
 
@@ -422,6 +434,9 @@ class Gaussian(Clipped):
         tfd = distributions()
         return tfd.Independent(tfd.Normal(*self._parameters(output)), 1)
 
+    def density(self, output: tf.Tensor, mask: tf.Tensor | None = None) -> Any:
+        return densities.Normal(*self._parameters(output))
+
     def best(self, output: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
         return self._parameters(output)[0]
 
@@ -466,7 +481,7 @@ class SquashedGaussian(Gaussian):
         raw = super().sample(output, None, ops.normal_like(output[:, : self.actions.size], key))
         # log(1 - tanh**2). TFP's Tanh bijector would keep the whole graph in a global cache.
         stretch = tf.reduce_sum(2.0 * (math.log(2.0) - raw - tf.nn.softplus(-2.0 * raw)), axis=-1)
-        return tf.tanh(raw), self.distribution(output).log_prob(raw) - stretch
+        return tf.tanh(raw), self.density(output).log_prob(raw) - stretch
 
 
 @serializable

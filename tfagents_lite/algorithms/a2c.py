@@ -89,7 +89,7 @@ class A2C(Agent):
         def loss_function() -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
             features = self.encoder(batch.observation, training=True)
             output = self.actor(features, training=True)
-            distribution = self.policy.distribution(output, batch.action_mask)
+            distribution = self.policy.head.density(output, batch.action_mask)
             value = losses.in_training(self.critic, features)[:, 0]
             gain = batch.advantage * distribution.log_prob(batch.action)
             return losses.actor_critic(

@@ -55,7 +55,7 @@ class PPO(A2C):
             # The policy runs as it did when it acted, or the ratio would not start at 1.
             features = self.encoder(batch.observation, training=False)
             output = self.actor(features, training=False)
-            distribution = self.policy.distribution(output, batch.action_mask)
+            distribution = self.policy.head.density(output, batch.action_mask)
             value = losses.in_training(self.critic, features)[:, 0]
             log_ratio = distribution.log_prob(batch.action) - batch.log_prob
             ratio = tf.exp(log_ratio)

@@ -185,7 +185,7 @@ class Rollouts(Experience[GradientSettings]):
     def before_policy_changes(self) -> None:
         def log_prob(inputs: Tensors) -> Tensors:
             output, mask = self.policy.output_of(inputs)[0], self.policy.mask_of(inputs)
-            return {"": self.policy.distribution(output, mask).log_prob(inputs["_action"])}
+            return {"": self.policy.head.density(output, mask).log_prob(inputs["_action"])}
 
         unnoted = self._pending[len(self._acted) :]
         if unnoted and self.policy.head.stochastic:
@@ -264,7 +264,7 @@ class Advantages(Rollouts):
         next_value = estimate(next_features, steps.next_action_mask)
         advantage = steps.advantages(value, next_value, self.tunables.gamma, self._gae_lambda)
         output = policy.network(features, training=False)
-        log_prob = policy.distribution(output, steps.action_mask).log_prob(steps.action)
+        log_prob = policy.head.density(output, steps.action_mask).log_prob(steps.action)
         if (acted := steps.extras.get(_ACTED)) is not None:
             log_prob = tf.where(tf.math.is_nan(acted), log_prob, acted)
         return RolloutBatch(
