@@ -36,24 +36,31 @@ class _Packed(keras.optimizers.Optimizer):
             self._change = keras.Variable("zeros", (size,), "float32", name="change")
             super().build([self._change])
 
-    def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
+    def pack(self, grads: Sequence[Any], variables: Sequence[Any]) -> tuple[tf.Tensor, set[int]]:
+        """The gradients as one vector, and the ids of the TensorFlow variables that have one."""
         weights = self._weights()
-        given = zip(trainable_variables or weights, grads, strict=True)
         found = {
             id(w.value if isinstance(w, keras.Variable) else w): g
-            for w, g in given
+            for w, g in zip(variables or weights, grads, strict=True)
             if g is not None
         }
         if found.keys() - {id(weight.value) for weight in weights}:
             raise UsageError("This optimizer was made for other variables. Use make_optimizer.")
-        parts = [found.get(id(weight.value), tf.zeros(weight.shape)) for weight in weights]
+        parts = [found[id(w.value)] if id(w.value) in found else tf.zeros(w.shape) for w in weights]
+        return tf.concat([tf.reshape(part, [-1]) for part in parts], 0), set(found)
+
+    def apply_packed(self, gradient: tf.Tensor, moving: set[int]) -> None:
+        weights = self._weights()
         self._change.assign(tf.zeros(self._change.shape))
-        super().apply([tf.concat([tf.reshape(part, [-1]) for part in parts], 0)], [self._change])
+        super().apply([gradient], [self._change])
         changes = tf.split(self._change.value, [math.prod(weight.shape) for weight in weights])
         for weight, change in zip(weights, changes, strict=True):
-            if id(weight.value) in found:
+            if id(weight.value) in moving:
                 moved = weight.value + tf.reshape(change, weight.shape)
                 weight.assign(weight.constraint(moved) if weight.constraint else moved)
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
+        self.apply_packed(*self.pack(grads, trainable_variables or ()))
 
 
 class PackedAdam(_Packed, keras.optimizers.Adam):
@@ -158,6 +165,9 @@ def safe_step(
     gradients = [tf.convert_to_tensor(gradient) for gradient in found if gradient is not None]
     if replicas > 1:
         loss, *gradients = replica.all_reduce("sum", [loss, *gradients])
+    if isinstance(optimizer, _Packed):  # The norm and the clipping then take one pass each.
+        packed, moving = optimizer.pack(gradients, used)
+        gradients = [packed]
 
     norm = tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(g / scale)) for g in gradients]))
     usable = finite = tf.math.is_finite(loss) & tf.math.is_finite(norm)
@@ -167,6 +177,8 @@ def safe_step(
         # A loss-scaling optimizer must see the overflow to find its scale. It skips the step.
         optimizer.apply([g * factor for g in gradients], used)
         finite = tf.math.is_finite(loss)
+    elif isinstance(optimizer, _Packed):
+        optimizer.apply_packed(tf.where(usable, packed * factor, 0.0), moving)
     else:
         optimizer.apply([tf.where(usable, g * factor, 0.0) for g in gradients], used)
     for weight, before in guarded:
