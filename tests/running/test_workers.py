@@ -185,7 +185,7 @@ def test_a_worker_moves_to_a_node_that_joins_and_training_outlives_its_loss(tmp_
 
 def test_a_sweep_reports_and_picks_up_where_it_stopped(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "30")
-    command = ["sweep", "a2c", "CartPole-v1", "--steps=64", "--no-preset", "--out=s"]
+    command = ["sweep", "a2c", "CartPole-v1", "--steps=64", "--no-preset", "--out=s", "--ray"]
     command += ["--set=jit_compile=false", "--set=eval_episodes=2", "--seeds=0"]
     assert run(*command, "--grid=gamma=0.5") == 0
     (result,) = Path("s").glob("*/seed-0/result.json")
