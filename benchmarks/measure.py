@@ -58,9 +58,22 @@ def our_settings(w: Workload) -> dict[str, Any]:
 
 
 def _one_env(w: Workload) -> Any:
+    import gymnasium
+
     from tfagents_lite.envs.maker import EnvMaker
 
-    return EnvMaker(w.env).factory()
+    class Computing(gymnasium.Wrapper):
+        """Keeps a core and Python's lock busy, as a simulator written in Python does."""
+
+        def step(self, action: Any) -> Any:
+            until = time.perf_counter() + w.env_seconds
+            result = self.env.step(action)
+            while time.perf_counter() < until:
+                pass
+            return result
+
+    env = EnvMaker(w.env).factory()
+    return Computing(env) if w.env_seconds else env
 
 
 def env_alone(w: Workload) -> Trainer:
@@ -110,6 +123,9 @@ def ours(w: Workload, way: str) -> Trainer:
     import tfagents_lite as tfl
 
     env = _idle_env(w) if way == "tfl-learner" else ("tf/" if way == "tfl-tf" else "") + w.env
+    if w.env_seconds and way != "tfl-learner":
+        env = _one_env(w)
+    settings |= {"overlap": False} if way == "tfl-serial" else {}
     settings |= {"env_thread": "caller"} if way == "tfl-own" else {}
     settings |= {} if w.hidden else {"frame_stack": 4}
     agent = getattr(tfl, w.algorithm)(env, seed=0, **settings)

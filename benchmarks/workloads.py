@@ -16,6 +16,8 @@ class Workload:
     warmup: int
     libraries: tuple[str, ...]
     lstm_units: int = 0
+    env_seconds: float = 0.0
+    """For how long each step computes, if that is made longer."""
 
     @property
     def rollout_steps(self) -> int:
@@ -27,6 +29,7 @@ class Workload:
 _OURS = ("tfl", "tfl-own", "env", "tfl-learner")
 _GYMNASIUM_ONLY = (*_OURS, "sb3", "sbx")
 _ALL = (*_OURS, "tfl-unset", "tfl-tf", "sb3", "sbx", "rejax")
+_SLOW = ("tfl-own", "tfl-serial", "env", "tfl-learner")  # "tfl-serial" has overlap=False.
 REPLAY_CAPACITY = 20_000
 TARGET_UPDATE_STEPS = 1000
 WORKLOADS = {
@@ -37,6 +40,9 @@ WORKLOADS = {
         Workload("ddpg-small", "DDPG", "Pendulum-v1", (128, 128), 64, 1, 1, 1, 200, _ALL[:-1]),
         Workload(
             "ddpg-cheetah", "DDPG", "HalfCheetah-v5", (400, 300), 256, 1, 1, 1, 200, _GYMNASIUM_ONLY
+        ),
+        Workload(
+            "ddpg-slow-env", "DDPG", "Pendulum-v1", (128, 128), 64, 1, 1, 1, 200, _SLOW, 0, 400e-6
         ),
         Workload("ppo", "PPO", "CartPole-v1", (64, 64), 64, 1, 2048, 320, 0, _ALL),
         Workload(

@@ -36,6 +36,12 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def no_overlap_by_the_clock(monkeypatch):
+    """A busy machine makes any env look slow. The tests of overlapping ask for it."""
+    monkeypatch.setattr("tfagents_lite.running.relay._WORTH_OVERLAPPING", 1e3)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not tf.config.list_physical_devices("GPU"):
         pytest.skip("there is no GPU")

@@ -10,6 +10,7 @@ import functools
 import itertools
 import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,6 +20,11 @@ import tensorflow as tf
 _KNOWN_VERSIONS = {(0, 4)}
 _NAME = b"tfagents_lite_host_call"
 NODE_NAME = "host_call"
+# Wheels without CUDA lack the first, and export the C++ function behind it. Windows has neither.
+_GET_API = (
+    ("libtensorflow_framework", "XLA_FFI_GetApi"),
+    ("libtensorflow_cc", "_ZN3xla3ffi12GetXlaFfiApiEv"),
+)
 _METADATA_EXTENSION = 1
 _TYPES = {"float32": "f32", "float64": "f64", "int64": "i64"}
 _pointer, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -42,7 +48,7 @@ _Metadata = _struct(
 _Extension = _struct(
     struct_size=_size, type=_int, next=_pointer, metadata=ctypes.POINTER(_Metadata)
 )
-_Handler = ctypes.CFUNCTYPE(_pointer, ctypes.POINTER(_Frame))
+_Handler = ctypes.CFUNCTYPE(_pointer, _pointer)
 _Text = _struct(start=ctypes.c_char_p, length=_size)
 _Registration = _struct(
     **_HEAD,
@@ -65,33 +71,56 @@ class Target:
 
     def __init__(self, callee: Callee, size: int) -> None:
         self.callee, self.size, self.number = callee, size, next(_numbers)
-        _targets[self.number] = self
+        _targets[self.number] = weakref.ref(self)
+        weakref.finalize(self, _targets.pop, self.number)
 
 
 # A handler cannot be unregistered, so there is one, and each call names its target by number.
-_targets: weakref.WeakValueDictionary[int, Target] = weakref.WeakValueDictionary()
+_targets: dict[int, Callable[[], Any]] = {}
 _numbers = itertools.count()
 _thread = threading.local()
 _version: Any = None
 _lock = threading.Lock()
 
 
+# The process's memory from address 8 on, as bytes and as words. A step reads a dozen fields, and
+# indexing these costs a tenth of what the structs' attributes do.
+_bytes = memoryview((ctypes.c_char * 2**60).from_address(8)).cast("B")
+_words = _bytes.cast("Q")
+
+
+def _word(*fields: Any) -> int:
+    """What to add to a struct's address over 8, for a nested field's index in `_words`."""
+    return int(sum(field.offset for field in fields)) // 8 - 1
+
+
+_EXTENSION, _DATA = _word(_Frame.extension), _word(_Buffer.data)
+_ARGUMENTS, _RESULTS = _word(_Frame.args, _Buffers.items), _word(_Frame.rets, _Buffers.items)
+
+
+def _tells_version(address: int) -> bool:
+    """XLA asks for the handler's version once, through an extension of the frame."""
+    extension = _Extension.from_address(address)
+    if extension.type == _METADATA_EXTENSION:
+        metadata = extension.metadata[0]
+        metadata.version, metadata.traits, metadata.state_type = _version, 0, 0
+    return bool(extension.type == _METADATA_EXTENSION)
+
+
 @_Handler
-def _handle(pointer: Any) -> None:
-    frame = pointer[0]
-    if frame.extension:
-        extension = ctypes.cast(frame.extension, ctypes.POINTER(_Extension))[0]
-        if extension.type == _METADATA_EXTENSION:  # XLA asks for the handler's version once.
-            metadata = extension.metadata[0]
-            metadata.version, metadata.traits, metadata.state_type = _version, 0, 0
-            return
+def _handle(frame: int) -> None:
+    words, frame = _words, frame >> 3
+    if words[frame + _EXTENSION] and _tells_version(words[frame + _EXTENSION]):
+        return
     if not _thread.__dict__:
         # Otherwise Python builds and frees its state for this thread at every call.
         _thread.state = ctypes.pythonapi.PyGILState_Ensure()
-    arguments = frame.args.items
-    target = _targets[ctypes.c_int64.from_address(arguments[0][0].data).value]
-    result = target.callee(ctypes.string_at(arguments[1][0].data, target.size))
-    ctypes.memmove(frame.rets.items[0][0].data, result, len(result))
+    arguments = words[frame + _ARGUMENTS] >> 3
+    target = _targets[words[(words[(words[arguments - 1] >> 3) + _DATA] >> 3) - 1]]()
+    given = words[(words[arguments] >> 3) + _DATA] - 8
+    result = target.callee(_bytes[given : given + target.size].tobytes())
+    start = words[(words[(words[frame + _RESULTS] >> 3) - 1] >> 3) + _DATA] - 8
+    _bytes[start : start + len(result)] = result
 
 
 def _mlir_type(spec: Any) -> str:
@@ -121,7 +150,7 @@ def call_in_xla(number: tf.Tensor, given: tf.Tensor, after: tf.Tensor, size: int
 
 
 def _answer_array(number: np.ndarray, given: np.ndarray) -> np.ndarray:
-    return np.frombuffer(_targets[int(number)].callee(given.tobytes()), np.float32).copy()
+    return np.frombuffer(_targets[int(number)]().callee(given.tobytes()), np.float32).copy()
 
 
 def call_in_graph(number: tf.Tensor, given: tf.Tensor, after: tf.Tensor, size: int) -> tf.Tensor:
@@ -134,11 +163,17 @@ def call_in_graph(number: tf.Tensor, given: tf.Tensor, after: tf.Tensor, size: i
     return result
 
 
+def _find_get_api() -> Any:
+    for library, symbol in _GET_API:
+        for path in Path(tf.sysconfig.get_lib()).glob(f"{library}.*"):
+            if (function := getattr(ctypes.CDLL(str(path)), symbol, None)) is not None:
+                return function
+    return None
+
+
 def _register() -> bool:
     global _version
-    path = next(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.*"), None)
-    get_api = None if path is None else getattr(ctypes.CDLL(str(path)), "XLA_FFI_GetApi", None)
-    if get_api is None:
+    if (get_api := _find_get_api()) is None:
         return False
     get_api.restype = ctypes.POINTER(_Api)
     api = get_api().contents

@@ -161,8 +161,13 @@ class _InsideXla(threading.local):
     """Whether this thread runs an env's step for an XLA program, which locks its variables."""
 
     active = False
+    release: Callable[[], None] | None = None
+    """Makes a program return, which is waiting on another thread for a step on this one."""
 
-    def refuse(self) -> None:
+    def get_clear(self) -> None:
+        """Call before using an agent's variables."""
+        if self.release is not None:
+            self.release()
         if self.active:
             raise UsageError("An env that uses an agent inside step needs env_thread='caller'.")
 

@@ -26,7 +26,10 @@ from tfagents_lite.ops import Tensors
 from tfagents_lite.settings import note_reads, noting_reads
 from tfagents_lite.startup import require_own_threads
 
-_COMPILE_FAILURE = r"tf2xla|XLA_\w+_JIT|XLA compil|compile-time constant|located in device"
+_COMPILE_FAILURE = (
+    r"tf2xla|XLA_\w+_JIT|XLA compil|compile-time constant|located in device"
+    r"|could not find registered (platform|compiler)"  # A plugin's GPU, as with Metal or DirectML.
+)
 _INLINE = "SINGLE_THREADED_EXECUTOR"
 # A graph takes some megabytes, so only the latest are remembered.
 _MAX_COMPILED, _MAX_ON_SHELF = 24, 24
@@ -303,7 +306,9 @@ class Programs:
     def drop_xla_after(self, error: tf.errors.OpError) -> bool:
         """If `error` is XLA's refusal and the plan allows it, go on without XLA and return True."""
         plan = self.plan
-        if not (plan.may_drop_xla and plan.jit and re.search(_COMPILE_FAILURE, error.message)):
+        if not (
+            plan.may_drop_xla and plan.jit and re.search(_COMPILE_FAILURE, error.message, re.I)
+        ):
             return False
         node = re.search(r"\{\{node ([^}]+)\}\}", error.message)
         warnings.warn(
@@ -326,7 +331,7 @@ class ArrayCalls:
     def __call__(
         self, name: str, function: Callable[[Tensors], Tensors], arrays: dict[str, Any]
     ) -> dict[str, np.ndarray]:
-        inside_xla.refuse()
+        inside_xla.get_clear()
         require_own_threads()
         plan = self._programs.plan
         if plan.eager:

@@ -452,6 +452,7 @@ class ReplaySettings(GradientSettings):
     burn_in: Free[Whole | None] = None
     hindsight: Free[Whole] = 0
     conservatism: Free[NonNegative | None] = None
+    overlap: Free[Flag] = True
 
     @pydantic.model_validator(mode="after")
     def _goals_agree(self) -> Self:

@@ -60,6 +60,7 @@ class _ReplaySettings(_GradientSettings, total=False):
     burn_in: int | None
     hindsight: int
     conservatism: float | None
+    overlap: bool
 
 class _DQN(_ReplaySettings, total=False):
     double: bool

@@ -259,6 +259,8 @@ def test_a_change_alters_what_the_agent_does_or_is_refused(name, trained, shortc
             with pytest.raises(tfl.Error, match=f"takes no {setting}"):
                 untouched.configure(**{setting: (OTHER | APART)[setting]})
             continue
+        if setting == "overlap":  # It acts only through the bridge, and is tested with that.
+            continue
         if setting in WITH_MEMORY:
             assert_matters_with_memory(trained(name, "gru"), kind, setting)
             continue

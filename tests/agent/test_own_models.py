@@ -11,6 +11,7 @@ from keras import layers
 import tfagents_lite as tfl
 from tests.helpers.agents import ALL, XLA, same_weights, small, train
 from tests.helpers.envs import UNIT, Random
+from tfagents_lite import programs
 
 
 class Subclassed(keras.Model):
@@ -95,6 +96,22 @@ def test_a_wrong_output_shape_is_refused_with_the_right_one(name, setting, expec
         tfl.Error, match=rf"{setting} must give \(batch, {expected}\).*\(batch, 7\)"
     ):
         small(name, **{setting: Subclassed(7)})
+
+
+def test_a_gpu_that_xla_does_not_know_trains_without_it(monkeypatch):
+    call = programs.Traced.__call__
+
+    def as_with_a_plugin(self, *arguments):
+        if self._jit:
+            message = "could not find registered platform with id: 0x1"
+            raise tf.errors.NotFoundError(None, None, message)
+        return call(self, *arguments)
+
+    monkeypatch.setattr(programs.Traced, "__call__", as_with_a_plugin)
+    agent = small("DQN", jit_compile="auto")
+    with pytest.warns(UserWarning, match="goes on without it"):
+        train(agent, 40)
+    assert (agent.steps, agent.updates > 0) == (40, True)
 
 
 class NotForXla(keras.Layer):

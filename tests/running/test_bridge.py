@@ -115,7 +115,7 @@ def test_a_bad_value_is_named_before_anything_learns_from_it(rig, change):
 
 @pytest.mark.slow_after_first
 def test_an_env_may_use_the_agent_and_a_resume_is_exact(rig, monkeypatch):
-    monkeypatch.setattr(relay, "_NO_WAITING_SECONDS", 0.3)
+    monkeypatch.setattr(relay, "_WARY_SECONDS", 0.3)
     agent, seen = rig.agent, []
     rig.train(8, None)
     vouched = {} if isinstance(agent, tfl.PGPE) else {"exact_resume": True}
@@ -214,3 +214,99 @@ def test_bytes_floats_categories_and_masks_cross_whole(way):
 def test_an_unknown_version_of_the_interface_is_not_used(monkeypatch):
     monkeypatch.setattr(bridge, "_KNOWN_VERSIONS", set())
     assert not bridge._register()
+
+
+class Paced(gymnasium.Wrapper):
+    """Calls `pause` at each step, and puts its action in `info`."""
+
+    def __init__(self, pause):
+        super().__init__(gymnasium.make("CartPole-v1", max_episode_steps=7))
+        self._pause = pause
+
+    def step(self, action):
+        self._pause()
+        *outcome, info = self.env.step(action)
+        return *outcome, info | {"cost": float(action)}
+
+
+class WithCost(tfl.DQN):
+    def build(self):
+        super().build()
+        self.add_info_column("cost")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, {"memory": "gru", "memory_inputs": ["action", "reward"]}])
+def test_updates_beside_a_step_give_the_same_run_even_if_the_step_holds_them_up(
+    settings, monkeypatch
+):
+    if not bridge.available():
+        pytest.skip("there is no bridge")
+    signals, answer = [], relay.Relay._answer
+
+    def noted(self, given):
+        result = answer(self, given)
+        signals.append(result is self._under_way)
+        return result
+
+    def run(worth, uses_agent):
+        monkeypatch.setattr(relay, "_WORTH_OVERLAPPING", worth)
+        signals.clear()
+        env = functools.partial(Paced, lambda: uses_agent and agent.steps)
+        agent = small("DQN", env, WithCost, **XLA, **settings)
+        train(agent, 80, steps_per_epoch=20)
+        programs = agent._learner.programs.traced
+        return whole_state(agent), any(signals), "finish" in programs
+
+    monkeypatch.setattr(relay.Relay, "_answer", noted)
+    serial, beside, held_up = run(10.0, False), run(1e-9, False), run(1e-9, True)
+    assert [x[1:] for x in (serial, beside, held_up)] == [
+        (False, False),
+        (True, False),
+        (True, True),
+    ]
+    np.testing.assert_equal(serial[0], beside[0])
+    np.testing.assert_equal(serial[0], held_up[0])
+
+
+@pytest.mark.slow
+def test_a_bad_value_beside_the_updates_is_named_and_never_stored(monkeypatch):
+    monkeypatch.setattr(relay, "_WORTH_OVERLAPPING", 1e-9)
+    rig = Rig("DQN")
+    stored = len(rig.agent.experience.buffer)
+    with pytest.raises(tfl.Error, match=r"Env 1, step \d+: reward"):
+        rig.train(100, at_call(4, lambda: {"reward": np.nan}))
+    assert len(rig.agent.experience.buffer) == stored
+    rig.train(40, None)
+    assert all(np.isfinite(x).all() for x in (*rig.agent.get_weights(), replayed(rig.agent).reward))
+
+
+@pytest.mark.slow
+def test_overlap_leaves_out_only_the_newest_rollout_and_makes_as_many_updates():
+    if not bridge.available():
+        pytest.skip("there is no bridge")
+
+    class Rows(tfl.DQN):
+        def train_step(self, batch, key):
+            stored = 2 * self.experience.buffer.span()[1]
+            return super().train_step(batch, key) | {"unseen": self.step_count - stored}
+
+    agent = small("DQN", kind=Rows, **XLA)
+    assert (train(agent, 40)["unseen"], agent.updates) == ([4], 7)
+    agent.restart(overlap=False)
+    assert (train(agent, 40)["unseen"], agent.updates) == ([0], 7)
+
+
+def test_one_slow_step_makes_the_program_catch_up_once(rig, monkeypatch):
+    starts, serve = [], relay.Relay._serve
+
+    def counted(self, program):
+        starts.append(self._stopped_before)
+        return serve(self, program)
+
+    monkeypatch.setattr(relay.Relay, "_stopped_before", property(lambda x: x.has_stepped), False)
+    monkeypatch.setattr(relay.Relay, "_serve", counted)
+    monkeypatch.setattr(relay, "_WAIT_SECONDS", 1.0)
+    monkeypatch.setattr(relay, "_PATIENCE", 10_000)  # So that a busy machine causes no more.
+    rig.train(200, at_call(3, lambda: time.sleep(1.2)))
+    assert sum(starts) <= 1

@@ -46,7 +46,8 @@ def test_an_agent_trains_in_one_traced_loop_of_ops_that_a_gpu_has(name, twin):
         assert left == {("PyFunc",)}
         steps = [x for x, _ in gpu.nodes_of(programs["loop"]) if x.op == "PyFunc"]
         assert len(steps) == agent.settings.rollout_length
-        assert {len(x.attr[key].list.type) for x in steps for key in ("Tin", "Tout")} == {1}
+        sizes = {tuple(len(x.attr[key].list.type) for key in ("Tin", "Tout")) for x in steps}
+        assert sizes == {(2, 1)}  # The second input is the relay's address, on the host.
 
 
 class Counting(tfl.envs.CartPole):

@@ -48,6 +48,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "drift_share": 1.0,
     "fine_control": False,
     "shrinkage": 0.0,
+    "overlap": False,
 }
 _ALL = ("DQN", "A2C", "PPO", "DDPG", "TD3", "SAC", "XQC", "PGPE")
 # Keyed by the last format of settings files that lacked them: the added settings whose default
@@ -64,6 +65,7 @@ _ADDED_AFTER = {
     2: {
         "unit_free": _ALL,
         "shrinkage": ("DQN",),
+        "overlap": ("DQN", "DDPG", "TD3", "SAC", "XQC"),
         "drift_share": ("SAC", "XQC"),
         "fine_control": ("DDPG", "TD3", "SAC", "XQC"),
     },

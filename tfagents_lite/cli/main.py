@@ -13,8 +13,7 @@ from typer import Argument, Option
 
 import tfagents_lite
 from tfagents_lite.agent.presets import AGENTS, find, presets_of
-from tfagents_lite.cli import tables
-from tfagents_lite.cli import program_cache
+from tfagents_lite.cli import program_cache, tables
 from tfagents_lite.cli.process import prepare_process
 from tfagents_lite.cli.settings_file import (
     SETTINGS,

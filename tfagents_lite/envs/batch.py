@@ -1,14 +1,16 @@
 """Stepping a pool of envs: checked arrays, restarts, and the record of each episode."""
 
+import functools
 import math
+import operator
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfagents_lite.envs.pools import EnvPool, Reply
+from tfagents_lite.envs.pools import EnvPool, Reply, five_values
 from tfagents_lite.envs.wrappers import LIFE_LOST, success_in, success_rate
 from tfagents_lite.errors import EnvError, SpaceError
 from tfagents_lite.ops import derive_seed
@@ -19,6 +21,9 @@ from tfagents_lite.values import Totals
 
 # The most actions that are kept of one episode, for replaying it.
 MAX_RECORDED_STEPS = 100_000
+# Beyond this many numbers, NumPy checks observations faster than Python does.
+_MOST_QUICK = 512
+_FLOATS = (float, np.float64, np.float32, int)
 
 
 def read_outcome(reward: Any, terminated: Any, truncated: Any) -> tuple[float, bool, bool]:
@@ -26,10 +31,10 @@ def read_outcome(reward: Any, terminated: Any, truncated: Any) -> tuple[float, b
     if isinstance(reward, float):
         reward = float(reward)
     else:
-        array = np.asarray(reward)
-        if array.size != 1 or array.dtype.kind not in "fiub":
+        held = np.asarray(reward)
+        if held.size != 1 or held.dtype.kind not in "fiub":
             raise SpaceError(f"reward is {reward!r:.60}, not one number")
-        reward = float(array.item())
+        reward = float(held.item())
     if not abs(reward) <= FLOAT32_MAX:
         raise SpaceError(f"reward is {reward}, which is not a finite float32")
     if type(terminated) is not bool or type(truncated) is not bool:
@@ -50,6 +55,16 @@ def views(task: Task, size: int, packed: np.ndarray) -> Arrays:
         found[field.name] = memory[start:end].view(field.dtype).reshape(-1, *field.shape)
         start = end
     return {field.name: found[field.name] for field in task.fields}
+
+
+def _quick_format(task: Task, pool: EnvPool) -> str | None:
+    """The `struct` format of all observations, if each is one small Box of floats as it comes."""
+    field, *others = task.fields
+    special = others or field.path or field.categories or task.frame_stack > 1
+    count = field.size * pool.size
+    if special or field.dtype.kind != "f" or count > _MOST_QUICK or not pool.bare_envs:
+        return None
+    return f"{count}{field.dtype.char}"
 
 
 class Envs:
@@ -88,7 +103,7 @@ class Envs:
         self._stacked = task.inputs if task.frame_stack > 1 else []
         self._inputs = [(field, self.observation[field.name]) for field in task.inputs]
 
-        self.steps = [0] * self.size
+        self._steps = [0] * self.size
         self.infos: list[Any] = [{}] * self.size
         """The `info` of each env's last step."""
         self.watch_info: Callable[[int, Any], None] | None = None
@@ -105,10 +120,19 @@ class Envs:
         """The number of each env's present training episode."""
         self._returns, self._lengths = [0.0] * self.size, [0] * self.size
         # Each env's actions in its present episode, at `_action_bytes` bytes each.
-        self._actions, self._action_bytes = [bytearray() for _ in self._rows], 0
+        self._actions, sent = [bytearray() for _ in self._rows], task.actions.export_dtype
+        self._action_array = (self.size, *task.actions.shape), sent
+        self._action_bytes = math.prod(task.actions.shape) * sent.itemsize
+        self._choices = struct.Struct(f"{self.size}q").unpack if task.actions.single else None
         self._finished: list[tuple[float, int, bool | None]] = []
         self._has_success = False
         self._signals = struct.Struct(f"{3 * self.size}f")
+        self._pack_rewards = struct.Struct(f"{self.size}f{8 * self.size}x").pack
+        self._memory = self.packed.data.cast("B")
+        self._field, layout = task.fields[0], _quick_format(task, pool)
+        self._unpack = layout and struct.Struct(layout).unpack
+        # The actions and rewards of steps that the lists above do not count yet.
+        self._unbooked: list[tuple[bytes, list[float]]] = []
 
     def log_info(self, keys: Sequence[str]) -> None:
         """Sum these keys of each step's `info`, for `drain`."""
@@ -174,15 +198,18 @@ class Envs:
         for field in self._stacked:
             self.observation[field.name][rows] = self.observation[field.name][rows, -1:]
 
-    def step(self, rows: Sequence[int], actions: np.ndarray) -> list[tuple[float, bool, bool]]:
-        """Step `rows` with one action each. Returns each one's reward and two flags."""
-        members = self.task.actions.members(actions)
+    def _shift_stacks(self, rows: Sequence[int]) -> None:
         for field in self._stacked:
             self.observation[field.name][rows, :-1] = self.observation[field.name][rows, 1:]
+
+    def _outcomes(
+        self, rows: Sequence[int], replies: Iterable[Reply]
+    ) -> list[tuple[float, bool, bool]]:
+        """Convert, store and check the replies. Returns each one's reward and two flags."""
         outcomes, self._lost_life = [], []
-        for row, reply in zip(rows, self.pool.step(rows, members), strict=True):
+        for row, reply in zip(rows, replies, strict=True):
             observation, reward, terminated, truncated, info = reply
-            self.steps[row] += 1
+            self._steps[row] += 1
             self.infos[row] = info
             if self.watch_info is not None:
                 self.watch_info(row, info)
@@ -200,6 +227,11 @@ class Envs:
             outcomes.append(outcome)
         self._check(False)
         return outcomes
+
+    def step(self, rows: Sequence[int], actions: np.ndarray) -> list[tuple[float, bool, bool]]:
+        """Step `rows` with one action each. Returns each one's reward and two flags."""
+        self._shift_stacks(rows)
+        return self._outcomes(rows, self.pool.step(rows, self.task.actions.members(actions)))
 
     def note_successes(self, infos: Sequence[Any]) -> None:
         """Log the share of whole episodes that succeeded, given their last `infos`."""
@@ -228,53 +260,119 @@ class Envs:
 
     def start_training(self) -> Arrays:
         """Drop the episodes in progress and begin new ones."""
+        self._book()
         self.start(self._new_episodes(self._rows))
         return self.observation
 
-    def training_step(self, actions: np.ndarray) -> bytes:
-        """Step every env, and restart those that end. Returns the bytes of float32s.
+    def training_step(self, taken: bytes) -> bytes:
+        """Step every env, and restart those that end. It takes and returns the bytes of arrays.
 
-        They are the observations to act on, those before any reset, each env's reward, whether its
-        episode terminated, whether it ended, and then `columns`.
+        The actions have their `export_dtype`. The results are float32s: the observations to act on,
+        those before any reset, each env's reward, whether its episode terminated, whether it
+        ended, and then `columns`.
         """
-        outcomes = self.step(self._rows, actions)
+        actions: Sequence[Any]
+        if self._choices is not None:
+            actions = self._choices(taken)
+        else:
+            actions = self.task.actions.members(np.ndarray(*self._action_array, taken))
+        field, unpack = self._field, self._unpack
+        if not unpack or field.watch or self._log_keys or self.columns or self.watch_info:
+            self._shift_stacks(self._rows)
+            return self._take_all(taken, self.pool.step(self._rows, actions))
+
+        # Beside a small env, each call of a function counts. So a step in which nothing needs
+        # converting and no episode ends is dealt with here, and any other is handed on.
+        pieces, rewards, dtype, shape = [], [], field.dtype, field.shape
+        for env, action in zip(self.pool.bare_envs, actions):  # noqa: B905 - a keyword is slower
+            reply = env.step(action)
+            if type(reply) is tuple and len(reply) == 5:
+                seen, reward, terminated, truncated, _ = reply
+                if (
+                    (terminated is False or terminated is np.False_)
+                    and (truncated is False or truncated is np.False_)
+                    and type(reward) in _FLOATS
+                    and type(seen) is np.ndarray
+                    and seen.dtype is dtype
+                    and seen.shape == shape
+                ):
+                    pieces.append(seen.tobytes())
+                    rewards.append(float(reward))
+                    continue
+            return self._take_all(taken, self._replies(pieces, rewards, [reply], actions))
+        packed = b"".join(pieces)
+        # NaN fails this too. So may values that are only large, which then get a closer look.
+        if not math.hypot(*unpack(packed), *rewards) <= FLOAT32_MAX:
+            return self._take_all(taken, self._replies(pieces, rewards, [], actions))
+        self._memory[:] = packed
+        self._unbooked.append((taken, rewards))
+        return packed + packed + self._pack_rewards(*rewards)
+
+    def _replies(
+        self, pieces: list[bytes], rewards: list[float], odd: list[Any], actions: Sequence[Any]
+    ) -> Iterator[Reply]:
+        """All replies: the plain ones, any `odd` one, and those of the envs not yet stepped."""
+        for piece, reward in zip(pieces, rewards, strict=True):
+            yield np.ndarray(self._field.shape, self._field.dtype, piece), reward, False, False, {}
+        yield from map(five_values, odd)
+        done = len(pieces) + len(odd)
+        yield from self.pool.step(self._rows[done:], actions[done:])
+
+    def _book(self) -> None:
+        """Add the steps that were only noted to their episodes' records."""
+        if self._unbooked:
+            taken, rewards = zip(*self._unbooked, strict=True)
+            table = np.frombuffer(b"".join(taken), np.uint8).reshape(len(taken), self.size, -1)
+            for row, paid in enumerate(zip(*rewards, strict=True)):
+                self._returns[row] = functools.reduce(operator.add, paid, self._returns[row])
+                self._lengths[row] += len(paid)
+                self._steps[row] += len(paid)
+                if self._record and self._lengths[row] <= MAX_RECORDED_STEPS:
+                    self._actions[row] += table[:, row].tobytes()
+            self._unbooked.clear()
+
+    @property
+    def steps(self) -> list[int]:
+        """How many each env has taken. Another thread may ask."""
+        return [count + len(self._unbooked) for count in self._steps]
+
+    def _take_all(self, taken: bytes, replies: Iterable[Reply]) -> bytes:
+        self._book()
+        outcomes, ended, width = self._outcomes(self._rows, replies), [], self._action_bytes
         following = final = self.packed.tobytes()
-        rewards, terminals, ends, ended = [], [], [], []
-        taken = actions.tobytes()
-        width = self._action_bytes = len(taken) // self.size
         for row, (reward, terminated, truncated) in enumerate(outcomes):
             self._returns[row] += reward
             self._lengths[row] += 1
-            rewards.append(reward)
-            terminals.append(terminated)
-            ends.append(terminated or truncated)
             if terminated or truncated:
                 ended.append(row)
                 success = success_in(self.infos[row])
                 self._finished.append((self._returns[row], self._lengths[row], success))
             elif self._record and self._lengths[row] <= MAX_RECORDED_STEPS:
                 self._actions[row] += taken[row * width : (row + 1) * width]
+        rewards, terminals, cuts = map(list, zip(*outcomes, strict=True))
         if ended or self._lost_life:
             for row in self._lost_life:
-                terminals[row] = ends[row] = True
+                terminals[row] = True
             self._restart_stacks(self._lost_life)
             if ended:
                 self.reset(ended, self._new_episodes(ended))
             following = self.packed.tobytes()
-        signals = self._signals.pack(*rewards, *terminals, *ends)
-        return b"".join(
-            [following, final, signals, *map(np.ndarray.tobytes, self.columns.values())]
-        )
+        signals = self._signals.pack(*rewards, *terminals, *map(operator.or_, terminals, cuts))
+        return b"".join([following, final, signals, *map(bytes, self.columns.values())])
 
     def training_arrays(self, actions: np.ndarray) -> tuple[Arrays, Arrays, np.ndarray]:
         """`training_step` as arrays, with the reward and the flags as `[envs, 3]`."""
-        result, half = np.frombuffer(self.training_step(actions), np.float32), self.packed.size
+        taken = np.asarray(actions, self.task.actions.export_dtype).tobytes()
+        self._shift_stacks(self._rows)
+        replies = self.pool.step(self._rows, self.task.actions.members(actions))
+        result, half = np.frombuffer(self._take_all(taken, replies), np.float32), self.packed.size
         following, final, signals, _ = np.split(result, np.cumsum([half, half, 3 * self.size]))
         task, size = self.task, self.size
         return views(task, size, following), views(task, size, final), signals.reshape(3, -1).T
 
     def drain(self) -> Totals:
         """The sum and count of everything to log since the last call."""
+        self._book()
         totals = {tag: (total, count) for tag, (total, count) in self._logged.items()}
         self._logged.clear()
         if self._finished:
@@ -289,6 +387,7 @@ class Envs:
         return totals
 
     def snapshot(self) -> Arrays:
+        self._book()
         state = {
             "episodes": np.array(self.episodes),
             "lengths": np.array(self._lengths),
@@ -303,6 +402,7 @@ class Envs:
 
     def restore(self, state: Arrays, observation: Arrays, dtype: np.dtype) -> str | None:
         """Replay the episodes in `state`. If they do not lead to `observation`, say why."""
+        self._book()
         self.episodes = state["episodes"].tolist()
         try:
             if self.pool.lockstep:
@@ -318,7 +418,7 @@ class Envs:
                 return f"they were not recorded, or are over {MAX_RECORDED_STEPS:,} steps long"
             return self._replay(state, observation, dtype)
         finally:
-            self.steps = state["steps"].tolist()
+            self._steps = state["steps"].tolist()
             self._logged.clear()
 
     def _replay(self, state: Arrays, observation: Arrays, dtype: np.dtype) -> str | None:
@@ -327,7 +427,6 @@ class Envs:
         self._returns, self._lengths = [0.0] * self.size, lengths
         self._actions = [bytearray(state[f"actions/{row}"].tobytes()) for row in self._rows]
         actions = np.zeros((self.size, *shape), dtype)
-        self._action_bytes = actions.nbytes // self.size
         for step in range(max(lengths)):
             rows = [row for row in self._rows if step < lengths[row]]
             for row in rows:

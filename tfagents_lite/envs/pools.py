@@ -48,6 +48,8 @@ class EnvPool:
     whole_info = False
     only_scores = False
     """Whether it is used for evaluation, which never reads an episode's last observation."""
+    bare_envs: Sequence[Any] = ()
+    """The envs, if `step` would do nothing but call theirs."""
 
     def start(self, seeds: Sequence[int]) -> Iterable[Reply]:
         """Reset every env, whatever it was doing."""
@@ -95,6 +97,12 @@ def _step_game(env: Any, atari: Any, action: Any) -> Reply:
     return *values, ({**info, LIFE_LOST: True} if atari.ale.lives() < lives else info)
 
 
+def five_values(reply: Any) -> Reply:
+    if not isinstance(reply, (tuple, list)) or len(reply) != 5:
+        raise old_gym_error("step did not return five values")
+    return tuple(reply)
+
+
 class SerialPool(EnvPool):
     """Single envs in this process. With `ask_for_mask`, `action_masks()` is added to `info`."""
 
@@ -102,6 +110,8 @@ class SerialPool(EnvPool):
         self.envs, self.size, self._owned = list(envs), len(envs), owned
         self._masks = [mask_method(env) if ask_for_mask else None for env in envs]
         self._atari = list(map(life_counter, envs))
+        if all(x is None for x in (*self._masks, *self._atari)):
+            self.bare_envs = self.envs
 
     def reset(self, rows: Sequence[int], seeds: Sequence[int]) -> Iterator[Reply]:
         for row, seed in zip(rows, seeds, strict=True):
@@ -114,13 +124,8 @@ class SerialPool(EnvPool):
         for row, action in zip(rows, actions, strict=True):
             env, atari, mask = self.envs[row], self._atari[row], self._masks[row]
             reply = env.step(action) if atari is None else _step_game(env, atari, action)
-            if not isinstance(reply, (tuple, list)) or len(reply) != 5:
-                raise old_gym_error("step did not return five values")
-            yield (
-                tuple(reply)
-                if mask is None or reply[2]
-                else (*reply[:4], {**reply[4], MASK: mask()})
-            )
+            reply = five_values(reply)
+            yield reply if mask is None or reply[2] else (*reply[:4], {**reply[4], MASK: mask()})
 
     def access(self, kind: str, name: str, values: Sequence[Any]) -> list[Any]:
         pairs = zip(self.envs, itertools.cycle(values))

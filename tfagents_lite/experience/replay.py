@@ -225,10 +225,27 @@ class Replay(Experience[ReplaySettings]):
     def learn(self, rollout: Rollout) -> None:
         if self._hindsight:
             self._hindsight.note_played(rollout)
+        self.store(rollout)
+        self.make_updates(self.settings.updates_per_rollout)
+
+    def store(self, rollout: Rollout) -> None:
         self.buffer.add(rollout)
         self.adapt(rollout)
-        due = self._updates_due(self.settings.updates_per_rollout)
-        tf.while_loop(lambda left: left > 0, self._update_once, (due,), parallel_iterations=1)
+
+    def make_updates(self, count: int) -> tf.Tensor:
+        """Make `count` updates, unless it is too early. Returns a 0 that is known only then."""
+        due = self._updates_due(count)
+        (left,) = tf.while_loop(
+            lambda left: left > 0, self._update_once, (due,), parallel_iterations=1
+        )
+        return left
+
+    @property
+    def updates_first(self) -> bool:
+        """Whether a rollout's updates may come before it is stored, and so beside its last step."""
+        settings = self.settings
+        has_rows = settings.warmup_steps > settings.num_envs * settings.rollout_length
+        return settings.overlap and has_rows and type(self).learn is Replay.learn
 
     def _move_targets(self, count: Any) -> None:
         clock, emptied = tf.unstack(self._clock)
@@ -276,8 +293,7 @@ class Replay(Experience[ReplaySettings]):
     def add(self, step: Rollout) -> None:
         def store(step: Rollout) -> None:
             self._learner.steps.assign_add(1)
-            self.buffer.add(step)
-            self.adapt(step)
+            self.store(step)
 
         if self._hindsight:
             self._hindsight.note_observed(step)
@@ -289,8 +305,7 @@ class Replay(Experience[ReplaySettings]):
         def update() -> None:
             # An update with no new step counts as one, so that targets also move on old data.
             self._move_targets(tf.maximum(self._learner.steps - self._clock[0], 1))
-            due = self._updates_due(1)
-            tf.while_loop(lambda left: left > 0, self._update_once, (due,), parallel_iterations=1)
+            self.make_updates(1)
 
         self._learner.programs.get("update_once", update, Jit.LEARNING)()
 

@@ -133,7 +133,7 @@ class BridgedPopulation:
         self, envs: Envs, generations: Generations, learner: Learner, any_thread: bool
     ) -> None:
         self._envs, self._generations, actions = envs, generations, envs.task.actions
-        sent = tf.TensorSpec((envs.size, *actions.shape), actions.export_dtype)
+        self._sent = sent = tf.TensorSpec((envs.size, *actions.shape), actions.export_dtype)
         self._begun = False
         self._sizes = [envs.packed.size, *[envs.size] * 4, 1]
         self._relay = Relay(self._step, sent, sum(self._sizes), 1, True, any_thread)
@@ -148,9 +148,10 @@ class BridgedPopulation:
         self._program = cast(Traced, learner.programs.get("episodes", self._episodes, Jit.LOOP))
         self._program.prepare(*self._start)
 
-    def _step(self, actions: np.ndarray) -> bytes:
+    def _step(self, taken: bytes) -> bytes:
         """The observations, each env's member, weight, reward and `first`, and 1 to go on."""
         begun, self._begun = self._begun, True
+        actions = np.frombuffer(taken, self._sent.dtype.as_numpy_dtype).reshape(self._sent.shape)
         try:
             _, episode, playing, *last = self._episodes_in_play.send(actions if begun else None)
         except StopIteration as end:
@@ -185,7 +186,7 @@ class BridgedPopulation:
         self._begun = False
         carry: list[Any] = list(self._start)
 
-        def program(_: int) -> None:
+        def program() -> None:
             with self._placement.scope():
                 carry[:] = self._program(*carry)
 

@@ -12,15 +12,16 @@ from tfagents_lite.envs.batch import Envs
 from tfagents_lite.envs.environment import FlatEnvironment, FlatStep, unpack
 from tfagents_lite.errors import EnvError, SettingsError
 from tfagents_lite.experience.base import Experience, Rollout
+from tfagents_lite.experience.replay import Replay
 from tfagents_lite.learner import Learner
 from tfagents_lite.ops import Tensors, fold_key
 from tfagents_lite.policy import Actor, extras_of
 from tfagents_lite.programs import Programs, Traced
 from tfagents_lite.running.fit import EnvTrainer
-from tfagents_lite.running.relay import Relay
+from tfagents_lite.running.relay import GO, STOP, UNDER_WAY, Relay
 from tfagents_lite.running.training_envs import TrainingEnvs
 from tfagents_lite.settings import GradientSettings, ReplaySettings
-from tfagents_lite.spaces.task import Arrays, Task
+from tfagents_lite.spaces.task import NEXT_STATE, Arrays, Task
 from tfagents_lite.state import StateDict, Stored, prefixed
 from tfagents_lite.tunables import Keys
 from tfagents_lite.values import Totals
@@ -42,30 +43,33 @@ class Carry(NamedTuple):
     memory: Tensors
 
 
-class CarryVariables:
-    """Keeps a `Carry` between calls."""
+class NestVariables:
+    """Keeps a nest of tensors between calls."""
 
-    def __init__(self, start: Carry) -> None:
+    def __init__(self, start: Any) -> None:
         self._start = tf.nest.map_structure(tf.convert_to_tensor, start)
 
         def variable(x: tf.Tensor) -> tf.Variable:
             # A GPU cannot hold an int32 variable, and XLA cannot use one on another device.
             return tf.Variable(tf.cast(x, tf.int64) if x.dtype == tf.int32 else x, trainable=False)
 
-        self.variables: Carry = tf.nest.map_structure(variable, self._start)
+        self.variables: Any = tf.nest.map_structure(variable, self._start)
 
-    def read(self) -> Carry:
-        carry: Carry = tf.nest.map_structure(
+    def read(self) -> Any:
+        return tf.nest.map_structure(
             lambda kept, start: tf.cast(tf.convert_to_tensor(kept), start.dtype),
             self.variables,
             self._start,
         )
-        return carry
 
-    def write(self, carry: Carry) -> None:
+    def write(self, nest: Any) -> None:
         tf.nest.map_structure(
-            lambda kept, x: kept.assign(tf.cast(x, kept.dtype)), self.variables, carry
+            lambda kept, x: kept.assign(tf.cast(x, kept.dtype)), self.variables, nest
         )
+
+
+class CarryVariables(NestVariables):
+    """Keeps a `Carry`, also in checkpoints."""
 
     def _named(self) -> tuple[Carry, Carry]:
         """Each leaf's name in a checkpoint, and its value."""
@@ -181,10 +185,10 @@ class GymnasiumSource:
         self._envs, actions, plan = envs, envs.task.actions, programs.plan
         self.inline = plan.eager or (plan.placement.on_host and not plan.bridged)
         """Whether the loop runs on the calling thread."""
-        sent = tf.TensorSpec((envs.size, *actions.shape), actions.export_dtype)
+        self.sent = sent = tf.TensorSpec((envs.size, *actions.shape), actions.export_dtype)
         self._sizes = [envs.packed.size] * 2 + [envs.size] * 3
         self._sizes += [values.size for values in envs.columns.values()]
-        self._relay = Relay(
+        self.relay = Relay(
             envs.training_step,
             sent,
             sum(self._sizes),
@@ -193,7 +197,7 @@ class GymnasiumSource:
             any_thread,
             self.inline,
         )
-        programs.know("relay", {"address": self._relay.address})
+        programs.know("relay", {"address": self.relay.address})
         self.in_sync = False
         """Whether the envs are where the loop's carry says. If not, they must `start` again."""
         self._resumed = False
@@ -225,24 +229,27 @@ class GymnasiumSource:
     def step(
         self, state: Any, seen: Tensors, action: tf.Tensor, key: tf.Tensor, time: Any, running: Any
     ) -> tuple[Any, FlatStep, tf.Tensor]:
-        packed, running = self._relay.call(action, running)
+        return state, *self.call(action, running)
+
+    def call(self, action: tf.Tensor, after: tf.Tensor) -> tuple[FlatStep, tf.Tensor]:
+        packed, signal = self.relay.call(action, after)
         envs = self._envs
         following, final, reward, terminated, ended, *more = tf.split(packed, self._sizes)
         following, final = (unpack(envs.task, envs.size, x) for x in (following, final))
         pairs = zip(envs.columns.items(), more, strict=True)
         columns = {name: tf.reshape(x, like.shape) for (name, like), x in pairs}
-        return state, FlatStep(following, final, reward, terminated, ended, columns), running
+        return FlatStep(following, final, reward, terminated, ended, columns), signal
 
     def is_valid(self, rollout: Rollout, running: tf.Tensor) -> tf.Tensor:
-        return running > 0
+        return running > STOP
 
     def run(self, program: Callable[[int], bool], info_keys: Sequence[str]) -> bool:
         self._envs.log_info(info_keys)
         try:
-            self._relay.run(program)
+            self.relay.run(lambda: program(self.relay.rounds))
         except BaseException:
             # The carry lacks any steps of the dropped rollout, so new episodes must start.
-            self.in_sync = not self._relay.has_stepped
+            self.in_sync = not self.relay.has_stepped
             raise
         return True
 
@@ -255,6 +262,20 @@ class GymnasiumSource:
             stream = {k: v for k, v in stream.items() if not k.startswith("actions/")}
             stream["dropped"] = np.array(True)
         return prefixed("stream", stream)
+
+
+def _only_if(condition: tf.Tensor, function: Callable[[], Any], result: Any = ()) -> Any:
+    """The result of `function` if `condition` holds, and else `result`.
+
+    It is a loop that runs at most once: unlike a branch, that never copies the replay.
+    """
+
+    def body(*_: Any) -> Any:
+        made = function()
+        return tf.constant(False), () if made is None else made
+
+    start = (condition, result)
+    return tf.while_loop(lambda pending, _: pending, body, start, parallel_iterations=1)[1]
 
 
 class LocalLoop:
@@ -305,6 +326,7 @@ class LocalLoop:
 
         def run_rest(done: int) -> bool:
             with self._learner.placement.scope():
+                done += self._catch_up()
                 return bool(program(tf.constant(rollouts - done)))
 
         if not source.run(run_rest, info_keys):
@@ -314,12 +336,13 @@ class LocalLoop:
             raise first_fault(self._actor.policy.task, arrays, self._steps // self._num_envs)
         return source.drain(self._carry.variables.env)
 
+    def _catch_up(self) -> int:
+        """Finish any rollout that the program had to leave. Returns how many that were."""
+        return 0
+
     def _rollouts(self, count: tf.Tensor) -> tf.Tensor:
         def body(done: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            rollout, carry, running = self._collect()
-            valid = self._source.is_valid(rollout, running)
-            self._learn(rollout, carry, valid)
-            return done + 1, valid
+            return done + 1, self._one_rollout()
 
         def unfinished(done: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
             return (done < count) & valid & self._learner.metrics.all_finite()
@@ -327,15 +350,29 @@ class LocalLoop:
         start = (tf.constant(0), tf.constant(True))
         return tf.while_loop(unfinished, body, start, parallel_iterations=1)[1]
 
+    def _one_rollout(self) -> tf.Tensor:
+        """Collect a rollout and learn from it. Returns whether it was valid."""
+        rollout, carry, running = self._collect()
+        valid = self._source.is_valid(rollout, running)
+        self._learn(rollout, carry, valid)
+        return valid
+
     def _learn_if_valid(self, rollout: Rollout, carry: Carry, valid: tf.Tensor) -> None:
-        def learn(_: tf.Tensor) -> tuple[tf.Tensor]:
+        def learn() -> None:
             self._carry.write(carry)
             self._experience.count(rollout)
             self._experience.learn(rollout)
-            return (tf.constant(False),)
 
-        # A loop that runs at most once: unlike a branch, it never copies the replay.
-        tf.while_loop(lambda pending: pending, learn, (valid,), parallel_iterations=1)
+        _only_if(valid, learn)
+
+    def _rollout_specs(self, carry: Carry) -> Rollout:
+        """Tensors or specs with the shape and dtype of one step's row."""
+        seen, flag, one = carry.observation, carry.first, self._actor.action_spec
+        action = tf.TensorSpec((self._num_envs, *one.shape), one.dtype)
+        columns = {
+            k: tf.TensorSpec((self._num_envs, *x)) for k, x in self._experience.columns.items()
+        }
+        return Rollout(seen, action, flag, flag, seen, flag, extras_of(carry.memory) | columns)
 
     def _collect(self) -> tuple[Rollout, Carry, tf.Tensor]:
         """The next rollout. No variable changes until it is known to be valid."""
@@ -356,7 +393,7 @@ class LocalLoop:
             memory = actor.carried(results, step.reward, step.ended)
             return row, Carry(env, step.observation, step.ended, noise, memory), running
 
-        carry, running = self._carry.read(), tf.constant(1.0)
+        carry, running = self._carry.read(), tf.constant(GO)
         if length <= self._unroll or tf.executing_eagerly():
             rows = []
             for time in range(length):
@@ -369,14 +406,9 @@ class LocalLoop:
             arrays = tf.nest.map_structure(lambda array, x: array.write(time, x), arrays, row)
             return time + 1, arrays, carry, running
 
-        seen, flag, one = carry.observation, carry.first, actor.action_spec
-        action = tf.TensorSpec((self._num_envs, *one.shape), one.dtype)
-        columns = {
-            k: tf.TensorSpec((self._num_envs, *x)) for k, x in self._experience.columns.items()
-        }
         arrays = tf.nest.map_structure(
             lambda x: tf.TensorArray(x.dtype, length, element_shape=x.shape),
-            Rollout(seen, action, flag, flag, seen, flag, extras_of(carry.memory) | columns),
+            self._rollout_specs(carry),
         )
         start = (tf.constant(0), arrays, carry, running)
         _, arrays, carry, running = tf.while_loop(
@@ -390,6 +422,92 @@ class LocalLoop:
 
     def snapshot(self) -> Arrays:
         return self._carry.snapshot() | self._source.snapshot()
+
+
+class OverlappedLoop(LocalLoop):
+    """The bridged loop of a replay, which makes a rollout's updates before it stores the rollout.
+
+    They can then run beside its last step, and do if the env is slow enough to gain. The result is
+    the same either way, and the next action is chosen after them, as always.
+    """
+
+    def __init__(
+        self, learner: Learner, actor: Actor, replay: Replay, source: GymnasiumSource, saved: Arrays
+    ) -> None:
+        super().__init__(learner, actor, replay, source, saved)
+        self._replay, self._envs = replay, source
+        carry = self._carry.read()
+        rollout = tf.nest.map_structure(
+            lambda x: tf.zeros((self._length, *x.shape), x.dtype), self._rollout_specs(carry)
+        )
+        # For a rollout whose updates are done, while its last step keeps the program waiting.
+        self._left = NestVariables((rollout, carry))
+        learner.programs.know("left", dict(enumerate(tf.nest.flatten(self._left.variables))))
+
+    def run(self, rollouts: int, info_keys: Sequence[str]) -> Totals:
+        self._envs.relay.may_overlap = (
+            bool(self._learner.updates.numpy()) and len(self._replay.buffer) > 0
+        )
+        return super().run(rollouts, info_keys)
+
+    def _one_rollout(self) -> tf.Tensor:
+        rollout, carry, signal = self._collect()
+
+        def learn() -> tf.Tensor:
+            self._replay.count(rollout)
+            left = self._replay.make_updates(self._replay.settings.updates_per_rollout)
+            # XLA orders by data alone, and this makes all that follows wait for the updates.
+            return self._finish(rollout, carry, signal + tf.cast(left, tf.float32))
+
+        return _only_if(signal > STOP, learn, tf.constant(False))
+
+    def _finish(self, rollout: Rollout, carry: Carry, signal: tf.Tensor) -> tf.Tensor:
+        """Get the last step if it is under way, and store the rollout. Returns whether it could."""
+
+        def with_last_step() -> tuple[Rollout, Carry, tf.Tensor]:
+            step, answer = self._envs.call(
+                tf.zeros(self._envs.sent.shape, self._envs.sent.dtype), signal
+            )
+            tf.cond(answer > STOP, lambda: None, lambda: self._left.write((rollout, carry)))
+
+            def last(rows: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
+                return tf.concat([rows[:-1], row[None]], axis=0)
+
+            whole = rollout._replace(
+                reward=last(rollout.reward, step.reward),
+                terminated=last(rollout.terminated, step.terminated),
+                next_observation=tf.nest.map_structure(last, rollout.next_observation, step.final),
+                extras=rollout.extras
+                | {k: last(rollout.extras[k], x) for k, x in step.columns.items()},
+            )
+            results = dict(zip([NEXT_STATE], carry.memory.values(), strict=False))
+            memory = self._actor.carried(results, step.reward, step.ended)
+            return (
+                whole,
+                Carry(carry.env, step.observation, step.ended, carry.noise, memory),
+                answer,
+            )
+
+        whole, after, answer = tf.cond(
+            signal > GO, with_last_step, lambda: (rollout, carry, signal)
+        )
+
+        def store() -> None:
+            self._carry.write(after)
+            self._replay.store(whole)
+
+        _only_if(answer > STOP, store)
+        return answer > STOP
+
+    def _catch_up(self) -> int:
+        if not self._envs.relay.owes_result:
+            return 0
+
+        def finish() -> tf.Tensor:
+            rollout, carry = self._left.read()
+            return self._finish(rollout, carry, tf.constant(UNDER_WAY))
+
+        return int(self._learner.programs.get("finish", finish, Jit.LOOP)())
 
 
 class StepTrainer(EnvTrainer):
@@ -441,6 +559,9 @@ class StepTrainer(EnvTrainer):
             envs.goals().watch(envs.stepped, settings.rollout_length)
         programs = self.learner.programs
         source = GymnasiumSource(envs.stepped, settings.rollout_length, programs, envs.any_thread)
+        replay = self._experience
+        if programs.plan.bridged and isinstance(replay, Replay) and replay.updates_first:
+            return OverlappedLoop(self.learner, self._actor, replay, source, self._saved)
         return LocalLoop(*parts, source, self._saved)
 
     def worker_pool(self) -> "WorkerPool":
