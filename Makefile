@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
-.PHONY: setup demo test coverage lint docs defaults bench results test-slow test-examples test-ray test-types test-lowest test-old-server test-wheel pins
+.PHONY: setup demo test coverage lint docs defaults bench results test-slow test-examples test-ray test-types test-lowest test-old-server test-cpu-wheel test-wheel pins
 
 setup: .venv/ready
 
@@ -69,6 +69,15 @@ defaults: setup
 
 test-old-server: .venv-old/ready
 	OLD_TENSORFLOW_PYTHON=.venv-old/bin/python $(BIN)/pytest tests/serving/test_old_server.py
+
+# The wheel without CUDA exports XLA's interface under another name, as those for macOS and ARM do.
+.venv-cpu/ready: constraints.txt | setup
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target .venv-cpu --no-deps \
+		$$(sed -n 's/^tensorflow==/tensorflow-cpu==/p' constraints.txt)
+	touch $@
+
+test-cpu-wheel: .venv-cpu/ready
+	PYTHONPATH=$(CURDIR)/.venv-cpu $(BIN)/pytest -m "not slow" tests/running/test_bridge.py
 
 # The lowest version of each dependency that pyproject.toml allows.
 .venv-lowest/ready: pyproject.toml | setup
