@@ -30,6 +30,7 @@ nav:
   - own-models.md
   - own-algorithms.md
   - command-line.md
+  - comparing.md
   - tuning.md
   - monitoring.md
   - checkpoints.md
