@@ -161,13 +161,13 @@ class _InsideXla(threading.local):
     """Whether this thread runs an env's step for an XLA program, which locks its variables."""
 
     active = False
-    release: Callable[[], None] | None = None
-    """Makes a program return, which is waiting on another thread for a step on this one."""
+    waiting: tuple[object, Callable[[], None]] | None = None
+    """The owner of a program that waits for a step on this thread, and what makes it return."""
 
-    def get_clear(self) -> None:
-        """Call before using an agent's variables."""
-        if self.release is not None:
-            self.release()
+    def get_clear(self, owner: object) -> None:
+        """Call before using the variables of the agent whose `Programs` are `owner`."""
+        if self.waiting is not None and self.waiting[0] is owner:
+            self.waiting[1]()
         if self.active:
             raise UsageError("An env that uses an agent inside step needs env_thread='caller'.")
 

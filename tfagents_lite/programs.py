@@ -331,7 +331,7 @@ class ArrayCalls:
     def __call__(
         self, name: str, function: Callable[[Tensors], Tensors], arrays: dict[str, Any]
     ) -> dict[str, np.ndarray]:
-        inside_xla.get_clear()
+        inside_xla.get_clear(self._programs)
         require_own_threads()
         plan = self._programs.plan
         if plan.eager:

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tfagents_lite.ops import counted_key, stream_base
 from tfagents_lite.schedules import VariableSchedule
-from tfagents_lite.settings import AgentSettings
+from tfagents_lite.settings import AgentSettings, ReplaySettings
 
 _STREAMS = (
     *("start", "collect", "act", "replay", "shuffle", "update"),
@@ -35,11 +35,13 @@ class Tunables:
 
     def __init__(self, settings: AgentSettings) -> None:
         self._held: dict[str, Any] = {}
-        # Conservatism is 0 on an env. `fit_offline` assigns the weight that it uses.
-        for name, value in (settings.tunable() | {"conservatism": 0.0}).items():
+        values = settings.tunable()
+        if isinstance(settings, ReplaySettings):
+            values["conservatism"] = 0.0  # As on an env. `fit_offline` assigns the weight it uses.
+        for name, value in values.items():
             if value is None:
                 self._held[name] = None
-            elif name != "conservatism" and settings.takes_schedule(name):
+            elif settings.takes_schedule(name):
                 self._held[name] = VariableSchedule(value)
             else:
                 dtype = tf.int64 if name in settings.tunable_counts else tf.float32

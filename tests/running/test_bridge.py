@@ -297,16 +297,28 @@ def test_overlap_leaves_out_only_the_newest_rollout_and_makes_as_many_updates():
     assert (train(agent, 40)["unseen"], agent.updates) == ([0], 7)
 
 
-def test_one_slow_step_makes_the_program_catch_up_once(rig, monkeypatch):
-    starts, serve = [], relay.Relay._serve
+@pytest.fixture
+def restarts(monkeypatch):
+    """For each start of a program, whether it has to catch up. A busy machine causes none."""
+    found, serve = [], relay.Relay._serve
 
     def counted(self, program):
-        starts.append(self._stopped_before)
+        found.append(self.has_stepped)
         return serve(self, program)
 
-    monkeypatch.setattr(relay.Relay, "_stopped_before", property(lambda x: x.has_stepped), False)
     monkeypatch.setattr(relay.Relay, "_serve", counted)
     monkeypatch.setattr(relay, "_WAIT_SECONDS", 1.0)
-    monkeypatch.setattr(relay, "_PATIENCE", 10_000)  # So that a busy machine causes no more.
+    monkeypatch.setattr(relay, "_PATIENCE", 10_000)
+    return found
+
+
+def test_one_slow_step_makes_the_program_catch_up_once(rig, restarts):
     rig.train(200, at_call(3, lambda: time.sleep(1.2)))
-    assert sum(starts) <= 1
+    assert sum(restarts) <= 1
+
+
+def test_an_env_that_uses_another_agent_holds_up_no_program(rig, restarts):
+    opponent = small("DQN")
+    opponent.act(np.zeros(4))
+    rig.train(40, lambda _: opponent.act(np.zeros(4)) and None)
+    assert not any(restarts)

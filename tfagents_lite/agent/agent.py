@@ -219,7 +219,7 @@ class Agent(Playable):
     @property
     def steps(self) -> int:
         """Transitions seen so far, summed over the envs."""
-        inside_xla.get_clear()
+        inside_xla.get_clear(self._learner.programs)
         return int(self._learner.steps.numpy())
 
     @property
@@ -230,7 +230,7 @@ class Agent(Playable):
     @property
     def updates(self) -> int:
         """Calls of `train_step` so far."""
-        inside_xla.get_clear()
+        inside_xla.get_clear(self._learner.programs)
         return int(self._learner.updates.numpy())
 
     @property

@@ -26,7 +26,7 @@ def note_starting_weights(agent: "Agent") -> None:
 
 
 def _refuse_unless_possible(agent: "Agent", changes: Mapping[str, Any]) -> None:
-    inside_xla.get_clear()
+    inside_xla.get_clear(agent._learner.programs)
     if agent._record.fitting:
         raise UsageError("An agent cannot restart during fit. Set stop_training first.")
     if agent._record.loaded and (names := sorted(agent._builder.given.keys() - changes.keys())):

@@ -134,7 +134,7 @@ class EnvTrainer(Trainer):
     def access_envs(self, kind: str, name: str, values: Sequence[Any]) -> list[Any]:
         """What `agent.envs` calls: `EnvPool.access`, or "forget"."""
         envs = self._envs
-        inside_xla.get_clear()
+        inside_xla.get_clear(self.learner.programs)
         if kind == "forget":
             envs.changes.forget(name)
             return []

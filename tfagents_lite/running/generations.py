@@ -136,7 +136,9 @@ class BridgedPopulation:
         self._sent = sent = tf.TensorSpec((envs.size, *actions.shape), actions.export_dtype)
         self._begun = False
         self._sizes = [envs.packed.size, *[envs.size] * 4, 1]
-        self._relay = Relay(self._step, sent, sum(self._sizes), 1, True, any_thread)
+        self._relay = Relay(
+            self._step, sent, sum(self._sizes), 1, True, any_thread, learner.programs
+        )
         policy = generations.policy
         self._memory, moments = policy.memory, tf.zeros((3, policy.preprocessor.width), tf.float64)
         results = {"action": tf.zeros(sent.shape, sent.dtype)}

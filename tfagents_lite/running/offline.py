@@ -138,8 +138,12 @@ class Offline:
         if source != self._traced_for:
             self.learner.programs.drop()
             self._traced_for, self.learner.penalty_for, self.buffers = source, penalty, []
-            self.conservatism, self.rows = 0.0, 0
-            self.learner.tunables.conservatism.assign(0.0)
+            self._learn_with(0.0, 0)
+
+    def _learn_with(self, conservatism: float, rows: int) -> None:
+        self.conservatism, self.rows = conservatism, rows
+        if isinstance(self.experience.settings, ReplaySettings):
+            self.learner.tunables.conservatism.assign(conservatism)
 
     def constants(self) -> tuple[Any, ...]:
         """What traces take from here as it stands, and never read again."""
@@ -196,8 +200,8 @@ class Offline:
             given = settings.conservatism
             weight = chosen_conservatism(steps) if given is None else given
         self._switch_to(source, self._conservative if weight and self.adds_penalty else None)
-        self.buffers, self.conservatism, self.rows = buffers, weight, len(steps.dataset)
-        self.learner.tunables.conservatism.assign(weight)
+        self.buffers = buffers
+        self._learn_with(weight, len(steps.dataset))
         for number, buffer in enumerate(buffers):
             self.learner.programs.know(f"dataset/{number}", buffer.variables)
 

@@ -92,9 +92,11 @@ class Relay:
         period: int,
         in_xla: bool,
         any_thread: bool,
+        owner: object,
         inline: bool = False,
     ) -> None:
         self._work, self._size, self._any_thread = work, size, any_thread
+        self._owner = owner
         self._in_xla, self._inline, self._last = in_xla, inline, period - 1
         self._target = bridge.Target(self._answer, given.shape.num_elements() * given.dtype.size)
         with tf.device(HOST):
@@ -251,7 +253,8 @@ class Relay:
                 self._requests.put(None)
 
         helper = threading.Thread(target=drive, name="tfagents_lite loop")
-        outer, inside_xla.release = inside_xla.release, lambda: self._replies.put(self._stop)
+        outer = inside_xla.waiting
+        inside_xla.waiting = self._owner, lambda: self._replies.put(self._stop)
         try:
             helper.start()
             given = self._requests.get()
@@ -265,5 +268,5 @@ class Relay:
             if helper.ident is not None:
                 ended.wait()
         finally:
-            inside_xla.release = outer
+            inside_xla.waiting = outer
         return results[0]

@@ -195,6 +195,7 @@ class GymnasiumSource:
             length,
             plan.bridged,
             any_thread,
+            programs,
             self.inline,
         )
         programs.know("relay", {"address": self.relay.address})
