@@ -80,18 +80,21 @@ def test_a_fork_trains_until_the_parent_has_used_tensorflow_in_any_way():
 
 
 _INTERRUPTS = """
-import ctypes, os, signal, time
+import os, signal, time
 from tfagents_lite import bridge
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-read = ctypes.string_at
+Target = bridge.Target
 
-def interrupted(*arguments):
-    os.kill(os.getpid(), signal.SIGINT)
-    time.sleep(0.1)
-    return read(*arguments)
+def interrupting(callee, size):
+    def interrupted(given):
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.1)
+        return callee(given)
 
-ctypes.string_at = interrupted
+    return Target(interrupted, size)
+
+bridge.Target = interrupting
 try:
     bridge.available()
 except KeyboardInterrupt:

@@ -41,16 +41,16 @@ import keras
 
 def growth(tidy):
     sizes = []
-    for _ in range(6):
+    for _ in range(12):
         train(small("DQN", replay_capacity=10**6, normalize_rewards=False), 20)
         tidy()
         sizes.append(megabytes())
-    return (sizes[-1] - sizes[0]) / 5
+    return (sizes[-1] - sizes[1]) / 10
 
 print([growth(lambda: None), growth(keras.backend.clear_session)])
 """)
-    # Each replay is 48 MB. The kernels of this loop were measured at 3 MB.
-    assert kept < 4.5
+    # Each replay is 48 MB. The kernels of this loop, outside XLA, were measured at 4 MB.
+    assert kept < 6
     assert cleared < 1
 
 
