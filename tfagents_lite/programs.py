@@ -96,7 +96,7 @@ class Constants(NamedTuple):
     """What traces may have taken from an agent as it stood."""
 
     structure: Any
-    """All that shapes its graphs, in a form that `==` compares. None if that cannot be known."""
+    """All that shapes its graphs, in a form that `==` compares."""
     numbers: dict[str, Any]
     """The seed and the tunable settings, which matter only to a trace that has read them."""
 
@@ -243,7 +243,7 @@ class Programs:
             )
 
     def _key(self, key: Any, constants: Constants) -> Any:
-        return key, self.plan.jit, self.plan.bridged, constants.structure
+        return key, self.plan.jit, constants.structure
 
     def keep(
         self, program: Program, outputs: Any, key: Any, read: set[str], captured: Sequence[Any]
@@ -252,7 +252,7 @@ class Programs:
         names = {id(x.handle): (name, *_signature(x)) for name, x in self._variables.items()}
         with tf.init_scope(), noting_reads():
             constants = self._constants()
-        if constants.structure is not None and all(id(x) in names for x in captured):
+        if all(id(x) in names for x in captured):
             numbers = {k: x for k, x in constants.numbers.items() if read & {k, "__dict__"}}
             variables = [names[id(x)] for x in captured]
             self.shelf.kept.append(
