@@ -22,7 +22,7 @@ from tfagents_lite.envs.making import portable
 from tfagents_lite.errors import DivergedError, SettingsError, UsageError, WorkerError
 from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.running.jobs import Job, job_threads, open_jobs, pickled, run_all, wants_gpu
-from tfagents_lite.running.reports import History, shows_bars
+from tfagents_lite.running.reports import History, check_verbose, shows_bars
 from tfagents_lite.values import printable, score_text, whole_number
 
 _MAX_RUNS = 10_000
@@ -158,8 +158,7 @@ def compare(
         raise SettingsError('candidates must be a dict such as {"ppo": tfl.PPO, "dqn": tfl.DQN}.')
     if isinstance(env, Dataset):
         raise SettingsError("compare trains in an env. Judge policies on a log by estimate_return.")
-    if verbose not in ("auto", 0, 1, 2):
-        raise SettingsError(f"verbose is 'auto', 0, 1 or 2, not {verbose!r}.")
+    check_verbose(verbose)
     steps, episodes = whole_number("steps", steps), whole_number("episodes", episodes)
     slots = None if jobs is None else whole_number("jobs", jobs)
     chosen = _read_seeds(seeds, len(candidates))

@@ -23,7 +23,7 @@ from tfagents_lite.running.hooks import (
     refuse_unlogged_monitors,
     stops_on_nan,
 )
-from tfagents_lite.running.reports import History, Progress
+from tfagents_lite.running.reports import History, Progress, check_verbose
 from tfagents_lite.running.training_envs import TrainingEnvs
 from tfagents_lite.state import StateDict, Stored
 from tfagents_lite.values import Totals, add_totals, means, whole_number
@@ -185,8 +185,7 @@ class Fit:
         verbose: int | str,
         steps_per_epoch: int | None,
     ) -> None:
-        if verbose not in ("auto", 0, 1, 2):
-            raise SettingsError(f"verbose is 'auto', 0, 1 or 2, not {verbose!r}.")
+        check_verbose(verbose)
         self._agent, self._trainer, self._verbose = agent, trainer, verbose
         self._step, self._last = trainer().learner.timeline_step, trainer().last_step(count)
         self._hooks = Hooks(callbacks, lambda: trainer().learner.optimizers)

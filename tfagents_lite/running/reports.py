@@ -28,6 +28,11 @@ def to_stderr(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def check_verbose(verbose: object) -> None:
+    if verbose not in ("auto", 0, 1, 2):
+        raise SettingsError(f"verbose is 'auto', 0, 1 or 2, not {verbose!r}.")
+
+
 def shows_bars() -> bool:
     return sys.stdout.isatty() or "ipykernel" in sys.modules
 
