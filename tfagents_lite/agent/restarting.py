@@ -55,12 +55,8 @@ def _settings(agent: "Agent", changes: Mapping[str, Any]) -> AgentSettings:
 def restart(agent: "Agent", seed: int | None, changes: Mapping[str, Any]) -> None:
     _refuse_unless_possible(agent, changes)
     seed = agent.seed if seed is None else whole_number("seed", seed, minimum=0)
-    settings, old, envs, learner = (
-        _settings(agent, changes),
-        agent._record,
-        agent._envs,
-        agent._learner,
-    )
+    settings = _settings(agent, changes)
+    old, envs, learner = agent._record, agent._envs, agent._learner
     new_envs, before = envs.anew(settings, seed), dict(vars(agent))
     record = saving.RunRecord(False, old.given | changes.keys(), preset_steps=old.preset_steps)
     same_rows = new_envs.task.describe() == envs.task.describe() and "device" not in changes

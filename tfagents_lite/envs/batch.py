@@ -31,10 +31,10 @@ def read_outcome(reward: Any, terminated: Any, truncated: Any) -> tuple[float, b
     if isinstance(reward, float):
         reward = float(reward)
     else:
-        held = np.asarray(reward)
-        if held.size != 1 or held.dtype.kind not in "fiub":
+        array = np.asarray(reward)
+        if array.size != 1 or array.dtype.kind not in "fiub":
             raise SpaceError(f"reward is {reward!r:.60}, not one number")
-        reward = float(held.item())
+        reward = float(array.item())
     if not abs(reward) <= FLOAT32_MAX:
         raise SpaceError(f"reward is {reward}, which is not a finite float32")
     if type(terminated) is not bool or type(truncated) is not bool:
