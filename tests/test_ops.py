@@ -113,3 +113,13 @@ def test_projection_shares_mass_between_neighbours_and_keeps_it_at_the_ends(run)
     values, chances = [[-9, 0, 0.5], [2, 2, 7]], [[0.2, 0.4, 0.4], [0.1, 0.2, 0.7]]
     found = run(ops.project, values, chances, [-2, 0, 2])
     assert found == pytest.approx(np.array([[0.2, 0.7, 0.1], [0, 0, 1]]))
+
+
+def test_permutations_order_the_rows_as_a_sort_of_their_draws_does(run):
+    def both(key):
+        key = tf.cast(key, tf.int32)
+        return ops.permutations(2, 9000, key), tf.random.stateless_uniform([2, 9000], key)
+
+    orders, draws = run(both, [5, 6])
+    assert len(np.unique(draws[0])) < 9000  # Some tie.
+    np.testing.assert_array_equal(orders, np.argsort(draws, kind="stable"))

@@ -215,6 +215,14 @@ def fold_key(key: tf.Tensor, label: str | int) -> tf.Tensor:
     return tf.convert_to_tensor(key, tf.int32) * [69069, 1] + [derive_seed(0, label), 0]
 
 
+def permutations(count: int, size: int, key: tf.Tensor) -> tf.Tensor:
+    """`count` random orders of `range(size)`."""
+    # A draw has 23 bits. Sorting one integer that holds it and its index is faster than argsort.
+    draws = tf.cast(tf.random.stateless_uniform([count, size], key) * 2**23, tf.int64)
+    packed = draws * size + tf.range(size, dtype=tf.int64)
+    return tf.cast(-tf.math.top_k(-packed, size).values % size, tf.int32)
+
+
 def whole_batch(rows: tf.Tensor) -> tf.Tensor:
     """`rows`, joined with those of the other replicas under a distribution strategy."""
     replica = tf.distribute.get_replica_context()

@@ -160,7 +160,7 @@ class Rollouts(Experience[GradientSettings]):
         count = self._passes * (total // size)
         if size < total:
             key = self._learner.key("shuffle", self._learner.updates)
-            order = tf.argsort(tf.random.stateless_uniform([self._passes, total], key), axis=1)
+            order = ops.permutations(self._passes, total, key)
             order = tf.reshape(order[:, : total - total % size], [count, size])
         elif self.policy.memory:
             batch = self._part(batch, np.arange(total))
