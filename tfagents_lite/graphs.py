@@ -15,6 +15,11 @@ _NAMING = {"_class", "_gradient_op_type", "_user_specified_name", "_original_fun
 _GRADIENTS = {"forward_function_name", "backward_function_name"}
 
 
+def _is_host_call(node: Any) -> bool:
+    """Whether it is the library's call into Python, which finds its callee through an input."""
+    return node.op in _PYTHON and node.name.rpartition("/")[2].startswith(bridge.NODE_NAME)
+
+
 def _called(node: Any) -> list[str]:
     return [f.name for x in node.attr.values() for f in (x.func, *x.list.func) if f.name]
 
@@ -27,13 +32,17 @@ class Graph:
         library = concrete.graph.as_graph_def().library.function
         self._functions = {function.signature.name: function for function in library}
 
+    def _nodes(self) -> Iterator[Any]:
+        for function in (self._main, *self._functions.values()):
+            yield from function.node_def
+
     def calls_users_python(self) -> bool:
         """Whether it calls back into Python objects that it was traced with."""
-        return any(
-            node.op in _PYTHON and not node.name.rpartition("/")[2].startswith(bridge.NODE_NAME)
-            for function in (self._main, *self._functions.values())
-            for node in function.node_def
-        )
+        return any(node.op in _PYTHON and not _is_host_call(node) for node in self._nodes())
+
+    def has_stateful_draws(self) -> bool:
+        """Whether it has random ops that keep their state in their kernels."""
+        return any("seed2" in node.attr for node in self._nodes())
 
     def has_nested_branch(self) -> bool:
         """Whether a branch holds another branch or a call, outside XLA."""
@@ -58,8 +67,8 @@ class Graph:
         def of_name(name: str) -> bytes:
             return of(self._functions[name]) if name in self._functions else name.encode()
 
-        def attributes(table: Any) -> Iterator[Any]:
-            for key in sorted(table.keys() - _NAMING - _GRADIENTS):
+        def attributes(table: Any, *skipped: str) -> Iterator[Any]:
+            for key in sorted(table.keys() - {*_NAMING, *_GRADIENTS, *skipped}):
                 value = table[key]
                 called = [f.name for f in (value.func, *value.list.func) if f.name]
                 yield key, list(map(of_name, called)) or value.SerializeToString(deterministic=True)
@@ -79,7 +88,8 @@ class Graph:
             for node in nodes:
                 inputs = [edge(x) for x in node.input if x[0] != "^"]
                 after = sorted(edge(x) for x in node.input if x[0] == "^")
-                parts.append((node.op, node.device, inputs, after, list(attributes(node.attr))))
+                own = list(attributes(node.attr, *["token"] * _is_host_call(node)))
+                parts.append((node.op, node.device, inputs, after, own))
             parts += [edge(function.ret[x.name]) for x in signature.output_arg]
             parts += sorted(map(edge, function.control_ret.values()))
             return hashlib.blake2b(repr(parts).encode()).digest()

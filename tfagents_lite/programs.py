@@ -1,7 +1,7 @@
 """Traced programs, held apart from their variables so that they can be used again.
 
 A `Shelf` passes an agent's programs on to its next build, which then traces nothing. And since
-TensorFlow never frees what XLA has compiled, a trace that equals an earlier one gives way to it.
+TensorFlow frees neither kernels nor what XLA compiled, a trace gives way to an equal earlier one.
 """
 
 import collections
@@ -32,7 +32,7 @@ _COMPILE_FAILURE = (
 )
 _INLINE = "SINGLE_THREADED_EXECUTOR"
 # A graph takes some megabytes, so only the latest are remembered.
-_MAX_COMPILED, _MAX_ON_SHELF = 24, 24
+_MAX_LATEST, _MAX_ON_SHELF = 24, 24
 
 
 class Program:
@@ -53,19 +53,28 @@ class Program:
     def calls_users_python(self) -> bool:
         return Graph(self.concrete).calls_users_python()
 
+    @property
+    def has_own_state(self) -> bool:
+        graph = Graph(self.concrete)
+        return graph.calls_users_python() or graph.has_stateful_draws()
 
-_compiled: collections.deque[Program] = collections.deque(maxlen=_MAX_COMPILED)
-_compiled_lock = threading.Lock()
+
+# XLA's programs apart, so that cheap graphs do not push them out.
+_latest = {jit: collections.deque[Program](maxlen=_MAX_LATEST) for jit in (False, True)}
+_latest_lock = threading.Lock()
 
 
-def _first_like(program: Program) -> Program:
-    """An earlier XLA program that computes the same, or else this one."""
-    with _compiled_lock:
-        for known in _compiled:
-            if known.size == program.size and known.digest == program.digest:
-                _compiled.remove(program := known)
+def _first_like(program: Program, jit: bool) -> Program:
+    """An earlier program that computes the same, or else this one."""
+    if not jit and program.has_own_state:
+        return program
+    with _latest_lock:
+        for known in (latest := _latest[jit]):
+            alike = (known.size, known.inline) == (program.size, program.inline)
+            if alike and known.digest == program.digest:
+                latest.remove(program := known)
                 break
-        _compiled.append(program)
+        latest.append(program)
     return program
 
 
@@ -180,8 +189,7 @@ class Traced:
                 concrete = self._concrete(specs)
         self.captured = list(concrete.captured_inputs)
         self._programs.refuse_retired(self.captured)
-        program = Program(concrete, self._inline)
-        program = _first_like(program) if self._jit else program
+        program = _first_like(Program(concrete, self._inline), self._jit)
         self._adopt(program, self.outputs, read)
         self._programs.keep(program, self.outputs, key, read, self.captured)
 

@@ -35,23 +35,16 @@ print(sizes)
     assert late - early < 3
 
 
-def test_dropped_agents_leave_only_their_kernels_which_clear_session_frees():
-    kept, cleared = measure("""
-import keras
-
-def growth(tidy):
-    sizes = []
-    for _ in range(12):
-        train(small("DQN", replay_capacity=10**6, normalize_rewards=False), 20)
-        tidy()
-        sizes.append(megabytes())
-    return (sizes[-1] - sizes[1]) / 10
-
-print([growth(lambda: None), growth(keras.backend.clear_session)])
+@pytest.mark.parametrize("jit", [False, True])
+def test_dropped_agents_leave_neither_replays_nor_programs(jit):
+    growth = measure(f"""
+sizes = []
+for seed in range(13):
+    train(small("DQN", seed=seed, replay_capacity=10**6, jit_compile={jit}), 20)
+    sizes.append(megabytes())
+print((sizes[-1] - sizes[2]) / 10)
 """)
-    # Each replay is 48 MB. The kernels of this loop, outside XLA, were measured at 4 MB.
-    assert kept < 6
-    assert cleared < 1
+    assert growth < 2  # Each replay is 48 MB.
 
 
 @pytest.mark.parametrize("name", ["PPO", "SAC"])
@@ -60,6 +53,7 @@ def test_a_dropped_agent_leaves_no_graph_behind(name):
         gc.collect(), gc.collect()
         return sum(issubclass(type(x), tf.Graph) for x in gc.get_objects())
 
+    train(small(name), 20)  # Its programs are remembered, for agents like it.
     before = graphs()
-    train(small(name), 20)
-    assert graphs() <= before + 1  # The first agent makes TensorFlow's default graph.
+    train(small(name, seed=1), 20)
+    assert graphs() <= before
