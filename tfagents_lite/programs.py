@@ -226,7 +226,7 @@ class Programs:
         self.plan, self._constants, self.shelf = plan, constants, shelf or Shelf()
         self.traced: dict[str, Traced] = {}
         self.on_drop: list[Callable[[], None]] = []
-        """Functions that discard traced code which is kept elsewhere."""
+        """Functions that renew what depends on the programs or the plan."""
         self._variables: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._retired = weakref.WeakValueDictionary({id(x): x for x in retired})
 
@@ -308,8 +308,8 @@ class Programs:
     def limit_to(self, level: Jit) -> None:
         """Switch to a plan in which XLA compiles no more than `level`."""
         if level < self.plan.jit:
-            self.drop()
             self.plan = dataclasses.replace(self.plan, jit=level)
+            self.drop()
 
     def drop_xla_after(self, error: tf.errors.OpError) -> bool:
         """If `error` is XLA's refusal and the plan allows it, go on without XLA and return True."""

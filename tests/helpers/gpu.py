@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import keras
 import tensorflow as tf
@@ -32,7 +33,17 @@ def has_kernel(op, device, types):
 
 @contextlib.contextmanager
 def stand_in():
-    """A variable of a dtype that a GPU cannot hold lands on the host, as it would there."""
+    """A variable of a dtype that a GPU cannot hold lands on the host, as it would there.
+
+    A scatter outside XLA is an error, since a GPU would copy the variable to the host for it.
+    """
+    kind = type(tf.Variable(0.0))
+    scatter = kind.scatter_nd_update
+
+    def checked_scatter(variable, *arguments):
+        compiled = not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context()
+        assert compiled or devices_of([variable]) == {"CPU:0"}, "This would copy the variable."
+        return scatter(variable, *arguments)
 
     def create(proceed, **arguments):
         variable = proceed(**arguments)
@@ -41,7 +52,10 @@ def stand_in():
         with tf.device("/device:CPU:0"):
             return proceed(**arguments)
 
-    with tf.variable_creator_scope(create):
+    with (
+        tf.variable_creator_scope(create),
+        mock.patch.object(kind, "scatter_nd_update", checked_scatter),
+    ):
         yield
 
 

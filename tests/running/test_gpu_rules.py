@@ -6,9 +6,20 @@ import tensorflow as tf
 
 import tfagents_lite as tfl
 from tests.helpers import gpu
-from tests.helpers.agents import ALL, XLA, replayed, same_weights, small, task_for, train
+from tests.helpers.agents import (
+    ALL,
+    XLA,
+    replayed,
+    same_weights,
+    small,
+    task_for,
+    train,
+    whole_state,
+)
+from tests.helpers.goals import March
 from tests.helpers.gpu import assert_lives_on, devices_of
 from tfagents_lite.cli import process
+from tfagents_lite.compiling import Jit
 from tfagents_lite.running.jobs import gpu_share
 
 pytestmark = pytest.mark.slow
@@ -18,6 +29,8 @@ def test_the_stand_in_has_a_gpus_limits():
     with gpu.stand_in(), tf.device(gpu.DEVICE):
         assert devices_of([tf.Variable(1)]) == {"CPU:0"}
         assert devices_of([tf.Variable(1.0), tf.Variable(1, dtype=tf.int64)]) == {"CPU:1"}
+        with pytest.raises(AssertionError, match="would copy"):
+            tf.Variable([1.0]).scatter_nd_update([[0]], [2.0])
     assert not gpu.has_kernel("StringJoin", "GPU", ())
     assert not gpu.has_kernel("MatMul", "GPU", (("T", tf.uint8.as_datatype_enum),))
 
@@ -82,8 +95,61 @@ def test_an_env_may_keep_int32_state():
     assert same_weights(agent, loaded)
 
 
+def replay_devices(agent):
+    return devices_of(agent.experience.buffer.variables.values())
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        (None, {"jit_compile": False}),
+        (None, {"run_eagerly": True}),
+        (March, {"hindsight": 2, **XLA}),
+    ],
+)
+def test_a_replay_that_xla_does_not_write_is_on_the_host(env, settings):
+    with gpu.stand_in():
+        agent = small("DQN", env, device=gpu.DEVICE, prioritized=True, **settings)
+        train(agent, 24)
+    assert (devices_of(agent.q_network.weights), replay_devices(agent)) == ({"CPU:1"}, {"CPU:0"})
+    assert agent.updates > 0
+
+
+def test_a_replay_follows_xla_off_the_device_and_back_with_its_steps():
+    with gpu.stand_in():
+        agent = small("DQN", device=gpu.DEVICE, prioritized=True, frame_stack=2, **XLA)
+        train(agent, 24)
+        held = replayed(agent)
+        for jit, device in [(False, "CPU:0"), (True, "CPU:1")]:
+            agent.configure(jit_compile=jit)
+            assert replay_devices(agent) == {device}
+            np.testing.assert_equal(replayed(agent), held)
+        agent._learner.programs.limit_to(Jit.NOTHING)  # As when XLA refuses an op.
+        np.testing.assert_equal(replayed(agent), held)
+        train(agent, 8)
+    assert (replay_devices(agent), len(agent.experience.buffer)) == ({"CPU:0"}, 32)
+
+
+def test_a_replay_on_the_device_is_filled_loaded_and_emptied_as_one_on_the_host_is():
+    log = tfl.record(None, "CartPole-v1", 2, seed=0)
+
+    def contents(device):
+        agent = small("DQN", device=device, prioritized=True, frame_stack=2, **XLA)
+        agent.remember(log)
+        agent.save("agent.tfl")
+        found = [whole_state(x) for x in (tfl.load("agent.tfl"), tfl.load("agent.tfl", num_envs=4))]
+        agent.restart()
+        assert replay_devices(agent) == {device.upper()}
+        arrays = {k: x.numpy() for k, x in agent.experience.buffer.variables.items()}
+        return [{k: x for k, x in each.items() if "replay/" in k} for each in found], arrays
+
+    with gpu.stand_in():
+        np.testing.assert_equal(contents(gpu.DEVICE), contents("cpu:0"))
+        small("DQN", device=gpu.DEVICE, **XLA).fit_offline(log, 2, verbose=0)
+
+
 def test_a_large_replay_stays_on_the_host_also_while_saved_and_loaded(monkeypatch):
-    monkeypatch.setattr("tfagents_lite.experience.replay._LARGEST_ON_DEVICE", 1000)
+    monkeypatch.setattr("tfagents_lite.experience.placing._LARGEST_ON_DEVICE", 1000)
     agent = small("DQN", device=gpu.DEVICE, prioritized=True, frame_stack=2, **XLA)
     train(agent, 40)
     assert devices_of(agent.q_network.weights) == {"CPU:1"}
@@ -106,7 +172,7 @@ def test_a_large_replay_stays_on_the_host_also_while_saved_and_loaded(monkeypatc
         wider = tfl.load("agent.tfl", num_envs=4)
     assert set(touched) == {"CPU:0"}
     for each in (agent, loaded, wider):
-        assert devices_of(each.experience.buffer.variables.values()) == {"CPU:0"}
+        assert replay_devices(each) == {"CPU:0"}
     np.testing.assert_equal(replayed(loaded), replayed(agent))
 
 

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfagents_lite.compiling import HOST, Jit, Placement
+from tfagents_lite.compiling import Jit
 from tfagents_lite.errors import CapacityError, UsageError
 from tfagents_lite.experience.base import Experience, Rollout
 from tfagents_lite.experience.buffer import Buffer, Layout, Returns, Sample
 from tfagents_lite.experience.cutoff import fair_rows
 from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.experience.hindsight import Hindsight
+from tfagents_lite.experience.placing import host_version, is_too_large, new_buffer
 from tfagents_lite.experience.transfer import (
     add_logged,
     buffer_as_dataset,
@@ -29,8 +30,6 @@ from tfagents_lite.state import StateDict, Stored, prefixed
 
 # How much of a sequence's priority its largest error decides, as in R2D2. The mean has the rest.
 _MAX_ERROR_SHARE = 0.9
-# Beyond this a replay stays in host memory, and leaves the accelerator's to the networks.
-_LARGEST_ON_DEVICE = 2**30
 
 
 class BatchShape(NamedTuple):
@@ -162,16 +161,6 @@ def _importance(drawn: Sample, exponent: Any) -> tf.Tensor:
     return tf.pow(tf.reduce_min(drawn.priority) / drawn.priority, exponent)
 
 
-def needs_host(layout: Layout, placement: Placement) -> bool:
-    """Whether a buffer is too large for the accelerator. XLA then compiles only the update."""
-    return placement.device != HOST and layout.bytes > _LARGEST_ON_DEVICE
-
-
-def new_buffer(layout: Layout, placement: Placement) -> Buffer:
-    device = HOST if needs_host(layout, placement) else None
-    return placement.unreplicated(lambda: Buffer(layout), device)
-
-
 class Replay(Experience[ReplaySettings]):
     """Stores every step, and after each rollout makes updates from `ReplayBatch`es.
 
@@ -198,8 +187,11 @@ class Replay(Experience[ReplaySettings]):
         layout = Layout(
             self.policy.task, self._actor.action_spec, dict(settings), state_size, self.columns
         )
+        if settings.hindsight or is_too_large(layout, placement):
+            self.jit_limit = Jit.UPDATE  # Hindsight calls the env's compute_reward, in Python.
+        on_host = placement.on_host or not self._written_in_xla()
         self.buffer: Buffer = self._context.reuse(
-            ("replay", layout.key), lambda: new_buffer(layout, placement)
+            ("replay", layout.key, on_host), lambda: new_buffer(layout, placement, on_host)
         )
         self._hindsight: Hindsight | None = None
         if settings.hindsight:
@@ -207,12 +199,20 @@ class Replay(Experience[ReplaySettings]):
             self._hindsight = placement.unreplicated(
                 lambda: Hindsight(self.buffer, settings.hindsight, goals, errors)
             )
-        if settings.hindsight or needs_host(layout, placement):
-            self.jit_limit = Jit.UPDATE  # Hindsight calls the env's compute_reward, in Python.
         scale = self.scale_reward.relabelled if self._hindsight else self.scale_reward
         self.sampler = Sampler(self.policy, sizes, scale, self._hindsight, self._one_step)
         # The steps that the targets' schedule has counted, and when replay was last empty.
         self._clock = placement.unreplicated(lambda: tf.Variable([0, 0], dtype=tf.int64))
+        self._follow_plan()
+        self._learner.programs.on_drop.append(self._follow_plan)
+
+    def _written_in_xla(self) -> bool:
+        return min(self._learner.programs.plan.jit, self.jit_limit) >= Jit.LEARNING
+
+    def _follow_plan(self) -> None:
+        """Leave the device if XLA has been given up since the buffer was made."""
+        if not self._written_in_xla():
+            self.buffer = host_version(self.buffer)
         self._learner.programs.know("replay", {"clock": self._clock, **self.buffer.variables})
 
     def adapt_observations(self, rollout: Rollout) -> None:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfagents_lite.experience.base import Rollout
 from tfagents_lite.experience.buffer import Buffer, Layout
 from tfagents_lite.experience.dataset import Dataset
+from tfagents_lite.experience.placing import written_on_host
 from tfagents_lite.experience.transitions import Transitions, arguments_of
 from tfagents_lite.policy import Actor, Policy
 from tfagents_lite.spaces.task import ColumnShapes
@@ -54,20 +55,18 @@ def _copy(rows: LazyArray, variable: tf.Variable, source: np.ndarray | None = No
     source = np.arange(rows.shape[0]) if source is None else source
     for start, block in rows.blocks():
         places = np.flatnonzero((source >= start) & (source < start + len(block)))
-        with tf.device(variable.device):
-            variable.scatter_nd_update(places[:, None], block[source[places] - start])
+        variable.scatter_nd_update(places[:, None], block[source[places] - start])
 
 
 def empty_buffer(replay: Buffer) -> None:
     """Make it as new, a block at a time, since a second one might not fit in memory."""
-    for name, written in buffer_state(replay).items():
-        if isinstance(written, LazyArray):
-            variable = replay.variables[name]
-            for start, block in written.blocks():
-                places = np.arange(start, start + len(block))[:, None]
-                with tf.device(variable.device):
-                    variable.scatter_nd_update(places, np.zeros_like(block))
-    replay.reset_counters()
+    with written_on_host(replay) as staged:
+        for name, written in buffer_state(staged).items():
+            if isinstance(written, LazyArray):
+                for start, block in written.blocks():
+                    places = np.arange(start, start + len(block))[:, None]
+                    staged.variables[name].scatter_nd_update(places, np.zeros_like(block))
+        staged.reset_counters()
 
 
 def _redistribute(count: int, old: int, layout: Layout) -> np.ndarray:
@@ -135,12 +134,11 @@ def restore_buffer(replay: Buffer, stored: Stored, old: Layout) -> np.ndarray | 
     """
     if not stored or stored.entry("span") is replay.variables["span"] or not stored["span"][1]:
         return None
-    # Outside a device's scope, each op would copy its inputs to the first GPU.
-    with tf.device(replay.variables["span"].device):
-        return _restore_on_device(replay, stored, old)
+    with written_on_host(replay) as staged:
+        return _fill(staged, stored, old)
 
 
-def _restore_on_device(replay: Buffer, stored: Stored, old: Layout) -> np.ndarray | None:
+def _fill(replay: Buffer, stored: Stored, old: Layout) -> np.ndarray | None:
     if old.key == replay.layout.key:
         for name, variable in replay.variables.items():
             if name.startswith(("table/", "frames/")):
@@ -234,11 +232,11 @@ def add_logged(buffer: Buffer, steps: Transitions, policy: Policy, rows: np.ndar
     layout = buffer.layout
     # One write must not go round the ring of frames, even if each step starts an episode.
     longest = layout.frames // (2 * layout.stack + 2) if layout.shared else layout.rows
-    with tf.device(buffer.variables["span"].device):
+    with written_on_host(buffer) as staged:
         for rollout in logged_rollouts(
             steps, policy, rows, layout.num_envs, longest, layout.columns
         ):
-            buffer.add(rollout)
+            staged.add(rollout)
 
 
 def buffer_as_dataset(buffer: Buffer, policy: Policy) -> Dataset:

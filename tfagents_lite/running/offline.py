@@ -15,7 +15,8 @@ from tfagents_lite.experience.buffer import Buffer
 from tfagents_lite.experience.coverage import untried_shares
 from tfagents_lite.experience.cutoff import fair_rows
 from tfagents_lite.experience.dataset import Dataset
-from tfagents_lite.experience.replay import ReplayBatch, needs_host, new_buffer
+from tfagents_lite.experience.placing import is_too_large, new_buffer
+from tfagents_lite.experience.replay import ReplayBatch
 from tfagents_lite.experience.transfer import (
     add_logged,
     log_capacity,
@@ -185,9 +186,9 @@ class Offline:
         columns = {} if cloning else self.experience.columns
         layouts = [log_layout(self._actor, log_capacity(steps, rows), columns) for rows in parts]
         self._switch_to(None, None)  # Frees the last dataset's buffers first.
-        if any(needs_host(layout, placement) for layout in layouts):
+        if on_host := any(is_too_large(layout, placement) for layout in layouts):
             self.learner.programs.limit_to(Jit.UPDATE)
-        buffers = [new_buffer(layout, placement) for layout in layouts]
+        buffers = [new_buffer(layout, placement, on_host) for layout in layouts]
         for buffer, rows in zip(buffers, parts, strict=True):
             add_logged(buffer, steps, self._actor.policy, rows)
         sizes = self.adapt(steps)
