@@ -19,7 +19,7 @@ from tfagents_lite.programs import Traced
 from tfagents_lite.running.evaluation import DEFAULT_MAX_STEPS
 from tfagents_lite.running.fit import EnvTrainer
 from tfagents_lite.running.relay import Relay
-from tfagents_lite.running.steps import first_fault
+from tfagents_lite.running.sources import first_fault
 from tfagents_lite.running.training_envs import TrainingEnvs
 from tfagents_lite.spaces.task import NEXT_STATE, STATE, Arrays, Memory, MemoryStates
 from tfagents_lite.values import Totals
