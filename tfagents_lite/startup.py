@@ -1,5 +1,6 @@
-"""Checks that TensorFlow can run in this process: the right Keras backend, and no fork."""
+"""Starting TensorFlow in a process: the right Keras backend, no fork, and few collections."""
 
+import gc
 import json
 import os
 import sys
@@ -30,6 +31,11 @@ def require_tensorflow_backend() -> None:
             f"tfagents_lite needs Keras's TensorFlow backend, but the backend is {backend!r}. "
             "Set KERAS_BACKEND=tensorflow before Keras is first imported."
         )
+
+
+def collect_garbage_rarely() -> None:
+    """For a process of ours: importing and tracing make millions of objects, few in cycles."""
+    gc.set_threshold(100_000)
 
 
 def require_own_threads() -> None:

@@ -11,11 +11,10 @@ import tempfile
 from collections.abc import Iterator, Sequence
 
 from tfagents_lite.cli import program_cache
-from tfagents_lite.startup import require_tensorflow_backend
+from tfagents_lite.startup import collect_garbage_rarely, require_tensorflow_backend
 
 # Multiply-adds in one layer's forward pass, below which a second thread costs more than it saves.
 _WORTH_THREADS = 8_000_000
-_YOUNG_OBJECTS = 100_000
 
 
 def threads_for(hidden_units: Sequence[int], rows: int, images: bool = False) -> int:
@@ -96,8 +95,7 @@ def prepare_process(threads: int | None = None) -> None:
     _keep_freed_memory()
     first = "tensorflow" not in sys.modules
     if first:
-        # Importing and tracing make millions of objects, which need no search for cycles.
-        gc.set_threshold(_YOUNG_OBJECTS)
+        collect_garbage_rarely()
     with _muted_stderr():
         import tensorflow as tf
 

@@ -33,13 +33,12 @@ import psutil
 from tfagents_lite.errors import UsageError, WorkerError
 from tfagents_lite.files import storage_errors
 from tfagents_lite.running import cluster
+from tfagents_lite.startup import collect_garbage_rarely
 
 MAX_RUNS_PER_GPU = 4
 _THREADS = "TFAGENTS_LITE_JOB_THREADS"
 _TAIL_BYTES = 4096
 _EXIT_SECONDS = 10
-# Importing and tracing make millions of objects, which Python would search for cycles all the time.
-_YOUNG_OBJECTS = 100_000
 # TensorFlow never frees what it has compiled, so a process is replaced once it has grown by this.
 _MAX_GROWTH = 2**30
 
@@ -343,7 +342,7 @@ def _serve() -> None:
     _redirect(os.devnull, "r+b", 0, 1, 2)
     cast(io.TextIOWrapper, sys.stdout).reconfigure(line_buffering=True)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    gc.set_threshold(_YOUNG_OBJECTS)
+    collect_garbage_rarely()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     jobs: queue.SimpleQueue[tuple[bytes, str] | None] = queue.SimpleQueue()
