@@ -96,6 +96,19 @@ def test_local_classes_and_envs_score_as_they_would_here(monkeypatch):
     assert result.histories["plain"][0].steps["train/steps"][-1] == 200
 
 
+@pytest.mark.ray
+def test_with_an_address_the_runs_go_to_ray_and_score_the_same(monkeypatch):
+    def make(env, seed):
+        Path(f"{seed}.txt").write_text(os.environ.get("RAY_JOB_ID", ""))
+        return tfl.A2C(env, seed=seed, **SMALL)
+
+    here = tfl.compare({"a": make}, "CartPole-v1", 200, 2, verbose=0)
+    assert not Path("1.txt").read_text()
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    assert tfl.compare({"a": make}, "CartPole-v1", 200, 2, verbose=0).scores == here.scores
+    assert Path("1.txt").read_text()
+
+
 @pytest.mark.slow
 def test_an_error_in_a_run_arrives_with_its_cause():
     with pytest.raises(WorkerError, match=r"(?s)bad failed with the seed 0.*ZeroDivisionError"):
