@@ -74,7 +74,10 @@ def test_local_classes_and_envs_score_as_they_would_here(monkeypatch):
 
     class Broken(tfl.A2C):
         def train_step(self, batch, key):
-            return super().train_step(batch._replace(advantage=batch.advantage * np.nan), key)
+            advantage = batch.advantage
+            if key[0] == key[0]:  # On a tensor, so the process needs this class's source.
+                advantage *= np.nan
+            return super().train_step(batch._replace(advantage=advantage), key)
 
     spec = gymnasium.envs.registration.EnvSpec(
         "Doubled-v0", lambda: Doubled(gymnasium.make("CartPole-v1"))

@@ -21,7 +21,8 @@ from tfagents_lite.envs.maker import TWINS, canonical_id
 from tfagents_lite.envs.making import portable
 from tfagents_lite.errors import DivergedError, SettingsError, UsageError, WorkerError
 from tfagents_lite.experience.dataset import Dataset
-from tfagents_lite.running.jobs import Job, job_threads, open_jobs, pickled, run_all, wants_gpu
+from tfagents_lite.running.jobs import Job, job_threads, open_jobs, run_all, wants_gpu
+from tfagents_lite.running.pickling import pickled
 from tfagents_lite.running.reports import History, check_verbose, shows_bars
 from tfagents_lite.values import printable, score_text, whole_number
 

@@ -27,12 +27,12 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol, cast
 
-import cloudpickle
 import psutil
 
-from tfagents_lite.errors import UsageError, WorkerError
+from tfagents_lite.errors import WorkerError
 from tfagents_lite.files import storage_errors
 from tfagents_lite.running import cluster
+from tfagents_lite.running.pickling import pickled
 from tfagents_lite.startup import collect_garbage_rarely
 
 MAX_RUNS_PER_GPU = 4
@@ -120,17 +120,6 @@ def run_all(jobs: Jobs, todo: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
             running[job.group] -= 1
             freed.append(job.group)
             yield job, outcome
-
-
-def pickled(value: Any) -> bytes:
-    """With any classes and functions from the user's script or notebook."""
-    try:
-        return bytes(cloudpickle.dumps(value))
-    except Exception as error:
-        raise UsageError(
-            f"The work cannot be sent to another process: {error}. Give envs and models as "
-            "functions, and open files and connections inside them."
-        ) from error
 
 
 def _request(job: Job) -> bytes:
