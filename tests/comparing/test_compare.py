@@ -41,6 +41,12 @@ def test_the_table_ranks_the_candidates_and_the_plot_has_a_band_for_each():
         result.interval("middle")
 
 
+def test_a_notebook_can_show_the_plots():
+    result = comparison(only=[1.0, 2.0])
+    for figure in (result.plot(), result.histories["only"][0].plot()):
+        assert figure._repr_png_().startswith(b"\x89PNG")
+
+
 def test_with_too_few_seeds_it_says_so_and_gives_no_interval():
     result = comparison(only=[1.0, 2.0])
     assert result.interval("only") is None

@@ -102,7 +102,7 @@ class Comparison:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draw the learning curves and the final scores. The figure is also saved to `path`."""
-        from matplotlib.figure import Figure
+        from tfagents_lite.figures import Figure
 
         figure = Figure(figsize=(7 + 0.9 * len(self.scores), 4.2), layout="constrained")
         ratios = [6, 0.6 + 0.9 * len(self.scores)]

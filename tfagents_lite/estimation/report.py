@@ -91,7 +91,7 @@ class Estimate(float):
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draw both returns and the gain. Returns a Matplotlib figure, also saved to `path`."""
-        from matplotlib.figure import Figure
+        from tfagents_lite.figures import Figure
 
         figure = Figure(figsize=(8, 3.8), layout="constrained")
         returns, gain = figure.subplots(2, height_ratios=[2, 1])

@@ -161,7 +161,7 @@ def save_figure(figure: "Figure", path: Path) -> None:
 
 def plot(groups: Mapping[str, Sequence[History]], path: str | os.PathLike[str] | None) -> "Figure":
     """Returns above and losses below. The runs of a group differ only in their seeds."""
-    from matplotlib.figure import Figure
+    from tfagents_lite.figures import Figure
 
     tags = {tag for runs in groups.values() for run in runs for tag in run.history}
     if not tags:
