@@ -103,6 +103,7 @@ test-wheel: setup
 bench: .venv-peers/ready
 	$(BIN)/python benchmarks/compare.py --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/costs.py
+	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/speed_report.py
 

@@ -10,8 +10,8 @@ from pages import DOCS, fill, table
 from tfagents_lite.running.reports import save_figure
 
 RESULTS = Path(__file__).parent / "results"
-SPEED, COSTS, TABLES = (
-    json.loads((RESULTS / f"{x}.json").read_text()) for x in ("speed", "costs", "tables")
+SPEED, COSTS, TABLES, STARTUP = (
+    json.loads((RESULTS / f"{x}.json").read_text()) for x in ("speed", "costs", "tables", "startup")
 )
 RACE = SPEED.pop("race")
 NAMES = {
@@ -34,6 +34,8 @@ AGAINST = {
     "sac-cheetah": (("sbx",), None),
     "dqn-pong": (("sb3", "sbx"), None),
 }
+SLOW_ENV = "ddpg-slow-env"
+STARTING = {"tfl": "tfagents_lite", "tfl-tf": "With the twin", **SHORT}
 CHEETAH_GFLOP_PER_UPDATE = 0.66
 
 
@@ -71,22 +73,57 @@ def ratio_lines() -> list[list[str]]:
     ]
 
 
-def limit_lines() -> list[list[str]]:
-    def share(name: str, library: str) -> str:
-        parts = (ratios(name, library, (part,)) for part in ("env", "tfl-learner"))
-        return f"{median(map(sum, zip(*parts, strict=True))):.0%}"
+def share(name: str, library: str) -> str:
+    """Of the speed that the env and the learner would have in turn, with nothing between them."""
+    parts = (ratios(name, library, (part,)) for part in ("env", "tfl-learner"))
+    return f"{median(map(sum, zip(*parts, strict=True))):.0%}"
 
+
+def limit_lines() -> list[list[str]]:
     return [
         [
             f"`{name}`",
             *(f"{1e6 / middle(SPEED[name][part]):,.0f}" for part in ("env", "tfl-learner")),
-            share(name, "tfl"),
+            share(name, "tfl") if "tfl" in SPEED[name] else "",
             share(name, "tfl-own"),
             f"{median(ratios(name, 'tfl-unset', ('tfl',))):.0%}"
             if "tfl-unset" in SPEED[name]
             else "",
         ]
-        for name in AGAINST
+        for name in [*AGAINST, SLOW_ENV]
+    ]
+
+
+def first_update_lines() -> list[list[str]]:
+    def seconds(runs: list[dict] | None) -> str:
+        return f"{runs[0]['startup_seconds']:.1f}" if runs else ""
+
+    return [[f"`{name}`", *(seconds(SPEED[name].get(x)) for x in STARTING)] for name in AGAINST]
+
+
+def again_lines() -> list[list[str]]:
+    ten, tune, first, growth = (STARTUP[x] for x in ("ten_seeds", "tune", "first_update", "growth"))
+
+    def times(figures: dict[str, float], name: str) -> str:
+        return f"{figures[f'{name} seconds']:.0f} s; {figures[f'{name} cpu']:.0f} of CPU time"
+
+    return [
+        ["Ten seeds each of A2C and PPO, 16,000 steps: with `restart`", times(ten, "restart")],
+        ["The same with a new agent for each", times(ten, "new agents")],
+        ["The same with `compare`, which also scores them", times(ten, "compare")],
+        ["`tune ppo`, 20 trials of 8,000 steps", times(tune, "usual")],
+        ["The same over continuous settings alone", times(tune, "continuous")],
+        *(
+            [
+                f"`train {agent}`, from TensorFlow's import to the first updates, twice",
+                f"{first[f'{agent} first']:.1f} s, then {first[f'{agent} later']:.1f} s",
+            ]
+            for agent in ("dqn", "ppo")
+        ),
+        [
+            "Memory gained per `configure`, `restart`, new agent, and `fit_offline` between fits",
+            ", ".join(f"{megabytes:.1f}" for megabytes in growth.values()) + " MB",
+        ],
     ]
 
 
@@ -97,7 +134,6 @@ def speed_lines() -> list[list[str]]:
             NAMES[library],
             f"{middle(runs):,.0f}",
             spread(runs),
-            f"{runs[0]['startup_seconds']:.1f}",
             f"{middle(runs, 'peak_megabytes'):,.0f}",
         ]
         for name, libraries in SPEED.items()
@@ -109,7 +145,7 @@ def speed_lines() -> list[list[str]]:
 def cost_lines() -> list[list[str]]:
     ours, theirs = (middle(RACE[library], "seconds") for library in ("tfl", "sb3"))
     gflops, replay, pgpe = COSTS["matmul"]["gflops"], COSTS["replay"], COSTS["pgpe"]
-    share = middle(SPEED["ddpg-cheetah"]["tfl"]) * CHEETAH_GFLOP_PER_UPDATE / gflops
+    of_limit = middle(SPEED["ddpg-cheetah"]["tfl"]) * CHEETAH_GFLOP_PER_UPDATE / gflops
     act, watching = COSTS["act"]["microseconds"], COSTS["watching"]["percent"]
     slowest = max(pgpe[f"seconds {seed}"] for seed in range(3))
     worst = min(pgpe[f"score {seed}"] for seed in range(3))
@@ -121,8 +157,9 @@ def cost_lines() -> list[list[str]]:
         ],
         [
             f"`ddpg-cheetah` against the matrix-multiply limit, {gflops:.0f} GFLOP/s",
-            f"{share:.0%}",
+            f"{of_limit:.0%}",
         ],
+        [f"`{SLOW_ENV}` against its limit, with `overlap=False`", share(SLOW_ENV, "tfl-serial")],
     ]
     for size in ("small", "cheetah"):
         plain, normed = (COSTS[f"batch_norm_{size}"][kind] for kind in ("none", "batch"))
@@ -212,7 +249,7 @@ def draw_chart() -> None:
 
 
 def main() -> None:
-    columns = ["Steps/s", "Range", "Start-up, s", "Peak MB"]
+    columns = ["Steps/s", "Range", "Peak MB"]
     ways = ["A registered env", "Your own env"]
     fill(
         "performance.md",
@@ -220,6 +257,8 @@ def main() -> None:
         limits=table(
             ["Workload", "Env, µs", "Learner, µs", *ways, "No threads set"], limit_lines()
         ),
+        first=table(["Workload", *STARTING.values()], first_update_lines()),
+        again=table(["What", "Measured"], again_lines()),
         speeds=table(["Workload", "Library", *columns], speed_lines()),
         costs=table(["What", "Measured"], cost_lines()),
     )
