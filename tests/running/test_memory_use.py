@@ -35,16 +35,22 @@ print(sizes)
     assert late - early < 3
 
 
-@pytest.mark.parametrize("jit", [False, True])
-def test_dropped_agents_leave_neither_replays_nor_programs(jit):
+@pytest.mark.parametrize(
+    ("jit", "clear", "limit"), [(False, False, 2), (True, False, 2), (False, True, 1)]
+)
+def test_dropped_agents_leave_neither_replays_nor_programs(jit, clear, limit):
     growth = measure(f"""
+import keras
+
 sizes = []
 for seed in range(13):
     train(small("DQN", seed=seed, replay_capacity=10**6, jit_compile={jit}), 20)
+    if {clear}:
+        keras.backend.clear_session()
     sizes.append(megabytes())
 print((sizes[-1] - sizes[2]) / 10)
 """)
-    assert growth < 2  # Each replay is 48 MB.
+    assert growth < limit  # Each replay is 48 MB.
 
 
 @pytest.mark.parametrize("name", ["PPO", "SAC"])
