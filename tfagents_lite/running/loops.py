@@ -81,7 +81,7 @@ class CarryVariables(NestVariables):
         return mine == theirs
 
 
-def _only_if(condition: tf.Tensor, function: Callable[[], Any], result: Any = ()) -> Any:
+def only_if(condition: tf.Tensor, function: Callable[[], Any], result: Any = ()) -> Any:
     """The result of `function` if `condition` holds, and else `result`.
 
     It is a loop that runs at most once: unlike a branch, that never copies the replay.
@@ -93,6 +93,18 @@ def _only_if(condition: tf.Tensor, function: Callable[[], Any], result: Any = ()
 
     start = (condition, result)
     return tf.while_loop(lambda pending, _: pending, body, start, parallel_iterations=1)[1]
+
+
+def repeat_rollouts(learner: Learner, one: Callable[[], tf.Tensor], count: tf.Tensor) -> tf.Tensor:
+    """Call `one` up to `count` times, while it says that its rollout was valid. Returns that."""
+
+    def unfinished(done: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
+        return (done < count) & valid & learner.metrics.all_finite()
+
+    start = (tf.constant(0), tf.constant(True))
+    return tf.while_loop(
+        unfinished, lambda done, _: (done + 1, one()), start, parallel_iterations=1
+    )[1]
 
 
 class LocalLoop:
@@ -158,14 +170,7 @@ class LocalLoop:
         return 0
 
     def _rollouts(self, count: tf.Tensor) -> tf.Tensor:
-        def body(done: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            return done + 1, self._one_rollout()
-
-        def unfinished(done: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
-            return (done < count) & valid & self._learner.metrics.all_finite()
-
-        start = (tf.constant(0), tf.constant(True))
-        return tf.while_loop(unfinished, body, start, parallel_iterations=1)[1]
+        return repeat_rollouts(self._learner, self._one_rollout, count)
 
     def _one_rollout(self) -> tf.Tensor:
         """Collect a rollout and learn from it. Returns whether it was valid."""
@@ -180,7 +185,7 @@ class LocalLoop:
             self._experience.count(rollout)
             self._experience.learn(rollout)
 
-        _only_if(valid, learn)
+        only_if(valid, learn)
 
     def _rollout_specs(self, carry: Carry) -> Rollout:
         """Tensors or specs with the shape and dtype of one step's row."""
@@ -276,7 +281,7 @@ class OverlappedLoop(LocalLoop):
             # XLA orders by data alone, and this makes all that follows wait for the updates.
             return self._finish(rollout, carry, signal + tf.cast(left, tf.float32))
 
-        return _only_if(signal > STOP, learn, tf.constant(False))
+        return only_if(signal > STOP, learn, tf.constant(False))
 
     def _finish(self, rollout: Rollout, carry: Carry, signal: tf.Tensor) -> tf.Tensor:
         """Get the last step if it is under way, and store the rollout. Returns whether it could."""
@@ -313,7 +318,7 @@ class OverlappedLoop(LocalLoop):
             self._carry.write(after)
             self._replay.store(whole)
 
-        _only_if(answer > STOP, store)
+        only_if(answer > STOP, store)
         return answer > STOP
 
     def _catch_up(self) -> int:

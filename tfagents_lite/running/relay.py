@@ -1,11 +1,12 @@
 """Carrying each env step from a compiled program to the thread that called `fit`, and back."""
 
 import ctypes
+import functools
 import os
 import re
 import statistics
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import Any
@@ -88,24 +89,28 @@ class Relay:
         self,
         work: Callable[[bytes], bytes],
         given: tf.TensorSpec,
-        size: int,
+        sizes: Sequence[int],
         period: int,
         in_xla: bool,
         any_thread: bool,
         owner: object,
         inline: bool = False,
     ) -> None:
-        self._work, self._size, self._any_thread = work, size, any_thread
+        """`sizes` has how many values each kind of `call` gets back."""
+        self._work, self._sizes, self._any_thread = work, sizes, any_thread
         self._owner = owner
         self._in_xla, self._inline, self._last = in_xla, inline, period - 1
-        self._target = bridge.Target(self._answer, given.shape.num_elements() * given.dtype.size)
-        with tf.device(HOST):
-            self.address = tf.Variable(self._target.number, dtype=tf.int64, trainable=False)
-            """By this a program finds the relay, so that the same program can serve another."""
         self._go = np.float32(GO).tobytes()
         self._stop, self._under_way = (
-            bytes(4 * size) + np.float32(x).tobytes() for x in (STOP, UNDER_WAY)
+            bytes(4 * sizes[0]) + np.float32(x).tobytes() for x in (STOP, UNDER_WAY)
         )
+        answers: list[Any] = [self._answer]
+        answers += [functools.partial(self._answer_of, size) for size in sizes[1:]]
+        taken = given.shape.num_elements() * given.dtype.size
+        self._targets = [bridge.Target(answer, taken) for answer in answers]
+        with tf.device(HOST):
+            self.addresses = [tf.Variable(x.number, False, dtype=tf.int64) for x in self._targets]
+            """By these a program finds the relay, so that the same program can serve another."""
         self._handoff, self._wary_until = Handoff(), 0.0
         # Seconds: of the last step, of a typical one, and of catching up with one that is recorded.
         self._took, self._usual, self._catching_up = 0.0, 0.0, 1e-4
@@ -127,15 +132,18 @@ class Relay:
         self.owes_result = False
         """Whether the next `call` gives the result of a step that was `UNDER_WAY`."""
 
-    def call(self, given: tf.Tensor, after: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def call(
+        self, given: tf.Tensor, after: tf.Tensor, kind: int = 0
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         """One step, as tensor code: its values, and `GO`, `STOP` or `UNDER_WAY`.
 
         It waits for the float32 `after`, such as the last call's signal.
         """
         call = bridge.call_in_xla if self._in_xla else bridge.call_in_graph
         with tf.device(HOST):
-            result = call(tf.convert_to_tensor(self.address), given, after, self._size + 1)
-        values, signal = tf.split(result, [self._size, 1])
+            address = tf.convert_to_tensor(self.addresses[kind])
+            result = call(address, given, after, self._sizes[kind] + 1)
+        values, signal = tf.split(result, [self._sizes[kind], 1])
         return values, tf.reshape(signal, [])
 
     def _step(self, given: bytes) -> bytes:
@@ -182,6 +190,10 @@ class Relay:
         else:
             self._place += 1
         return result
+
+    def _answer_of(self, size: int, given: bytes) -> bytes:
+        result = self._answer(given)
+        return bytes(4 * size) + result[-4:] if result is self._stop else result
 
     def _step_inline(self, given: bytes) -> bytes:
         if self._any_thread or threading.get_ident() == self._caller:

@@ -119,14 +119,14 @@ class GymnasiumSource:
         self.relay = Relay(
             envs.training_step,
             sent,
-            sum(self._sizes),
+            [sum(self._sizes)],
             length,
             plan.bridged,
             any_thread,
             programs,
             self.inline,
         )
-        programs.know("relay", {"address": self.relay.address})
+        programs.know("relay", dict(enumerate(self.relay.addresses)))
         self.in_sync = False
         """Whether the envs are where the loop's carry says. If not, they must `start` again."""
         self._resumed = False
