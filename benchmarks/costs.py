@@ -171,7 +171,7 @@ def _steps_per_second(agent: Any, steps: int) -> float:
     agent.fit(steps // 2, verbose=0)
     # Asynchronous workers start one by one, and the first need not wait for the last.
     while agent.settings.workers and any(
-        worker.starting for worker in agent._trainer.worker_pool()._workers
+        worker.starting for worker in agent._trainer.pool()._workers
     ):
         agent.fit(steps // 8, verbose=0)
     return steps / seconds(lambda: agent.fit(steps, verbose=0))

@@ -1,6 +1,6 @@
 """`fit`: cutting a run into epochs for callbacks, and into calls short enough to interrupt.
 
-A `Trainer` does the training. There are three kinds: for steps, generations and a dataset.
+A `Trainer` does the training. There is one for steps, generations, a dataset, a game and a team.
 """
 
 import abc
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from tfagents_lite.compiling import Jit, inside_xla
 from tfagents_lite.envs.batch import StoppedError
+from tfagents_lite.envs.pools import EnvPool
 from tfagents_lite.errors import DivergedError, SettingsError
 from tfagents_lite.experience.base import Experience
 from tfagents_lite.learner import Learner
@@ -62,6 +63,15 @@ class Trainer(abc.ABC):
         """The step at which updates begin."""
         return 0
 
+    @property
+    def step(self) -> int:
+        return self.learner.timeline_step
+
+    @property
+    def tags(self) -> list[str]:
+        """What it can log beside `EPISODE_TAGS`, as far as that is known yet."""
+        return self.learner.metrics.tags
+
     @abc.abstractmethod
     def last_step(self, count: int) -> int:
         """Where a run of `count` more steps ends."""
@@ -77,6 +87,20 @@ class Trainer(abc.ABC):
     @abc.abstractmethod
     def advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
         """Train for about `steps` steps, inside `learner.run`. Returns the episodes' totals."""
+
+    def title(self) -> str:
+        (what, how), learner = self.describe(), self.learner
+        return f"{learner.name} {what}, seed {learner.seed}, on {learner.placement}{how}"
+
+    def run(self, steps: int, info_keys: Sequence[str]) -> Totals:
+        """`advance`, with the totals of the updates too."""
+        episodes, updates = self.learner.run(self.advance, steps, info_keys)
+        add_totals(updates, episodes)
+        return updates
+
+    def settle(self) -> None:
+        """Steps taken beyond a request count towards the next. Any not taken are dropped."""
+        self.learner.requested = min(self.learner.requested, int(self.learner.steps.numpy()))
 
     def gauges(self) -> dict[str, float]:
         """Values that are logged as they stand, not averaged over an epoch."""
@@ -140,14 +164,14 @@ class EnvTrainer(Trainer):
             return []
         self.learner.notice_freezing()
         with self.learner.placement.scope():
-            pool = self.worker_pool() if envs.settings.workers else envs.stepped.pool
+            pool = self.pool()
         results = pool.access(kind, name, values)
         envs.note_access(kind, name, values)
         return results
 
-    @abc.abstractmethod
-    def worker_pool(self) -> "WorkerPool":
-        """The Ray workers, which are started if need be."""
+    def pool(self) -> "EnvPool | WorkerPool":
+        """The envs that it steps, or the Ray workers that hold them. It starts them if need be."""
+        return self._envs.stepped.pool
 
     def mark_break(self) -> None:
         """Note that the envs' next step will not follow from the last one stored."""
@@ -187,7 +211,7 @@ class Fit:
     ) -> None:
         check_verbose(verbose)
         self._agent, self._trainer, self._verbose = agent, trainer, verbose
-        self._step, self._last = trainer().learner.timeline_step, trainer().last_step(count)
+        self._step, self._last = trainer().step, trainer().last_step(count)
         self._hooks = Hooks(callbacks, lambda: trainer().learner.optimizers)
         self._period = default_epoch(self._last - self._step, [x.every for x in self._hooks.ours])
         if steps_per_epoch is not None:
@@ -205,7 +229,7 @@ class Fit:
             with self._training():
                 if any(callback.overdue for callback in hooks.ours):
                     logs, epoch = {"train/steps": self._step}, (self._step - 1) // self._period
-                    hooks.end_epoch(epoch, logs, self._trainer().learner.metrics.tags, True)
+                    hooks.end_epoch(epoch, logs, self._trainer().tags, True)
                     history.add(self._step, logs)
                 while self._step < self._last and not agent.stop_training:
                     self._check_monitors(logs)
@@ -225,10 +249,8 @@ class Fit:
             trainer, before, began = self._trainer(), self._step, time.perf_counter()
             steps = min(self._steps_per_call, end - before)
             with contextlib.suppress(StoppedError):
-                episodes, updates = trainer.learner.run(trainer.advance, steps, hooks.info_keys)
-                add_totals(totals, updates)
-                add_totals(totals, episodes)
-            self._step, elapsed = trainer.learner.timeline_step, time.perf_counter() - began
+                add_totals(totals, trainer.run(steps, hooks.info_keys))
+            self._step, elapsed = trainer.step, time.perf_counter() - began
             seconds += elapsed
             self._size_next_call(self._step - before, elapsed)
             so_far = means(totals)
@@ -241,9 +263,9 @@ class Fit:
         logs = {"train/steps": self._step, **means(totals), **trainer.gauges()}
         if seconds:
             logs["train/steps_per_second"] = (self._step - first) / seconds
-        hooks.end_epoch(epoch, logs, trainer.learner.metrics.tags)
-        if trainer.unit == "updates":
-            self._score = logs.get("eval/return", self._score)
+        hooks.end_epoch(epoch, logs, trainer.tags)
+        shown = "eval/return" if trainer.unit == "updates" else "train/return"
+        self._score = logs.get(shown, self._score)
         return logs
 
     def _size_next_call(self, done: int, elapsed: float) -> None:
@@ -261,7 +283,7 @@ class Fit:
         traced = not trainer.learner.programs.plan.eager
         if traced and any(tag.endswith("gradient_norm") for tag in logs):
             episodes = EPISODE_TAGS if trainer.unit == "steps" else ()
-            tags = {*logs, *episodes, *trainer.learner.metrics.tags, *hooks.tags}
+            tags = {*logs, *episodes, *trainer.tags, *hooks.tags}
             refuse_unlogged_monitors(hooks.all, tags)
 
     def _report(self, text: str) -> None:
@@ -290,20 +312,16 @@ class Fit:
             self._trainer().after_error()
             raise
         finally:
-            # Steps taken beyond this request count towards the next. Any not taken are dropped.
-            learner = self._trainer().learner
-            learner.requested = min(learner.requested, agent.steps)
+            self._trainer().settle()
         hooks.call_despite_errors("release")
 
     @contextlib.contextmanager
     def _training(self) -> Iterator[None]:
         """Show progress, and let the callbacks save the agent when training stops or fails."""
         agent, hooks, trainer = self._agent, self._hooks, self._trainer()
-        steps, updates, learner = agent.steps, agent.updates, trainer.learner
+        steps, updates = agent.steps, agent.updates
         if self._verbose:
-            what, how = trainer.describe()
-            title = f"{learner.name} {what}, seed {learner.seed}, on {learner.placement}{how}"
-            plain = self._verbose == 2
+            title, plain = trainer.title(), self._verbose == 2
             self._progress = Progress(title, self._step, self._last, plain, trainer.unit)
         try:
             yield

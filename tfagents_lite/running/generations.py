@@ -9,6 +9,7 @@ import tensorflow as tf
 from tfagents_lite.compiling import Jit
 from tfagents_lite.envs.batch import Envs, Observed, episode_steps, play_episodes
 from tfagents_lite.envs.environment import FlatEnvironment, FlatStep, unpack
+from tfagents_lite.envs.pools import EnvPool
 from tfagents_lite.experience.base import Rollout
 from tfagents_lite.experience.generations import EpisodeResults, Generations
 from tfagents_lite.learner import Learner
@@ -137,7 +138,7 @@ class BridgedPopulation:
         self._begun = False
         self._sizes = [envs.packed.size, *[envs.size] * 4, 1]
         self._relay = Relay(
-            self._step, sent, sum(self._sizes), 1, True, any_thread, learner.programs
+            self._step, sent, [sum(self._sizes)], 1, True, any_thread, learner.programs
         )
         policy = generations.policy
         self._memory, moments = policy.memory, tf.zeros((3, policy.preprocessor.width), tf.float64)
@@ -145,7 +146,7 @@ class BridgedPopulation:
         if self._memory:
             results[NEXT_STATE] = tf.constant(self._memory.zeros(envs.size))
         self._start = (results, moments)
-        learner.programs.know("relay", {"address": self._relay.address})
+        learner.programs.know("relay", dict(enumerate(self._relay.addresses)))
         self._placement = learner.placement
         self._program = cast(Traced, learner.programs.get("episodes", self._episodes, Jit.LOOP))
         self._program.prepare(*self._start)
@@ -283,8 +284,8 @@ class GenerationTrainer(EnvTrainer):
             self._remote = RemotePopulation(self._experience, self._envs.maker)
         return self._remote
 
-    def worker_pool(self) -> "WorkerPool":
-        return self._workers().pool
+    def pool(self) -> "EnvPool | WorkerPool":
+        return self._workers().pool if self._envs.settings.workers else super().pool()
 
     def _drop(self) -> None:
         self._local = None

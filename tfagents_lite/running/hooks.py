@@ -84,8 +84,12 @@ class Hooks:
             given.append(_SharedRate(optimizers, type(setters[0]).__name__))
         self.all = sorted(given, key=lambda x: x.stage if isinstance(x, Callback) else Stage.USER)
         self.ours = [callback for callback in self.all if isinstance(callback, Callback)]
-        self.tags = [tag for callback in self.ours for tag in callback.tags]
         self.info_keys = tuple(key for callback in self.ours for key in callback.info_keys)
+
+    @property
+    def tags(self) -> list[str]:
+        """What ours can log. Some know that only once training has begun."""
+        return [tag for callback in self.ours for tag in callback.tags]
 
     def call(self, hook: str, *arguments: Any) -> None:
         for callback in self.all:
@@ -138,6 +142,12 @@ def _accepted(callbacks: Any) -> list[keras.callbacks.Callback]:
     return given
 
 
+def refuse_rate_setters(callbacks: Any, advice: str) -> None:
+    for callback in _flatten(callbacks):
+        if isinstance(callback, RATE_SETTERS):
+            raise SettingsError(f"{type(callback).__name__} moves one agent's rate. {advice}.")
+
+
 def stops_on_nan(callbacks: Sequence[keras.callbacks.Callback]) -> bool:
     """Whether a `TerminateOnNaN` asks for a diverged run to end without an error."""
     return any(
@@ -177,9 +187,10 @@ def _may_log_anything(callback: keras.callbacks.Callback) -> bool:
 
 def _check_monitor(callback: Any, others: Sequence[keras.callbacks.Callback]) -> None:
     name, tag = type(callback).__name__, callback.monitor
+    kind = "eval/return" if tag.startswith("eval/return/") else tag  # An agent's name follows.
     # Only callbacks log tags of these two kinds.
     if tag.startswith(("val_", "eval/")) and not any(
-        _may_log_anything(other) or tag in getattr(other, "tags", ()) for other in others
+        _may_log_anything(other) or kind in getattr(other, "tags", ()) for other in others
     ):
         raise SettingsError(
             f"{name} watches {tag!r}, which nothing logs. Use monitor='train/return', or "

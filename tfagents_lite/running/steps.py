@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tfagents_lite.envs.environment import FlatEnvironment
+from tfagents_lite.envs.pools import EnvPool
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.experience.base import Experience
 from tfagents_lite.experience.replay import Replay
@@ -78,7 +79,9 @@ class StepTrainer(EnvTrainer):
             return OverlappedLoop(self.learner, self._actor, replay, source, self._saved)
         return LocalLoop(*parts, source, self._saved)
 
-    def worker_pool(self) -> "WorkerPool":
+    def pool(self) -> "EnvPool | WorkerPool":
+        if not self._settings.workers:
+            return super().pool()
         self._loop = self._loop or self._make_loop()
         assert not isinstance(self._loop, LocalLoop)
         return self._loop.pool
