@@ -28,6 +28,15 @@ def test_a_density_agrees_with_its_distribution(space):
     ours, theirs = head.density(output, mask), head.distribution(output, mask)
     np.testing.assert_allclose(ours.log_prob(action), theirs.log_prob(action), atol=1e-5)
     np.testing.assert_allclose(ours.entropy(), theirs.entropy(), atol=1e-5)
+    other = tf.reverse(output, [0])
+    expected = theirs.kl_divergence(head.distribution(other, mask))
+    np.testing.assert_allclose(ours.kl_divergence(head.density(other, mask)), expected, 1e-4, 1e-5)
+
+
+def test_the_mean_log_prob_leaves_out_illegal_values():
+    head, output = heads.Categorical(spaces.Discrete(3)), tf.math.log([[1.0, 50.0, 3.0]])
+    found = head.density(output, tf.constant([[True, False, True]])).mean_log_prob()
+    assert found.numpy() == pytest.approx([np.log([0.25, 0.75]).mean()])
 
 
 def test_a_subclasss_own_distribution_is_what_training_uses():

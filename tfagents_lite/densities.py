@@ -9,6 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+_LEAST_LOG, _ILLEGAL = -80.0, -1e8
 
 
 class Choices(NamedTuple):
@@ -36,6 +37,16 @@ class Choices(NamedTuple):
         total = tf.reduce_sum(weights, -1)
         return self._total(tf.math.log(total) - tf.reduce_sum(weights * shifted, -1) / total)
 
+    def mean_log_prob(self) -> tf.Tensor:
+        """The mean over each choice's legal values, which falls without limit as one dies out."""
+        legal, logs = self.logits > _ILLEGAL, tf.nn.log_softmax(self.logits)
+        count = tf.reduce_sum(tf.cast(legal, logs.dtype), -1)
+        return self._total(tf.reduce_sum(tf.where(legal, logs, 0.0), -1) / count)
+
+    def kl_divergence(self, other: "Choices") -> tf.Tensor:
+        mine, theirs = (tf.maximum(tf.nn.log_softmax(x.logits), _LEAST_LOG) for x in (self, other))
+        return self._total(tf.reduce_sum(tf.exp(mine) * (mine - theirs), -1))
+
 
 class Normal(NamedTuple):
     """Independent along the last axis of `mean`, to which `stddev` broadcasts."""
@@ -50,3 +61,7 @@ class Normal(NamedTuple):
     def entropy(self) -> tf.Tensor:
         each = tf.math.log(self.stddev) + (_HALF_LOG_TWO_PI + 0.5)
         return tf.reduce_sum(each + tf.zeros_like(self.mean), axis=-1)
+
+    def kl_divergence(self, other: "Normal") -> tf.Tensor:
+        ratio, shift = self.stddev / other.stddev, (self.mean - other.mean) / other.stddev
+        return tf.reduce_sum(0.5 * (ratio**2 + shift**2 - 1) - tf.math.log(ratio), axis=-1)
