@@ -18,7 +18,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
-JSON_DTYPES = {"float32", "float64", "int32", "int64", "uint8", "bool"}
+JSON_DTYPES = {"float32", "float64", "int32", "int64", "uint8", "bool", "string"}
 
 
 class Buffer(ctypes.Structure):
@@ -114,10 +114,21 @@ class Graph:
         operation = functools.partial(c_api().TF_GraphOperationByName, self.graph)
         return (Output * len(places))(*((operation(name), int(index)) for name, index in places))
 
+    @functools.cached_property
+    def python(self):
+        """The server's loader has opened it, but strings go through Python's session."""
+        session = tf.compat.v1.Session(graph=tf.Graph())
+        with session.graph.as_default():
+            tf.compat.v1.saved_model.load(session, ["serve"], str(self.version))
+        return session
+
     def run(self, inputs, signature="serving_default"):
         """Like a server, and unlike Python's `Session.run`, this does not check shapes itself."""
         c, spec = c_api(), self.signatures[signature]
         given, wanted = dict(spec.inputs), dict(spec.outputs)
+        if "spaces" in self.signatures:
+            feeds = {tensor.name: inputs[name] for name, tensor in given.items()}
+            return self.python.run({name: x.name for name, x in wanted.items()}, feeds)
         arrays = [
             np.array(inputs[k], tf.as_dtype(x.dtype).as_numpy_dtype) for k, x in given.items()
         ]

@@ -23,21 +23,6 @@ class RefusedError(Exception):
     pass
 
 
-class TextGraph(Graph):
-    """The server's loader opens it, but strings go through Python's session."""
-
-    def __init__(self, version):
-        super().__init__(version)
-        self.python = tf.compat.v1.Session(graph=tf.Graph())
-        with self.python.graph.as_default():
-            tf.compat.v1.saved_model.load(self.python, ["serve"], str(version))
-
-    def run(self, inputs, signature="serving_default"):
-        spec = self.signatures[signature]
-        feeds = {tensor.name: inputs[name] for name, tensor in spec.inputs.items()}
-        return self.python.run({name: x.name for name, x in spec.outputs.items()}, feeds)
-
-
 def as_json(name, values):
     if values.dtype != object:
         return values.tolist()
@@ -133,10 +118,7 @@ class StandIn(http.server.ThreadingHTTPServer):
         if name != "policy" or version not in (None, newest):
             raise RefusedError(404, f"Servable not found for request: Latest({name})")
         if newest not in self.graphs:
-            graph = Graph(self.base / newest)
-            self.graphs[newest] = (
-                TextGraph(graph.version) if "spaces" in graph.signatures else graph
-            )
+            self.graphs[newest] = Graph(self.base / newest)
         return self.graphs[newest]
 
 
