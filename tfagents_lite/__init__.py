@@ -23,6 +23,7 @@ if _TYPE_CHECKING:
         settings,
     )
     from tfagents_lite.agent.agent import Agent
+    from tfagents_lite.agent.team import Team
     from tfagents_lite.comparing.compare import compare
     from tfagents_lite.comparing.comparison import Comparison
     from tfagents_lite.envs.checking import Report, check_env
@@ -67,6 +68,7 @@ __all__ = [
     "Policy",
     "Recorder",
     "Report",
+    "Team",
     "callbacks",
     "check_env",
     "compare",
@@ -105,6 +107,7 @@ _import_name, __dir__, _ = _lazy_loader.attach(
     submod_attrs={
         **{f"algorithms.{name.lower()}": [name] for name in __all__ if name.isupper()},
         "agent.agent": ["Agent"],
+        "agent.team": ["Team"],
         "algorithms.bandit": ["Bandit"],
         "comparing.compare": ["compare"],
         "comparing.comparison": ["Comparison"],

@@ -34,6 +34,8 @@ _ILLEGAL_LOGIT = -1e30
 _LOG_STDDEV_RANGE = (-20.0, 2.0)
 # A clone of a deterministic teacher keeps this much, so that it can still explore.
 _MIN_CLONED_STDDEV = 0.2
+# An action with less than this share of the likeliest one's chance is taken for exploration.
+_RARE = 0.04
 
 
 def distributions() -> Any:
@@ -104,6 +106,10 @@ class Head:
     def sample(self, output: tf.Tensor, mask: tf.Tensor | None, noise: tf.Tensor) -> tf.Tensor:
         """The random action that `noise` stands for."""
         raise NotImplementedError(f"{type(self).__name__} cannot sample.")
+
+    def without_rare(self, output: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor | None:
+        """The mask to play an opponent with. It may leave out what is tried only to explore."""
+        return mask
 
     def probability(
         self, output: tf.Tensor, mask: tf.Tensor | None, action: tf.Tensor
@@ -357,14 +363,20 @@ class Categorical(Greedy):
     def sample(self, output: tf.Tensor, mask: tf.Tensor | None, noise: tf.Tensor) -> tf.Tensor:
         return tf.argmax(self.logits(output, mask) + noise, axis=-1, output_type=tf.int32)
 
+    def _as_rows(self, table: tf.Tensor) -> tf.Tensor:
+        """A table like `logits`, laid out as a mask is."""
+        if self.actions.single:
+            return table
+        real = self._real_entries()
+        return tf.gather(tf.reshape(table, [-1, real.size]), np.flatnonzero(real), axis=1)
+
+    def without_rare(self, output: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor | None:
+        logits = self.logits(output, mask)
+        return self._as_rows(logits >= tf.reduce_max(logits, -1, keepdims=True) + math.log(_RARE))
+
     def details(self, output: tf.Tensor, mask: tf.Tensor | None) -> dict[str, tf.Tensor]:
         table = tf.nn.softmax(self.logits(output, mask))
-        if self.actions.binary:
-            table = table[:, :, 1]
-        elif not self.actions.single:
-            real = self._real_entries()
-            table = tf.gather(tf.reshape(table, [-1, real.size]), np.flatnonzero(real), axis=1)
-        return {"probabilities": table}
+        return {"probabilities": table[:, :, 1] if self.actions.binary else self._as_rows(table)}
 
 
 @serializable

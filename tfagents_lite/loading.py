@@ -6,14 +6,18 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import keras
+import numpy as np
+import pydantic
 import tensorflow as tf
 
 from tfagents_lite.agent import changing
 from tfagents_lite.agent.agent import Agent
 from tfagents_lite.agent.changing import ChangeRequest
+from tfagents_lite.agent.saving import RunRecord
+from tfagents_lite.agent.team import TEAM, Member, Team, Unsaved, opened
 from tfagents_lite.algorithms import a2c, bandit, ddpg, dqn, iql, pgpe, ppo, sac, td3, xqc
 from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.checkpoints.archive import (
@@ -29,9 +33,11 @@ from tfagents_lite.envs.maker import canonical_id
 from tfagents_lite.envs.wrappers import ENV_SETTINGS
 from tfagents_lite.errors import Error, FormatError, NotFoundError, SettingsError
 from tfagents_lite.networks import seeded
+from tfagents_lite.ops import derive_seed
+from tfagents_lite.running.evaluation import Best
 from tfagents_lite.running.training_envs import EnvChanges, StoredEnv
 from tfagents_lite.spaces.task import Task
-from tfagents_lite.state import StateMismatchError
+from tfagents_lite.state import StateDict, StateMismatchError, Stored
 
 _BUILT_IN = {
     f"tfagents_lite>{kind.__name__}": kind
@@ -57,7 +63,7 @@ def load(
     replay: bool | None = None,
     **overrides: Any,
 ) -> Any:
-    """Load an agent, ready to act or to train on exactly where it stopped.
+    """Load an agent or a team, ready to act or to train on exactly where it stopped.
 
     Args:
         path: A checkpoint, a folder of them, or a run's folder. From a folder the newest
@@ -69,6 +75,7 @@ def load(
         replay: As in `Agent.configure`.
         **overrides: Settings to change, as in `Agent.configure`, or models to give again.
             `env_kwargs` that hold only what could not be stored, such as secrets, join the rest.
+            A team's go to each member that learns, and `members` gives its fixed ones again.
     """
     path, request = Path(path), changing.ChangeRequest(overrides, seed, replay)
     if not path.is_dir():
@@ -138,10 +145,75 @@ def _env_state(manifest: Manifest, path: Path) -> tuple[dict[str, Any], EnvChang
     )
 
 
-def _load(path: Path, env: Any, custom_objects: Mapping[str, Any], request: ChangeRequest) -> Agent:
-    with contextlib.closing(Archive(path)) as archive, contextlib.ExitStack() as undo:
+def _load(path: Path, env: Any, custom_objects: Mapping[str, Any], request: ChangeRequest) -> Any:
+    with contextlib.closing(Archive(path)) as archive:
         archive.verify()
         manifest, state = archive.checked_manifest(), archive.state()
+        rebuild = _team if manifest.agent == TEAM else _agent
+        return rebuild(archive, manifest, state, env, custom_objects, request)
+
+
+class _StoredMember(pydantic.BaseModel):
+    pattern: str
+    agents: tuple[str, ...]
+    policy: Manifest | Literal["random"] | None
+
+
+def _team(
+    archive: Archive,
+    manifest: Manifest,
+    state: StateDict,
+    env: Any,
+    custom_objects: Mapping[str, Any],
+    request: ChangeRequest,
+) -> Team:
+    try:
+        entries = pydantic.TypeAdapter(list[_StoredMember]).validate_python(
+            manifest.task.get("members")
+        )
+    except pydantic.ValidationError:
+        raise DamagedError(f"{archive.path} is corrupt: its members cannot be read.") from None
+    stored, changes = Stored(state, {}), dict(request.settings)
+    fixed = {str(key): x for key, x in changes.pop("members", {}).items()}
+    if unknown := fixed.keys() - {x.pattern for x in entries if not isinstance(x.policy, Manifest)}:
+        raise SettingsError(f"This team has no fixed member {min(unknown)!r}.")
+    seed, members = manifest.seed if request.seed is None else request.seed, []
+    for index, entry in enumerate(entries):
+        policy: Any = entry.policy or Unsaved(entry.pattern)
+        if learns := isinstance(policy, Manifest):
+            new_seed = None if seed == manifest.seed else derive_seed(seed, "member", index)
+            own = ChangeRequest(changes, new_seed, request.replay)
+            own_state = dict(stored.under(f"members/{index}").state)
+            policy = _agent(archive, upgrade.manifest(policy), own_state, env, custom_objects, own)
+        members.append(
+            Member(entry.pattern, entry.agents, opened(fixed.get(entry.pattern, policy)), learns)
+        )
+    team = Team.__new__(Team)
+    team._begin(env, members, seed, RunRecord(True, set(), lineage=Lineage(manifest.lineage)))
+    team._trainer.requested, team.unscored_step = manifest.requested, manifest.unscored_step
+    if not (
+        team._envs.is_other
+        or changes.keys() & ENV_SETTINGS
+        or fixed.keys() - {x.pattern for x in entries if x.policy is None}
+    ):
+        team._trainer.saved = stored.under("running").arrays() if seed == manifest.seed else {}
+        if manifest.best is not None:
+            best = stored.under("best").arrays()
+            weights = [best.get(name, np.array(x)) for name, x in team.named_weights().items()]
+            team.best = Best(weights=weights, **dict(manifest.best))
+    return team
+
+
+def _agent(
+    archive: Archive,
+    manifest: Manifest,
+    state: StateDict,
+    env: Any,
+    custom_objects: Mapping[str, Any],
+    request: ChangeRequest,
+) -> Agent:
+    path = archive.path
+    with contextlib.ExitStack() as undo:
         kind = _agent_class(manifest.agent, custom_objects)
         manifest.settings = upgrade.settings(manifest.settings, kind.Settings.model_fields)
         old, env_changes = _env_state(manifest, path)

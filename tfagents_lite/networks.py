@@ -1,6 +1,7 @@
 """The default networks, and helpers that build, check and copy any Keras model."""
 
 import contextlib
+import itertools
 import math
 import random
 import threading
@@ -165,6 +166,37 @@ def cnn(image_shape: Sequence[int], features: int | None = None) -> keras.Sequen
     )
 
 
+@serializable
+class Windows(keras.Layer):
+    """Each `size` by `size` window of a board, flat. A dense layer on these is a convolution.
+
+    Unlike Keras's own, it is quick inside an XLA loop on a CPU.
+    """
+
+    def __init__(self, size: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.size = size
+
+    def call(self, board: tf.Tensor) -> tf.Tensor:
+        rows, columns = (side - self.size + 1 for side in board.shape[1:3])
+        corners = itertools.product(range(self.size), repeat=2)
+        return tf.concat([board[:, i : i + rows, j : j + columns] for i, j in corners], axis=-1)
+
+
+def board_encoder(shape: Sequence[int]) -> keras.Sequential:
+    """Looks for the same patterns in every 4 by 4 window of a game's board."""
+
+    def dense(units: int) -> list[keras.Layer]:
+        # Halved weights with doubled outputs learn twice as fast as the layers after them.
+        start = keras.initializers.Orthogonal(2**0.5 / 2)
+        return [keras.layers.Dense(units, kernel_initializer=start), keras.layers.Rescaling(2.0)]
+
+    patterns = [Windows(4), *dense(128), keras.layers.ReLU(), *dense(32), keras.layers.ReLU()]
+    whole = [keras.layers.Flatten(data_format="channels_last"), *dense(128)]
+    last = [keras.layers.LayerNormalization(center=False, scale=False), keras.layers.ReLU()]
+    return keras.Sequential([keras.Input(tuple(shape)), *patterns, *whole, *last])
+
+
 def squashed_actor(
     outputs: int,
     hidden_units: Sequence[int],
@@ -273,6 +305,27 @@ class Chain(keras.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Chain":
         return cls(*keras.saving.deserialize_keras_object(config["parts"]), name=config["name"])
+
+
+@serializable
+class WithAgent(keras.Model):
+    """An observation's features from `encoder`, followed by the one-hot row of its agent."""
+
+    def __init__(self, encoder: keras.Layer, **kwargs: Any) -> None:
+        super().__init__(**{"dtype": "float32", **kwargs})
+        self.encoder, self.built = encoder, True
+
+    def call(self, inputs: Any, training: bool = False) -> tf.Tensor:
+        observation, agent = inputs
+        features = tf.cast(self.encoder(observation, training=training), tf.float32)
+        return tf.concat([features, agent], axis=1)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, "encoder": keras.saving.serialize_keras_object(self.encoder)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "WithAgent":
+        return cls(keras.saving.deserialize_keras_object(config["encoder"]), name=config["name"])
 
 
 class Reach(keras.Layer):

@@ -14,7 +14,7 @@ from tfagents_lite.exploration import Exploration
 from tfagents_lite.heads import Categorical, Head, QValues, action_features, split_action
 from tfagents_lite.networks import has_convolution, serializable
 from tfagents_lite.ops import Tensors, mask_values, stream_key
-from tfagents_lite.preprocessing import Preprocessor, encode_column, labelled
+from tfagents_lite.preprocessing import Preprocessor, agent_index, encode_column, labelled
 from tfagents_lite.programs import ArrayCalls
 from tfagents_lite.recurrent import Recurrent
 from tfagents_lite.spaces.fields import MASK
@@ -104,6 +104,11 @@ class Policy(keras.Model):
         """The legal actions, as the head takes them."""
         return self.head.read_mask(fields[MASK]) if MASK in fields else None
 
+    def mask_for_play(self, fields: Tensors, output: tf.Tensor) -> tf.Tensor | None:
+        """The actions that it draws from outside training."""
+        mask = self.mask_of(fields)
+        return self.head.without_rare(output, mask) if self.task.competitive else mask
+
     def distribution(self, output: tf.Tensor, mask: tf.Tensor | None = None) -> Any:
         """The TensorFlow Probability distribution that the network's output stands for."""
         return self.head.distribution(output, mask)
@@ -112,7 +117,7 @@ class Policy(keras.Model):
         """The best action for the env, any `next_state`, and whatever else the head tells."""
         if output is None:
             output, core = self.output_of(fields)
-        head, mask = self.head, self.mask_of(fields)
+        head, mask = self.head, self.mask_for_play(fields, output)
         details, scale = head.details(output, mask), self.preprocessor.reward_unit
         if scale is not None and isinstance(head, QValues):
             details["q_values"] = mask_values(head.q_values(output) * scale.unit.value, mask)
@@ -135,7 +140,12 @@ class Policy(keras.Model):
         return {} if state is None else {STATE: tf.cast(state, tf.float32)}
 
     def call(
-        self, observation: Any, action_mask: Any = None, state: Any = None, reward: Any = None
+        self,
+        observation: Any,
+        action_mask: Any = None,
+        state: Any = None,
+        reward: Any = None,
+        agent_id: Any = None,
     ) -> Tensors:
         found = self._encoded(observation)
         fields = {f.name: tf.cast(found[f.name], f.dtype) for f in self.task.inputs}
@@ -147,6 +157,10 @@ class Policy(keras.Model):
             action_mask = tf.concat(rows, axis=1)
         if action_mask is not None:
             fields[MASK] = action_mask
+        if (agent := self.task.agent) is not None:
+            if agent_id is None:
+                raise UsageError("This policy needs an agent_id: a tensor with each row's name.")
+            fields[agent.name] = tf.cast(agent_index(agent, agent_id), agent.dtype)
         return labelled(self.task.rows, self.details(fields | self.state_field(state, reward)))
 
     def _encoded(self, observation: Any) -> Tensors:
@@ -216,6 +230,9 @@ class Actor:
                 raise UsageError(f"The column {name!r} needs a row for each row of the output.")
             self.column_shapes[name] = tuple(values.shape[1:])
 
+    def with_column(self, name: str, column: ActorColumn) -> "Actor":
+        return Actor(self.policy, self.exploration, self.call, {**self._columns, name: column})
+
     def _column_values(
         self, output: tf.Tensor, mask: tf.Tensor | None, action: tf.Tensor
     ) -> Tensors:
@@ -231,14 +248,27 @@ class Actor:
 
         return self.call("columns", columns, fields | {"_action": action}) if self._columns else {}
 
-    def act(self, fields: Arrays, draw: int | None = None) -> Arrays:
-        """The best action for each row, or a sample that the number `draw` determines."""
-        if draw is None:
+    def act(
+        self, fields: Arrays, draw: int | None = None, weights: Sequence[np.ndarray] = ()
+    ) -> Arrays:
+        """The best action for each row, or a sample that the number `draw` determines.
+
+        Any `weights` stand in for the policy's.
+        """
+        if draw is None and not weights:
             return self.call("act", self.best, fields)
-        inputs = {**fields, "_draw": np.array(draw, np.int64)}
-        return self.call(
-            "sample", lambda x: self.sample(x, stream_key(0, "sample", x["_draw"])), inputs
-        )
+
+        def act(x: Tensors) -> Tensors:
+            own = self.policy.weights if weights else []
+            values = [tf.ensure_shape(x[f"_{i}"], weight.shape) for i, weight in enumerate(own)]
+            with keras.StatelessScope(list(zip(own, values, strict=True))):
+                if draw is None:
+                    return self.best(x)
+                return self.sample(x, stream_key(0, "sample", x["_draw"]))
+
+        inputs = fields | {f"_{index}": x for index, x in enumerate(weights)}
+        drawn = {} if draw is None else {"_draw": np.array(draw, np.int64)}
+        return self.call("sample", act, inputs | drawn)
 
     @property
     def knows_probabilities(self) -> bool:
@@ -256,7 +286,7 @@ class Actor:
         """The chance that `sample` gives each row's action, which is as the agent holds it."""
 
         def chance(x: Tensors) -> Tensors:
-            output, mask = self.policy.output_of(x)[0], self.policy.mask_of(x)
+            mask = self.policy.mask_for_play(x, output := self.policy.output_of(x)[0])
             return {"chance": self._head.probability(output, mask, x["_action"])}
 
         return self.call("probability", chance, fields | {"_action": action})["chance"]
@@ -312,7 +342,8 @@ class Actor:
 
     def sample(self, fields: Tensors, key: tf.Tensor) -> Tensors:
         """The results of a draw from a stochastic policy, with no other exploration."""
-        (output, core), mask = self.policy.output_of(fields), self.policy.mask_of(fields)
+        output, core = self.policy.output_of(fields)
+        mask = self.policy.mask_for_play(fields, output)
         noise = self._head.noise([tf.shape(output)[0]], key)
         return self.policy.results(self._head.sample(output, mask, noise), core)
 

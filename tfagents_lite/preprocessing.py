@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.errors import SpaceError
-from tfagents_lite.networks import Encoder, cnn, serializable
+from tfagents_lite.networks import Encoder, board_encoder, cnn, serializable
 from tfagents_lite.ops import Tensors
-from tfagents_lite.spaces.fields import Field
+from tfagents_lite.spaces.fields import AgentField, Field
 from tfagents_lite.spaces.rows import Rows
 from tfagents_lite.spaces.schema import Categories, Numbers
 from tfagents_lite.spaces.task import STATE, Task
@@ -27,6 +27,8 @@ _ROUNDING_STEPS = 2.0
 _LARGEST_RETURN = 5.0
 # An export takes float64 where float32 has fewer steps than this in an element's deviation.
 _MIN_STEPS = 1000
+# In a PettingZoo env, an image with no longer side than this is a board.
+_LARGEST_BOARD = 9
 # What Python's `strip` removes. TensorFlow's knows only ASCII.
 _SPACES = r"[\pZ\t-\r\x1c-\x1f\x{85}]+"
 
@@ -48,6 +50,16 @@ def encode_column(column: Numbers | Categories, values: tf.Tensor) -> tf.Tensor:
     blank = tf.math.is_nan(values)
     filled = tf.where(blank, tf.constant(column.fill, values.dtype), values)
     return tf.stack([filled, tf.cast(blank, values.dtype)][: 1 + column.flagged], axis=1)
+
+
+def agent_index(field: AgentField, names: tf.Tensor) -> tf.Tensor:
+    """The place of each of a batch of names. It fails on one that is unknown."""
+    found = tf.equal(tf.convert_to_tensor(names)[:, None], field.names)
+    message = f"{field.name} is not one of {', '.join(field.names):.200}"
+    with tf.control_dependencies(
+        [tf.debugging.Assert(tf.reduce_all(tf.reduce_any(found, 1)), [message])]
+    ):
+        return tf.argmax(tf.cast(found, tf.int32), axis=1)
 
 
 def labelled(rows: Rows | None, outputs: Tensors) -> Tensors:
@@ -130,6 +142,22 @@ class Standardizer(keras.Layer):
         origin, (mean, variance) = self.origin(), mean_and_variance(seen)
         lost = (self.totals.value[0] < 1) & (origin == 0) & (variance < 1e-9 * tf.square(mean))
         self.add(tf.where(lost, tf.zeros_like(seen), seen), tf.where(lost, mean, origin))
+
+
+class StateScaler(Standardizer):
+    """Standardises the rows of a PettingZoo env's `state()`."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(np.zeros(size, bool))
+
+    def adapt(self, states: tf.Tensor) -> None:
+        rows = tf.cast(tf.reshape(states, [-1, states.shape[-1]]), tf.float64)
+        origin = self.origin(rows[0])
+        self.add(moments(rows - origin), origin)
+
+    def apply(self, states: tf.Tensor) -> tf.Tensor:
+        mean, scale = self.mean_and_scale(tf.float32)
+        return tf.clip_by_value((states - mean) * scale, -CLIP, CLIP)
 
 
 class RewardUnit(keras.Layer):
@@ -324,7 +352,14 @@ class Preprocessor(keras.Layer):
         return [field.name for field, part in pairs if field.dtype == np.float64 and part.any()]
 
     def apply(self, fields: Tensors) -> Any:
-        """float32 tensors, nested as the observation space is."""
+        """float32 tensors, nested as the observation space is.
+
+        A policy of several agents gets a pair: those, and a one-hot row for the agent.
+        """
+        observation, agent = self.apply_to_observation(fields), self.task.agent
+        return (observation, _one_hot(agent, fields[agent.name])) if agent else observation
+
+    def apply_to_observation(self, fields: Tensors) -> Any:
         standardized = self._standardized(fields)
 
         def prepare(field: Field) -> tf.Tensor:
@@ -352,13 +387,15 @@ class Preprocessor(keras.Layer):
             input_scale = float(np.clip((25 / max(count, 1)) ** 2, 0.1, 1.0))
 
         def branch(field: Field, part: tf.Tensor) -> keras.Layer | None:
+            if field.image_axes and self.task.group and max(part.shape[1:3]) <= _LARGEST_BOARD:
+                return board_encoder(part.shape[1:])
             if field.image_axes:
                 return cnn(part.shape[1:])
             if field.plain and input_scale != 1:
                 return keras.layers.Rescaling(input_scale)
             return keras.layers.Rescaling(2.0, -1.0) if center_binary and field.binary else None
 
-        shapes = tf.nest.flatten(self.apply(self.task.zeros(1)))
+        shapes = tf.nest.flatten(self.apply_to_observation(self.task.zeros(1)))
         return Encoder(list(map(branch, self.task.inputs, shapes)))
 
     def get_config(self) -> dict[str, Any]:

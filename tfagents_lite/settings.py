@@ -407,6 +407,12 @@ class GradientSettings(AgentSettings):
     encoder: Fixed[Model] = None
     sequence_length: Free[Count | None] = None
     cloning_steps: Free[Whole] = 50_000
+    competitive: Fixed[Flag | None] = None
+    averaging: Converted[Annotated[Positive, pydantic.Field(le=1)] | None] = None
+
+    def game_defaults(self, agents: int, discrete: bool) -> dict[str, Any]:
+        """The defaults that differ in a PettingZoo env, where it plays this many `agents`."""
+        return {}
 
     def longest_sequence(self) -> dict[str, int]:
         """The settings that `sequence_length` cannot exceed, and under `""` its default."""

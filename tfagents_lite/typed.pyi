@@ -45,6 +45,8 @@ class _GradientSettings(_AgentSettings, total=False):
     encoder: Callable[..., Any] | None
     sequence_length: int | None
     cloning_steps: int
+    competitive: bool | None
+    averaging: float | None
 
 class _ReplaySettings(_GradientSettings, total=False):
     batch_size: int
@@ -100,6 +102,9 @@ class _A2C(_GradientSettings, total=False):
     center_binary: bool
     actor: Callable[..., Any] | None
     critic: Callable[..., Any] | None
+    central_critic: bool
+    anchor_weight: float | None
+    barrier_weight: float | None
 
 class A2C(a2c.A2C):
     def __init__(

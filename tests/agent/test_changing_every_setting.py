@@ -33,13 +33,16 @@ OTHER = {
     "activation": "elu",
     "actor": lambda: keras.layers.Dense(1),
     "actor_units": (3,),
+    "anchor_weight": 50.0,
     "atoms": 7,
     "baseline_rate": 0.9,
     "batch_size": 2,
     "burn_in": 0,
     "center_binary": lambda old: not old,
+    "central_critic": True,
     "clip_range": 0.0,
     "clip_rewards": True,
+    "competitive": True,
     "critic": lambda: keras.layers.Dense(1),
     "critic_learning_rate": 0.5,
     "device": "cpu:1",
@@ -258,6 +261,8 @@ def test_a_change_alters_what_the_agent_does_or_is_refused(name, trained, shortc
         if name == "Bandit" and setting in LATER_STEPS:
             with pytest.raises(tfl.Error, match=f"takes no {setting}"):
                 untouched.configure(**{setting: (OTHER | APART)[setting]})
+            continue
+        if setting in ("averaging", "barrier_weight"):  # They are tested in games.
             continue
         if setting == "overlap":  # It acts only through the bridge, and is tested with that.
             continue

@@ -17,6 +17,9 @@ from tfagents_lite.errors import SettingsError, UsageError
 
 # Each differs from its default, and is far enough from it to change a few updates.
 VALUES = {
+    "anchor_weight": 2.0,
+    "averaging": 0.5,
+    "barrier_weight": 0.3,
     "baseline_rate": 0.5,
     "clip_range": "linear(0.02, 0.01, 100)",
     "conservatism": 3.0,
@@ -52,6 +55,8 @@ VALUES = {
 }
 # Setting one of these for the first time adds ops, so they are set from the start.
 SWITCHED_ON = {
+    "anchor_weight": 0.1,
+    "barrier_weight": 0.1,
     "expectile": 0.8,
     "max_gradient_norm": 5.0,
     "noise_theta": 0.1,
@@ -77,7 +82,7 @@ def traces(monkeypatch):
 
 def fitting(name, table):
     fields = getattr(tfl, name).Settings.model_fields
-    unused = ("gamma", "tau") if name == "Bandit" else ()
+    unused = ("averaging", *("gamma", "tau") * (name == "Bandit"))  # The first needs a game.
     return {k: x for k, x in table.items() if k in fields and k not in unused}
 
 

@@ -60,7 +60,7 @@ def test_an_export_asks_only_for_the_chosen_keys_and_is_scored_as_it_was_trained
         ("tf/CartPole-v1", {"wrappers": [LIMIT]}, "wrappers cannot apply"),
         ("tf/CartPole-v1", {"reset_options": {"low": 0}}, "reset_options cannot apply"),
         ("MiniGrid-Empty-5x5-v0", {}, "package:MiniGrid-Empty-5x5-v0"),
-        (type("Game", (), {"possible_agents": ["a"]})(), {}, "PettingZoo.*not supported"),
+        (type("Game", (), {"possible_agents": ["a"]})(), {}, "derive from PettingZoo's"),
     ],
 )
 def test_what_cannot_work_is_refused_with_the_way_out(env, settings, message):

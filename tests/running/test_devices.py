@@ -10,6 +10,7 @@ from gymnasium import spaces
 import tfagents_lite as tfl
 from tests.helpers.agents import ALL, GRADIENT, XLA, actions_for, python, small, task_for, train
 from tests.helpers.envs import Random
+from tests.helpers.games import Nim
 from tests.helpers.gpu import assert_lives_on
 
 pytestmark = pytest.mark.slow
@@ -79,6 +80,17 @@ print(agent.steps, int(agent.optimizer.iterations) > 0)
 def strategy():
     """TensorFlow's collectives get confused by a second strategy in one process."""
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["PPO", "DQN"])
+def test_a_game_trains_on_another_device_and_on_replicas(name):
+    with strategy().scope():
+        replicated = small(name, Nim)
+    for agent in (small(name, Nim, device="cpu:1", jit_compile=True), replicated):
+        before = agent.policy.get_weights()[-1]
+        train(agent, 48)
+        assert not np.array_equal(before, agent.policy.get_weights()[-1])
 
 
 @pytest.mark.parametrize("name", GRADIENT)

@@ -29,8 +29,9 @@ from tfagents_lite.ops import Tensors, derive_seed
 from tfagents_lite.optimizers import Trainable, as_list, safe_step
 from tfagents_lite.policy import Actor, ActorColumn, Policy
 from tfagents_lite.programs import ArrayCalls, Programs, Shelf
-from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator
+from tfagents_lite.running.evaluation import Best, Evaluation
 from tfagents_lite.running.fit import EnvTrainer, Fit, Trainer
+from tfagents_lite.running.games.trainer import GameTrainer, RandomGames
 from tfagents_lite.running.generations import GenerationTrainer
 from tfagents_lite.running.offline import DatasetTrainer, Offline, accept_log
 from tfagents_lite.running.own_loop import OwnLoop
@@ -76,9 +77,9 @@ class Agent(Playable):
     """The base of all agents. An algorithm gives it `Settings`, `build` and `train_step`.
 
     Args:
-        env: A Gymnasium id, an env, a function that returns one, a `VectorEnv`, a
-            `tfl.envs.Environment`, or the id of a TensorFlow twin such as `"tf/CartPole-v1"`.
-            Or a `tfl.Dataset`, for its spaces, masks, columns and labels.
+        env: A Gymnasium id, a Gymnasium or PettingZoo env, a function that returns one, a
+            `VectorEnv`, a `tfl.envs.Environment`, or the id of a TensorFlow twin such as
+            `"tf/CartPole-v1"`. Or a `tfl.Dataset`, for its spaces, masks, columns and labels.
         seed: Determines the whole run. By default one is drawn, and kept as `seed`.
         observation_space: With `action_space` and no env, for use in your own loop.
         action_space: See `observation_space`.
@@ -103,6 +104,7 @@ class Agent(Playable):
     """What `configure` and `load` have changed: `step`, `setting`, `before` and `after`."""
     unscored_step: int | None
     """The step whose evaluation was cut short, if any. The next `fit` makes up for it."""
+    _teammates: Callable[[], Mapping[tuple[str, ...], Any]] = dict
 
     def __init__(
         self,
@@ -148,8 +150,10 @@ class Agent(Playable):
         if steps is None:
             raise SettingsError("fit needs the number of steps, such as fit(50_000).")
         steps = whole_number("steps", steps, minimum=0)
-        with self._fit(lambda: self._trainer, steps, callbacks, verbose, steps_per_epoch) as fit:
-            return fit.run()
+        with self._fitting():
+            return Fit(
+                self, lambda: self._trainer, steps, callbacks, verbose, steps_per_epoch
+            ).run()
 
     def imitate(
         self,
@@ -174,8 +178,8 @@ class Agent(Playable):
             )
         trainer = self._dataset_trainer(dataset, validation_split)
         updates = whole_number("updates", updates, minimum=0)
-        with self._fit(trainer, updates, callbacks, verbose, steps_per_epoch) as fit:
-            return fit.run()
+        with self._fitting():
+            return Fit(self, trainer, updates, callbacks, verbose, steps_per_epoch).run()
 
     def fit_offline(
         self,
@@ -193,8 +197,8 @@ class Agent(Playable):
         self._replay_for("fit_offline")
         trainer = self._dataset_trainer(dataset, None)
         updates = whole_number("updates", updates, minimum=0)
-        with self._fit(trainer, updates, callbacks, verbose, steps_per_epoch) as fit:
-            return fit.run()
+        with self._fitting():
+            return Fit(self, trainer, updates, callbacks, verbose, steps_per_epoch).run()
 
     def remember(self, dataset: Dataset) -> None:
         """Add the dataset to the replay. It counts no steps, so schedules do not move."""
@@ -310,32 +314,50 @@ class Agent(Playable):
     def _policy_memory(self) -> Memory | None:
         return self.policy.memory
 
+    def _is_stochastic(self) -> bool:
+        return self.policy.head.stochastic
+
+    def _open_export(self, path: str | os.PathLike[str]) -> Playable:
+        from tfagents_lite.serving.client import load_policy
+
+        return load_policy(path)
+
+    def _others(self) -> Mapping[tuple[str, ...], Any]:
+        return self._teammates()
+
     def _act_from(
-        self, observation: Any, mask: Any, deterministic: bool, state: Arrays
+        self, observation: Any, mask: Any, deterministic: bool, given: Arrays
     ) -> tuple[Any, np.ndarray | None]:
-        fields = self._envs.task.read(observation, mask, batched=False) | state
+        fields = self._envs.task.read(observation, mask, batched=False) | given
         if not deterministic and isinstance(self.experience, Generations):
             raise UsageError(
                 f"{type(self).__name__} explores with whole policies, not single actions. "
                 "Call ask(), then act(observation, member=i), then tell(returns)."
             )
-        results = self._acting.act(fields) if deterministic else self._own_loop.explore(fields)
+        if deterministic:
+            results = self._acting.act(fields)
+        elif self._is_deterministic(None):
+            results = self._own_loop.explore(fields)
+        else:
+            results = self._acting.act(fields, self._next_draw())
         return self._envs.task.member(results["action"][0]), results.get(NEXT_STATE)
 
-    def _sample(self, observation: Any, mask: Any) -> Choice:
+    def _sample(self, observation: Any, mask: Any, given: Arrays) -> Choice:
         if not self._acting.knows_probabilities:
             raise UsageError(
                 "sample needs a stochastic policy that knows its discrete actions' probabilities, "
                 f"as in Bandit or PPO. {type(self).__name__}'s head, "
                 f"{type(self.policy.head).__name__}, does not. Use act(deterministic=False)."
             )
-        task, learner = self._envs.task, self._learner
-        fields = task.read(observation, mask, batched=False)
-        draw = (derive_seed(self.seed, "choices") << 31) + learner.draws
-        sent = self._acting.act(fields, draw)["action"]
-        learner.draws += 1
+        task = self._envs.task
+        fields = task.read(observation, mask, batched=False) | given
+        sent = self._acting.act(fields, self._next_draw())["action"]
         chance = self._acting.probability(fields, self._held(sent))
         return Choice(task.member(sent[0]), float(chance[0]))
+
+    def _next_draw(self) -> int:
+        self._learner.draws += 1
+        return (derive_seed(self.seed, "choices") << 31) + self._learner.draws - 1
 
     def _held(self, sent: np.ndarray) -> np.ndarray:
         """A batch of the env's actions, as the agent holds them."""
@@ -384,20 +406,30 @@ class Agent(Playable):
             self._offline.go_online()
         return means(self._learner.run(self.experience.train)[1])
 
-    def _batch(self, observations: Any, mask: Any, state: Any, reward: Any) -> Arrays:
+    def _batch(
+        self, observations: Any, mask: Any, state: Any, reward: Any, agent_id: Any
+    ) -> Arrays:
         fields = self._envs.task.read(observations, mask, batched=True)
         rows = len(next(iter(fields.values())))
+        fields |= self._identified(agent_id, rows)
         return fields | read_state(self.policy.memory, state, reward, rows)
 
     def predict(
-        self, observations: Any, action_mask: Any = None, *, state: Any = None, reward: Any = None
+        self,
+        observations: Any,
+        action_mask: Any = None,
+        *,
+        state: Any = None,
+        reward: Any = None,
+        agent_id: Any = None,
     ) -> dict[str, np.ndarray]:
         """The outputs of an export's `details` signature, for a batch of raw observations.
 
         An agent that was built from a table takes a table, or a list of rows, and gives labels.
         With memory it needs each row's `state`, and with `memory_inputs` perhaps its last `reward`.
+        A policy of several agents needs one `agent_id`, or a list with each row's.
         """
-        fields = self._batch(observations, action_mask, state, reward)
+        fields = self._batch(observations, action_mask, state, reward, agent_id)
         outputs, rows = (
             self._acting.call("details", self.policy.details, fields),
             self._envs.task.rows,
@@ -405,7 +437,13 @@ class Agent(Playable):
         return rows.labelled(outputs) if rows else outputs
 
     def value(
-        self, observations: Any, action_mask: Any = None, *, state: Any = None, reward: Any = None
+        self,
+        observations: Any,
+        action_mask: Any = None,
+        *,
+        state: Any = None,
+        reward: Any = None,
+        agent_id: Any = None,
     ) -> np.ndarray:
         """The critic's estimate for each of a batch: max Q, V, or Q(s, policy(s)).
 
@@ -415,7 +453,9 @@ class Agent(Playable):
         def value(fields: Tensors) -> Tensors:
             return {"value": self.experience.scale_reward.unscaled(self._scaled_value(fields))}
 
-        fields = self._batch(observations, action_mask, state, reward)
+        if self.env_state_size:
+            raise UsageError("With central_critic, a value depends on more than an observation.")
+        fields = self._batch(observations, action_mask, state, reward, agent_id)
         return self._acting.call("value", value, fields)["value"]
 
     def evaluate(
@@ -424,8 +464,9 @@ class Agent(Playable):
         episodes: int = 10,
         seed: int | None = None,
         max_steps: int | None = None,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         options: Mapping[str, Any] | None = None,
+        opponent: Any = None,
     ) -> Evaluation:
         """Score the policy on raw rewards, without touching its training.
 
@@ -435,10 +476,14 @@ class Agent(Playable):
             episodes: How many to play.
             seed: Determines the episodes. By default they are new each time.
             max_steps: Cuts each episode. The default is the env's time limit, or 30,000.
-            deterministic: False samples the actions, if the policy is stochastic.
+            deterministic: False samples the actions, if the policy is stochastic. By default
+                they are sampled only in a `competitive` game.
             options: Passed to `reset`, in place of the setting `reset_options`.
+            opponent: Plays the other agents of a PettingZoo env, with seats in turn: `"random"`,
+                an agent, an export or its path, or a function from an observation to an action.
+                In a `competitive` game the default is `"random"`.
         """
-        with self.evaluator(env, options=options) as evaluator:
+        with self.evaluator(env, opponent=opponent, options=options) as evaluator:
             return evaluator.run(episodes, seed, max_steps, deterministic)
 
     def _env_for(self, env: Any, extra: Mapping[str, Any], **shaping: Any) -> tuple[EnvMaker, Task]:
@@ -461,17 +506,17 @@ class Agent(Playable):
             )
         return self._acting.act(fields, draw)
 
-    def _evaluator(self, maker: EnvMaker, task: Task) -> Evaluator:
-        def note(result: Evaluation) -> None:
-            self._record.score = {
-                "env": maker.title,
-                "mean_return": result.mean_return,
-                "std_return": result.std_return,
-                "episodes": len(result.returns),
-                "updates": (self.updates, self.offline_updates),
-            }
+    def _note_score(self, maker: EnvMaker, result: Evaluation) -> None:
+        self._record.score = {
+            "env": maker.title,
+            "mean_return": result.mean_return,
+            "std_return": result.std_return,
+            "episodes": len(result.returns),
+            "updates": (self.updates, self.offline_updates),
+        }
 
-        return Evaluator(maker, task, self._acting_in(task), self.settings.subprocess, note)
+    def _in_subprocesses(self) -> bool:
+        return self.settings.subprocess
 
     def named_weights(self) -> dict[str, keras.Variable]:
         """The variables behind `get_weights`, by names such as `"q_network/0"`."""
@@ -483,12 +528,9 @@ class Agent(Playable):
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         """Take what `get_weights` gave. Optimizers, replay and counters stay as they are."""
-        mine = self._attributes().weights().values()
-        shapes = [tuple(weight.shape) for weight in mine]
-        if shapes != [np.shape(weight) for weight in weights]:
-            raise SettingsError(f"set_weights needs {len(mine)} arrays, of the shapes {shapes}.")
+        saving.require_shapes(mine := self.named_weights(), weights)
         self.experience.before_policy_changes()
-        for weight, value in zip(mine, weights, strict=True):
+        for weight, value in zip(mine.values(), weights, strict=True):
             weight.assign(value)
         self._learner.diverged, self._record.score = False, None
 
@@ -514,7 +556,7 @@ class Agent(Playable):
 
     def save(self, path: str | os.PathLike[str], replay: bool = True) -> Path:
         """Write the whole training state to one file, atomically. `tfl.load` reads it."""
-        return saving.save(self, Path(path), replay)
+        return saving.save(self, path, replay)
 
     def export(
         self,
@@ -607,6 +649,12 @@ class Agent(Playable):
         """How many features the encoder from `make_encoder` gives."""
         return int(self._builder.features.shape[1])
 
+    @property
+    def env_state_size(self) -> int:
+        """How many numbers the env's `state()` has, under `central_critic`. Otherwise 0."""
+        group = self._envs.task.group
+        return group.state_size if group else 0
+
     def make_encoder(self, trunk: ModelSource | None = None) -> keras.Layer:
         """The `encoder` of the settings or the default one, followed by any `trunk`."""
         return self._builder.encoder(trunk)
@@ -617,14 +665,15 @@ class Agent(Playable):
         default: ModelSource,
         outputs: int | Head | Sequence[int],
         action_size: int | None = None,
+        more_features: int = 0,
     ) -> keras.Layer:
         """The model of the setting `name`, or else `default`, built on the encoder's features.
 
         `outputs` is the size that it must give, a choice of sizes, or the head that reads it.
-        With `action_size` it takes `[features, action]`.
+        With `action_size` it takes `[features, action]`. Its rows are longer by `more_features`.
         """
         sizes = outputs if isinstance(outputs, Head) else tf.nest.flatten(outputs)
-        return self._builder.checked_network(name, default, sizes, action_size)
+        return self._builder.checked_network(name, default, sizes, action_size, more_features)
 
     def make_twin(self, model: keras.Layer) -> keras.Layer:
         """A second model like one from `make_network`, with other starting weights."""
@@ -807,7 +856,12 @@ class Agent(Playable):
             own_loop.previous = {}
             return offline.go_online()
 
-        self._trainer = StepTrainer(learner, actor, experience, envs, before_steps)
+        parts = learner, actor, experience, envs, before_steps
+        if envs.task.group is None:
+            self._trainer = StepTrainer(*parts)
+        else:
+            against_random = RandomGames(self.evaluator, lambda: self.stop_training)
+            self._trainer = GameTrainer(*parts, self._others, against_random)
 
     def _name_variables(self) -> None:
         self._learner.programs.know("agent", self._attributes().state())
@@ -882,18 +936,17 @@ class Agent(Playable):
             )
 
     @contextlib.contextmanager
-    def _fit(self, trainer: Callable[[], Trainer], count: int, *options: Any) -> Iterator[Fit]:
+    def _fitting(self) -> Iterator[None]:
         require_own_threads()
         self._learner.refuse_if_diverged("train on")
         self._learner.optimizers.refuse_assigned_rates()
         if self._builder.problem:
             raise SettingsError(f"{self._builder.problem} That takes a new agent.")
-        fit = Fit(self, trainer, count, *options)
         self.experience.before_policy_changes()
         record, nested = self._record, self._record.fitting
         record.score, record.fitting = None, True
         try:
-            yield fit
+            yield
         finally:
             record.fitting = nested
 
@@ -912,4 +965,7 @@ class Agent(Playable):
         return self.experience
 
     def _scaled_value(self, fields: Tensors) -> tf.Tensor:
-        return self.estimate_value(self.policy.features_of(fields)[0], self.policy.mask_of(fields))
+        features = self.policy.features_of(fields)[0]
+        if self.env_state_size:
+            features = tf.pad(features, [[0, 0], [0, self.env_state_size]])
+        return self.estimate_value(features, self.policy.mask_of(fields))

@@ -11,7 +11,14 @@ import tensorflow as tf
 
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.heads import Greedy, GreedyClipped, Head
-from tfagents_lite.networks import Chain, ModelSource, build_model, full_precision, target_of
+from tfagents_lite.networks import (
+    Chain,
+    ModelSource,
+    WithAgent,
+    build_model,
+    full_precision,
+    target_of,
+)
 from tfagents_lite.policy import ActorColumn, Policy
 from tfagents_lite.preprocessing import Preprocessor
 from tfagents_lite.recurrent import Recurrent, Sequences, default_cell, own_cell
@@ -101,10 +108,15 @@ class Builder:
         return self._features
 
     def encoder(self, trunk: ModelSource | None) -> keras.Layer:
-        example = self.preprocessor.apply(self.preprocessor.task.zeros(3))
+        fields = self.preprocessor.task.zeros(3)
+        example = self.preprocessor.apply_to_observation(fields)
         options = self._settings.encoder_options()
         default = functools.partial(self.preprocessor.default_encoder, **options)
-        encoder = self.network("encoder", default, example)
+        encoder = inner = self.network("encoder", default, example)
+        if self.preprocessor.task.agent:
+            example = self.preprocessor.apply(fields)
+            encoder = self.once("agent_id", lambda: WithAgent(inner))
+            self._origins[id(encoder)] = ("encoder", encoder, example)
         if trunk is not None:
             first, features = encoder, encoder(example, training=False)
             encoder = self.once(
@@ -155,9 +167,10 @@ class Builder:
         default: ModelSource,
         outputs: Head | Sequence[int],
         action_size: int | None,
+        more_features: int,
     ) -> keras.Layer:
         """As `Agent.make_network`."""
-        inputs = features = self.features
+        inputs = features = tf.pad(self.features, [[0, 0], [0, more_features]])
         if action_size is not None:
             inputs = [features, tf.zeros((features.shape[0], action_size))]
         sizes = [outputs.size] if isinstance(outputs, Head) else outputs

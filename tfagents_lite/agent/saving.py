@@ -2,9 +2,10 @@
 
 import dataclasses
 import importlib.metadata
+import os
 import platform
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +19,9 @@ from tfagents_lite.checkpoints.archive import BestScore, Lineage, Manifest
 from tfagents_lite.checkpoints.plain import to_json
 from tfagents_lite.checkpoints.settings import readable, storable
 from tfagents_lite.envs.secrets import gaps
-from tfagents_lite.errors import StorageError, UsageError
+from tfagents_lite.errors import SettingsError, StorageError, UsageError
 from tfagents_lite.networks import full_precision, layers_in, move_target, seeded
+from tfagents_lite.running.evaluation import Best
 from tfagents_lite.settings import SETTINGS_BASES
 from tfagents_lite.spaces.task import examples
 from tfagents_lite.state import StateDict, StateMismatchError, Stored
@@ -220,6 +222,10 @@ def model_outputs(agent: "Agent") -> np.ndarray:
     return np.concatenate([np.ravel(result) for result in results])
 
 
+def best_score(best: Best | None) -> BestScore | None:
+    return None if best is None else BestScore(mean_return=best.mean_return, steps=best.steps)
+
+
 def snapshot(agent: "Agent", replay: bool) -> tuple[Manifest, StateDict]:
     """All that a checkpoint holds. The state is the agent's own variables, not a copy."""
     agent._notice_freezing()
@@ -239,7 +245,7 @@ def snapshot(agent: "Agent", replay: bool) -> tuple[Manifest, StateDict]:
         draws=agent._learner.draws,
         diverged=agent._learner.diverged,
         replay=replay,
-        best=None if best is None else BestScore(mean_return=best.mean_return, steps=best.steps),
+        best=best_score(best),
         env_title=agent._envs.title,
         env_identity=agent._envs.identity,
         env_attributes=env_attributes,
@@ -265,16 +271,29 @@ def snapshot(agent: "Agent", replay: bool) -> tuple[Manifest, StateDict]:
     return manifest, state | {f"best/{i}": x for i, x in enumerate(best.weights if best else ())}
 
 
-def save(agent: "Agent", path: Path, replay: bool) -> Path:
-    if path.is_dir():
+def checkpoint(agent: "Agent", replay: bool) -> tuple[Manifest, StateDict]:
+    """`snapshot`, with what a later load checks the user's models against."""
+    manifest, state = snapshot(agent, replay)
+    return manifest, state | ({"behaviour": model_outputs(agent)} if agent._builder.given else {})
+
+
+def file_path(given: str | os.PathLike[str]) -> Path:
+    if (path := Path(given)).is_dir():
         raise StorageError(
             f"{path} is a folder. A checkpoint is one file, such as {path / 'agent.tfl'}."
         )
-    manifest, state = snapshot(agent, replay)
-    if agent._builder.given:
-        state["behaviour"] = model_outputs(agent)
-    archive.write_checkpoint(path, manifest, state)
     return path
+
+
+def save(agent: "Agent", path: str | os.PathLike[str], replay: bool) -> Path:
+    archive.write_checkpoint(path := file_path(path), *checkpoint(agent, replay))
+    return path
+
+
+def require_shapes(mine: Mapping[str, keras.Variable], weights: Sequence[np.ndarray]) -> None:
+    shapes = [tuple(weight.shape) for weight in mine.values()]
+    if shapes != [np.shape(weight) for weight in weights]:
+        raise SettingsError(f"set_weights needs {len(mine)} arrays, of the shapes {shapes}.")
 
 
 def card(agent: "Agent") -> dict[str, Any]:

@@ -8,8 +8,10 @@ import tensorflow as tf
 
 from tfagents_lite import heads, losses, networks
 from tfagents_lite.agent.agent import Agent
+from tfagents_lite.errors import SettingsError
 from tfagents_lite.experience import Advantages, RolloutBatch
 from tfagents_lite.exploration import Sampling
+from tfagents_lite.preprocessing import StateScaler
 from tfagents_lite.settings import (
     Activation,
     Converted,
@@ -26,6 +28,16 @@ from tfagents_lite.settings import (
 )
 
 _WITH_STDDEV = (heads.Gaussian, heads.CategoricalGaussian)
+# About how far the anchor lags behind the policy.
+_ANCHOR_STEPS = 128_000
+_IN_GAMES = {
+    "hidden_units": (128, 128),
+    "activation": "relu",
+    "gae_lambda": 0.7,
+    "normalize_advantages": True,
+}
+# Magnetic mirror descent (Sokota et al., 2023), played by the average of its weights.
+_SELF_PLAY = {"entropy_weight": 0.02, "anchor_weight": 0.3, "averaging": 0.15}
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
@@ -51,6 +63,16 @@ class A2C(Agent):
         center_binary: Fixed[Flag] = True
         actor: Fixed[Model] = None
         critic: Fixed[Model] = None
+        central_critic: Fixed[Flag] = False
+        anchor_weight: Converted[Positive | None] = None
+        barrier_weight: Free[Positive | None] = None
+
+        def game_defaults(self, agents: int, discrete: bool) -> dict[str, Any]:
+            # A column of the rollout is shared among the agents, and each needs a run of steps.
+            defaults = _IN_GAMES | {"rollout_length": self.rollout_length * min(agents, 8)}
+            if self.competitive:
+                return defaults | _SELF_PLAY | {"barrier_weight": 0.02 if discrete else None}
+            return defaults | {"gamma": 0.95, "entropy_weight": 0.05 if discrete else 0.0}
 
         def encoder_options(self) -> dict[str, Any]:
             return {"center_binary": self.center_binary}
@@ -73,12 +95,24 @@ class A2C(Agent):
         actor = partial(default, head.size, 0.01, **start)
         self.encoder = self.make_encoder(trunk if settings.shared_trunk and units else None)
         self.actor = self.make_network("actor", actor, head)
-        self.critic = self.make_network("critic", partial(default, 1, 1.0, **spread), 1)
+        critic, states = partial(default, 1, 1.0, **spread), self.env_state_size
+        self.critic = self.make_network("critic", critic, 1, more_features=states)
+        self.state_scaler = StateScaler(states) if states else None
         self.policy = self.make_policy(self.encoder, self.actor, head)
         if isinstance(self.policy.head, _WITH_STDDEV):
             self.policy.head.start_stddev_at(settings.initial_stddev)
+        if settings.barrier_weight and not isinstance(head, heads.Categorical):
+            raise SettingsError("barrier_weight needs discrete actions.")
+        if settings.anchor_weight:
+            self.target_encoder, self.target_actor = map(
+                self.make_target, (self.encoder, self.actor)
+            )
+            steps = settings.num_envs * settings.rollout_length
+            self.schedule_targets(min(steps / _ANCHOR_STEPS, 1.0), every_steps=steps)
         self.exploration = Sampling()
-        self.experience = Advantages(self.tunables.gae_lambda, settings.normalize_advantages)
+        self.experience = Advantages(
+            self.tunables.gae_lambda, settings.normalize_advantages, self.state_scaler
+        )
         self.optimizer = self.make_optimizer([self.policy, self.critic])
 
     def settings_changed(self, names: frozenset[str]) -> None:
@@ -90,13 +124,26 @@ class A2C(Agent):
             features = self.encoder(batch.observation, training=True)
             output = self.actor(features, training=True)
             distribution = self.policy.head.density(output, batch.action_mask)
-            value = losses.in_training(self.critic, features)[:, 0]
+            value = losses.in_training(self.critic, batch.for_critic(features))[:, 0]
             gain = batch.advantage * distribution.log_prob(batch.action)
-            return losses.actor_critic(
+            loss, logs = losses.actor_critic(
                 gain, distribution, value, batch.value_target, self.tunables, self.step_count
             )
+            return loss + self.self_play_loss(distribution, batch), logs
 
         return dict(self.minimize(loss_function, [self.policy, self.critic], self.optimizer)[1])
+
+    def self_play_loss(self, distribution: Any, batch: RolloutBatch) -> tf.Tensor:
+        """The terms of `anchor_weight` and `barrier_weight`, for the policy's `distribution`."""
+        loss, weights = tf.zeros(()), self.tunables
+        if weights.anchor_weight is not None:  # A pull towards a slow copy damps cycles.
+            features = self.target_encoder(batch.observation, training=False)
+            output = self.target_actor(features, training=False)
+            anchor = self.policy.head.density(output, batch.action_mask)
+            loss += weights.anchor_weight * tf.reduce_mean(distribution.kl_divergence(anchor))
+        if weights.barrier_weight is not None:  # Poor moves stay in play, to learn their answers.
+            loss -= weights.barrier_weight * tf.reduce_mean(distribution.mean_log_prob())
+        return loss
 
     def estimate_value(self, features: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         return tf.cast(self.critic(features, training=False), tf.float32)[:, 0]

@@ -168,23 +168,26 @@ class PGPE(Agent):
         self,
         observation: Any,
         action_mask: Any = None,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         member: int | None = None,
+        *,
+        agent_id: Any = None,
     ) -> Any:
         """The mean policy's action, or after `ask` that of one `member`."""
         if member is None:
-            return super().act(observation, action_mask, deterministic)
+            return super().act(observation, action_mask, deterministic, agent_id=agent_id)
         if self.policy.memory:
             raise UsageError("This policy has memory, so play each member with player(member=i).")
-        return self.player(member).act(observation, action_mask)
+        return self.player(member).act(observation, action_mask, agent_id=agent_id)
 
     def player(self, member: int | None = None) -> Player:
         """A player of the mean policy, or after `ask` of one `member`."""
         if member is None:
             return super().player()
 
-        def step(observation: Any, mask: Any, deterministic: bool, state: Any) -> Any:
-            if not deterministic:
+        def step(observation: Any, mask: Any, deterministic: Any, agent_id: Any, state: Any) -> Any:
+            self._identified(agent_id)
+            if not self._is_deterministic(deterministic):
                 raise UsageError("A member always takes its best action.")
             return self._generations.act(observation, mask, member, state)
 

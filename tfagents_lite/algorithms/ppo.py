@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
@@ -29,6 +29,10 @@ class PPO(A2C):
         clip_range: Free[Scheduled] = 0.2
         target_kl: Free[Positive | None] = None
 
+        def game_defaults(self, agents: int, discrete: bool) -> dict[str, Any]:
+            sizes = {"num_envs": 32, "rollout_length": 128, "batch_size": 512, "passes": 2}
+            return super().game_defaults(agents, discrete) | sizes | {"learning_rate": 1.5e-3}
+
         def longest_sequence(self) -> dict[str, int]:
             return super().longest_sequence() | {"batch_size": self.batch_size}
 
@@ -41,6 +45,7 @@ class PPO(A2C):
         self.experience = Advantages(
             self.tunables.gae_lambda,
             settings.normalize_advantages,
+            self.state_scaler,
             passes=settings.passes,
             batch_size=settings.batch_size,
             until=None if settings.target_kl is None else self._has_strayed,
@@ -56,7 +61,7 @@ class PPO(A2C):
             features = self.encoder(batch.observation, training=False)
             output = self.actor(features, training=False)
             distribution = self.policy.head.density(output, batch.action_mask)
-            value = losses.in_training(self.critic, features)[:, 0]
+            value = losses.in_training(self.critic, batch.for_critic(features))[:, 0]
             log_ratio = distribution.log_prob(batch.action) - batch.log_prob
             ratio = tf.exp(log_ratio)
             clipped = tf.clip_by_value(ratio, 1.0 - limit, 1.0 + limit)
@@ -64,6 +69,7 @@ class PPO(A2C):
             loss, logs = losses.actor_critic(
                 gain, distribution, value, batch.value_target, self.tunables, self.step_count
             )
+            loss += self.self_play_loss(distribution, batch)
             logs["train/kl"] = tf.reduce_mean(ratio - 1.0 - log_ratio)
             outside = tf.cast(tf.abs(ratio - 1.0) > limit, tf.float32)
             return loss, logs | {"train/clip_fraction": tf.reduce_mean(outside)}

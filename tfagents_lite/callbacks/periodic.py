@@ -28,6 +28,14 @@ class Periodic(Callback):
     def _lineage(self) -> Lineage:
         return self.model._record.lineage
 
+    @property
+    def _stochastic(self) -> bool:
+        return self.model._is_stochastic()
+
+    @property
+    def _trainer(self) -> Any:
+        return self.model._trainer
+
     def _envs_changed(self) -> bool:
         """Whether `agent.envs` has changed the envs since the last call."""
         before, self._env_revision = self._env_revision, self.model._envs.changes.revision

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tfagents_lite.callbacks.periodic import Logs, Periodic
@@ -11,11 +11,16 @@ from tfagents_lite.envs.batch import StoppedError
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator
+from tfagents_lite.running.games.scoring import GameEvaluator
+from tfagents_lite.running.games.trainer import GameTrainer
 from tfagents_lite.running.hooks import Callback, Stage
 from tfagents_lite.values import score_text, whole_number
 
 # `Evaluate` suggests sampling if its score is below training's by this share of the larger one.
 _SAMPLING_GAP = 0.5
+_OUTCOMES = ("wins", "draws", "losses")
+_MONITORS = tuple(f"eval/{x}" for x in ("return", "return_std", "length", "success"))
+_GAME_MONITORS = tuple(f"eval/{x}" for x in _OUTCOMES)
 
 
 def _scores(result: Evaluation) -> dict[str, float]:
@@ -24,7 +29,16 @@ def _scores(result: Evaluation) -> dict[str, float]:
         "eval/return_std": result.std_return,
         "eval/length": float(result.lengths.mean()),
     }
-    return scores if result.success_rate is None else scores | {"eval/success": result.success_rate}
+    shares = {"success": result.success_rate} | {x: getattr(result, x) for x in _OUTCOMES}
+    scores |= {f"eval/{name}": x for name, x in shares.items() if x is not None}
+    return scores | {f"eval/return/{agent}": x for agent, x in result.agent_returns.items()}
+
+
+def _game_tags(evaluator: Evaluator) -> list[str]:
+    if not isinstance(evaluator, GameEvaluator):
+        return []
+    each = [f"eval/return/{agent}" for agent in evaluator.agents]
+    return each + [*_GAME_MONITORS] * evaluator.competitive + ["eval/rating"] * evaluator.self_play
 
 
 class _Ranked(NamedTuple):
@@ -41,46 +55,59 @@ class Evaluate(Periodic):
     Every evaluation plays the same episodes. Ties go to the higher return, and then to the
     latest. A best from elsewhere, such as an earlier `fit`, is scored again first.
 
+    Against an opponent it also logs `eval/wins`, `eval/draws` and `eval/losses`. In self-play it
+    logs `eval/rating`, and returns within two standard errors of the highest count as ties.
+
     Args:
         env: Where to play. By default, new copies of the agent's env.
         every: Steps between evaluations. By default, each epoch.
-        episodes: How many to play each time.
+        episodes: How many to play each time. The default is 10, or 100 against an opponent.
         max_steps: Cuts each episode, as in `Agent.evaluate`.
         restore_best_weights: When `fit` ends, put the best weights back into the agent.
-        deterministic: False samples the actions, if the policy is stochastic.
+        deterministic: As in `Agent.evaluate`.
         options: Passed to `reset`, in place of the setting `reset_options`.
         monitor: The tag by which the best is chosen.
         mode: Whether its `"max"` or its `"min"` is best. By default the highest return or
-            success, and the lowest length or deviation.
+            success, wins or draws, and the lowest of the others.
+        opponent: As in `Agent.evaluate`.
     """
 
     stage = Stage.SCORE
-    tags = ("eval/return", "eval/return_std", "eval/length", "eval/success")
+    tags: Sequence[str] = (*_MONITORS, *_GAME_MONITORS, "eval/rating")
 
     def __init__(
         self,
         env: Any = None,
         every: int | None = None,
-        episodes: int = 10,
+        episodes: int | None = None,
         max_steps: int | None = None,
         restore_best_weights: bool = False,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         options: Mapping[str, Any] | None = None,
         monitor: str = "eval/return",
         mode: str | None = None,
+        opponent: Any = None,
     ) -> None:
         super().__init__(every)
-        self.deterministic, self.options = deterministic, options
+        self.deterministic, self.options, self.opponent = deterministic, options, opponent
         self.monitor = "eval/" + str(monitor).strip().lower().removeprefix("eval/")
-        if self.monitor not in self.tags or mode not in (None, "max", "min"):
+        known = _MONITORS + _GAME_MONITORS
+        if self.monitor not in known or mode not in (None, "max", "min"):
             raise SettingsError(
-                f"Evaluate keeps the best by one of {', '.join(self.tags)}, at its 'max' or "
+                f"Evaluate keeps the best by one of {', '.join(known)}, at its 'max' or "
                 f"'min'; not by {monitor!r} at {mode!r}."
             )
-        usual = "max" if self.monitor in ("eval/return", "eval/success") else "min"
+        usual = (
+            "max"
+            if self.monitor in ("eval/return", "eval/success", "eval/wins", "eval/draws")
+            else "min"
+        )
         self._sign = 1 if (mode or usual) == "max" else -1
         self._greedy_and_training: tuple[float, float] | None = None
-        self.env, self.episodes = env, whole_number("episodes", episodes)
+        self.env, self.episodes = (
+            env,
+            None if episodes is None else whole_number("episodes", episodes),
+        )
         self.max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
         self.restore_best_weights = restore_best_weights
         self._evaluator: Evaluator | None = None
@@ -91,7 +118,7 @@ class Evaluate(Periodic):
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         super().on_train_begin()
-        if not (self.deterministic or self.model.policy.head.stochastic):
+        if not (self._greedy or self._stochastic):
             name = type(self.model).__name__
             raise SettingsError(f"{name}'s policy is deterministic, so Evaluate cannot sample it.")
         self._greedy_and_training, self._played, self._seen_monitor = None, False, False
@@ -102,11 +129,30 @@ class Evaluate(Periodic):
                 "Evaluate cannot keep the best by eval/success, since a TensorFlow env has no info "
                 "to tell of it. Give Evaluate a Gymnasium env, or use monitor='eval/return'."
             )
+        if self.monitor in _GAME_MONITORS and not self._evaluator.competitive:
+            raise SettingsError(
+                f"Evaluate cannot keep the best by {self.monitor} without an opponent."
+            )
+        self.tags = (*_MONITORS, *_game_tags(self._evaluator))
         self.overdue = self.model.unscored_step == self.model.timeline_step
 
     def _open(self) -> None:
         self.release()
-        self._evaluator = self.model.evaluator(self.env, options=self.options)
+        self._evaluator = self.model.evaluator(
+            self.env, opponent=self.opponent, options=self.options
+        )
+
+    @property
+    def _greedy(self) -> bool:
+        return self.deterministic is None or self.deterministic
+
+    def _how(self) -> tuple[Any, ...]:
+        """The arguments of an evaluator's `run` that follow the seed."""
+        stop = lambda: self.model.stop_training  # noqa: E731
+        return self.max_steps, self.deterministic, stop, self.params["report"]
+
+    def _count(self) -> int:
+        return self.episodes or (100 if self._evaluator and self._evaluator.competitive else 10)
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if not (self._due(self.params["steps_per_epoch"]) or self.overdue):
@@ -116,7 +162,11 @@ class Evaluate(Periodic):
         agent.unscored_step, self.overdue = agent.timeline_step, False
         with contextlib.suppress(StoppedError):
             logs.update(_scores(self._score_present()))
-            if "train/return" in logs and self.env is None and self.options is None:
+            evaluator, trainer = self._evaluator, self._trainer
+            if isinstance(evaluator, GameEvaluator) and evaluator.competitive:
+                if evaluator.self_play and isinstance(trainer, GameTrainer):
+                    logs["eval/rating"] = trainer.rate(evaluator, self._count(), *self._how())
+            elif "train/return" in logs and self.env is None and self.options is None:
                 self._greedy_and_training = logs["eval/return"], logs["train/return"]
             agent.unscored_step = None
 
@@ -132,7 +182,13 @@ class Evaluate(Periodic):
 
     def _rank(self, result: Evaluation) -> tuple[float, float]:
         # An env may set the key only when it succeeds, so its absence is no error here.
-        return self._sign * _scores(result).get(self.monitor, 0.0), result.mean_return
+        rank = self._sign * _scores(result).get(self.monitor, 0.0), result.mean_return
+        if self._highest and self._evaluator and self._evaluator.self_play:
+            # Beating random play is soon mastered, and luck must not keep an early policy.
+            error = result.std_return / len(result.returns) ** 0.5
+            if self.monitor == "eval/return" and rank[0] + 2 * error >= self._highest.rank[0]:
+                return max(rank, self._highest.rank)
+        return rank
 
     def has_scored_best(self) -> bool:
         """Whether `agent.best` has its score from this callback, under the present settings."""
@@ -154,13 +210,9 @@ class Evaluate(Periodic):
             self._highest = self._latest
 
     def _play(self) -> Evaluation:
-        agent = self.model
-        seed = derive_seed(agent.seed, "periodic evaluation")
-        hooks = (lambda: agent.stop_training, self.params["report"])
+        seed = derive_seed(self.model.seed, "periodic evaluation")
         assert self._evaluator is not None
-        result = self._evaluator.run(
-            self.episodes, seed, self.max_steps, self.deterministic, *hooks
-        )
+        result = self._evaluator.run(self._count(), seed, *self._how())
         self._seen_monitor |= self.monitor in _scores(result)
         self._played = True
         return result
@@ -172,7 +224,7 @@ class Evaluate(Periodic):
                 "policies tied at no success, and the best is the one with the highest return.",
                 stacklevel=2,
             )
-        if self._greedy_and_training and self.deterministic and self.model.policy.head.stochastic:
+        if self._greedy_and_training and self._greedy and self._stochastic:
             greedy, training = self._greedy_and_training
             if training - greedy > _SAMPLING_GAP * max(abs(training), abs(greedy)):
                 warnings.warn(

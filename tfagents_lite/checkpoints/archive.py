@@ -20,7 +20,7 @@ from tfagents_lite.files import atomic_write
 from tfagents_lite.state import LazyArray, StateDict, as_array
 
 FORMAT = "tfagents_lite.checkpoint"
-# Format 2 adds a table's schema. A checkpoint without one is still written as format 1.
+# Format 2 adds a table's schema, a game's agents, and teams. Any other is written as format 1.
 VERSION = 2
 _MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d+)\.tfl")
@@ -84,7 +84,7 @@ def write_checkpoint(path: Path, manifest: Manifest, state: StateDict) -> None:
             large = math.prod(array.shape) * array.dtype.itemsize > 2**30
             with archive.open(f"{name}.npy", "w", force_zip64=large) as entry:
                 _write_array(entry, array)
-        version = VERSION if "schema" in manifest.task else 1
+        version = VERSION if manifest.task.keys() & {"schema", "group", "members"} else 1
         whole = {"format": FORMAT, "format_version": version, **manifest.model_dump()}
         archive.writestr(_MANIFEST, json.dumps(whole | {"arrays": list(state)}, indent=1))
 

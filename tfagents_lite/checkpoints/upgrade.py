@@ -49,6 +49,11 @@ ADDED_SETTINGS: dict[str, Any] = {
     "fine_control": False,
     "shrinkage": 0.0,
     "overlap": False,
+    "competitive": None,
+    "central_critic": False,
+    "averaging": None,
+    "anchor_weight": None,
+    "barrier_weight": None,
 }
 _ALL = ("DQN", "A2C", "PPO", "DDPG", "TD3", "SAC", "XQC", "PGPE")
 # Keyed by the last format of settings files that lacked them: the added settings whose default

@@ -249,6 +249,10 @@ def evaluate(
     sets: EnvSets = None,
     wrappers: Wrappers = None,
     sample: Sample = False,
+    opponent: Annotated[
+        str | None,
+        Option(metavar="SOURCE", help="In a PettingZoo env: random, or another policy to play."),
+    ] = None,
 ) -> None:
     """Score a policy on fresh episodes."""
     given = _env_settings(sets)
@@ -256,7 +260,9 @@ def evaluate(
     from tfagents_lite.cli import viewing
 
     env_options = viewing.env_options_of(env, given, wrappers)
-    viewing.evaluate(source, env_options, episodes, seed, max_steps, not sample)
+    viewing.evaluate(
+        source, env_options, opponent, episodes, seed, max_steps, False if sample else None
+    )
 
 
 @app.command()
@@ -315,7 +321,7 @@ def play(
     from tfagents_lite.cli import viewing
 
     env_options = viewing.env_options_of(env, given, wrappers)
-    viewing.play(source, env_options, out, episodes, seed, max_steps, not sample)
+    viewing.play(source, env_options, out, episodes, seed, max_steps, False if sample else None)
 
 
 @app.command()

@@ -243,6 +243,11 @@ class Plan:
         """The env, or else the data."""
         return self.env or Path(self.data or "").stem
 
+    @property
+    def deterministic(self) -> bool | None:
+        """As `evaluate` takes it."""
+        return False if self.sample else None
+
     def trusted_env(self) -> str:
         """The env's name, unless it came from a file and would import code."""
         if "env" in self.sources and imports_code(self.env):

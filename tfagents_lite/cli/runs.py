@@ -37,6 +37,7 @@ from tfagents_lite.errors import Error, NotFoundError, SettingsError, StorageErr
 from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
 from tfagents_lite.ops import derive_seed
+from tfagents_lite.running.evaluation import Evaluation
 from tfagents_lite.running.fit import default_epoch
 from tfagents_lite.running.hooks import Callback, Stage
 from tfagents_lite.running.jobs import job_threads
@@ -258,7 +259,7 @@ def train_and_export(
     signals, steps = Signals(agent), steps_left(plan, agent)
     dataset = dataset or dataset_of(plan)
     training, held_out = estimates.split(plan, dataset) if dataset else (None, None)
-    scoring: dict[str, Any] = {"deterministic": not plan.sample, "monitor": plan.best_by}
+    scoring: dict[str, Any] = {"deterministic": plan.deterministic, "monitor": plan.best_by}
 
     def begin() -> None:
         accepted()
@@ -318,13 +319,21 @@ def _finish(plan: Plan, agent: Agent, run: Path, held_out: Dataset | None, verbo
         file.write(json.dumps(result).encode())
 
 
+def outcomes_text(score: Evaluation, opponent: str) -> str:
+    """A sentence to append, if there was an opponent."""
+    if score.outcomes is None:
+        return ""
+    shares = f"wins {score.wins:.1%}, draws {score.draws:.1%} and loses {score.losses:.1%}"
+    return f" Against {printable(opponent)} it {shares}."
+
+
 def _export_best(plan: Plan, agent: Agent, run: Path) -> dict[str, Any]:
     with agent.using_best():
         # New episodes, since the best of many scores is biased upwards.
         score = agent.evaluate(
             episodes=plan.eval_episodes,
             seed=derive_seed(agent.seed, "final"),
-            deterministic=not plan.sample,
+            deterministic=plan.deterministic,
         )
         version = agent.export(run / "savedmodel")
     steps = agent.best.steps if agent.best else agent.timeline_step
@@ -333,7 +342,8 @@ def _export_best(plan: Plan, agent: Agent, run: Path) -> dict[str, Any]:
     print(
         f"The best policy, from step {steps:,}, scores {mean}{spread} on "
         f"{episodes} fresh episode{'s' * (episodes > 1)}{', sampled' * plan.sample}"
-        f"{'' if rate is None else f', and succeeds in {rate:.0%}'}.\nExported to {version}"
+        f"{'' if rate is None else f', and succeeds in {rate:.0%}'}."
+        f"{outcomes_text(score, 'random play')}\nExported to {version}"
     )
     changed = max((x.step for x in read_changes(run) if x.step < agent.timeline_step), default=0)
     if 0 < steps <= changed:

@@ -305,7 +305,7 @@ def _train(plan: Plan, trial: optuna.Trial, episodes_seed: int) -> float | None:
     with runs.new_agent(plan) as agent, agent.evaluator() as evaluator:
         for stage in range(1, STAGES + 1):
             agent.fit(plan.steps * stage // STAGES - agent.requested_steps, verbose=0)
-            played = evaluator.run(plan.eval_episodes, episodes_seed, None, not plan.sample)
+            played = evaluator.run(plan.eval_episodes, episodes_seed, None, plan.deterministic)
             if not math.isfinite(played.mean_return):
                 raise DivergedError(f"Its score was {played.mean_return}.")
             trial.report(played.mean_return, stage)

@@ -20,12 +20,13 @@ from tfagents_lite.cli.names import (
 from tfagents_lite.cli.plan import Plan, merged_table, showable
 from tfagents_lite.cli.process import has_display
 from tfagents_lite.cli.run_files import read_changes, read_history
-from tfagents_lite.cli.runs import check_settings, read_plan
+from tfagents_lite.cli.runs import check_settings, outcomes_text, read_plan
 from tfagents_lite.cli.settings_file import APPLIED, SETTINGS, TABLES, SettingsFile, run_of
 from tfagents_lite.envs.maker import is_same_task
 from tfagents_lite.envs.secrets import gaps, only_fills_gaps
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.running import recording
+from tfagents_lite.running.games.scoring import is_random
 from tfagents_lite.running.playable import Playable
 from tfagents_lite.running.reports import History, plot
 from tfagents_lite.serving.card import env_kwargs_in, recipe_in
@@ -40,6 +41,8 @@ def _open(source: str) -> Agent | ExportedPolicy:
     model = path.suffix in (".onnx", ".tflite")
     saved = (path.is_file() and not model) or unfinished or any(path.glob("step-*.tfl"))
     opened = tfl.load(path) if saved and "://" not in source else tfl.load_policy(source)
+    if isinstance(opened, tfl.Team):
+        raise SettingsError(f"{source} holds a Team, which only tfl.load opens. Use its exports.")
     return cast(Agent | ExportedPolicy, opened)
 
 
@@ -73,10 +76,16 @@ def _with_run_text(source: str, policy: Playable, env_options: Mapping[str, Any]
     return filled
 
 
-def evaluate(source: str, env_options: Mapping[str, Any], *arguments: Any) -> None:
+def evaluate(
+    source: str, env_options: Mapping[str, Any], opponent: str | None, *arguments: Any
+) -> None:
+    named = opponent is None or is_random(opponent)
     with (
         _open(source) as policy,
-        policy.evaluator(**_with_run_text(source, policy, env_options)) as evaluator,
+        contextlib.nullcontext(opponent) if named else _open(str(opponent)) as rival,
+        policy.evaluator(
+            **_with_run_text(source, policy, env_options), opponent=rival
+        ) as evaluator,
     ):
         score = evaluator.run(*arguments)
     figures = (score.mean_return, score.std_return, score.returns.min(), score.returns.max())
@@ -86,6 +95,7 @@ def evaluate(source: str, env_options: Mapping[str, Any], *arguments: Any) -> No
     print(
         f"Mean return {mean} over {episodes} {spread if episodes > 1 else 'episode'}."
         + ("" if score.success_rate is None else f" Success rate {score.success_rate:.1%}.")
+        + outcomes_text(score, "random play" if named else str(opponent))
     )
 
 
@@ -113,7 +123,7 @@ def play(
     episodes: Any,
     seed: Any,
     max_steps: Any,
-    deterministic: bool,
+    deterministic: bool | None,
 ) -> None:
     episodes = whole_number("episodes", episodes)
     seed = read_seed(seed)

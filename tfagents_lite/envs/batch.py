@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfagents_lite.envs.pools import EnvPool, Reply, five_values
-from tfagents_lite.envs.wrappers import LIFE_LOST, success_in, success_rate
+from tfagents_lite.envs.wrappers import LIFE_LOST, info_number, success_in, success_rate
 from tfagents_lite.errors import EnvError, SpaceError
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.spaces.actions import FLOAT32_MAX
@@ -28,7 +28,7 @@ _FLOATS = (float, np.float64, np.float32, int)
 
 def read_outcome(reward: Any, terminated: Any, truncated: Any) -> tuple[float, bool, bool]:
     """A step's reward and flags as plain Python values."""
-    if isinstance(reward, float):
+    if isinstance(reward, float) or (type(reward) is int and abs(reward) <= FLOAT32_MAX):
         reward = float(reward)
     else:
         array = np.asarray(reward)
@@ -45,6 +45,20 @@ def read_outcome(reward: Any, terminated: Any, truncated: Any) -> tuple[float, b
                 raise SpaceError(f"{name} is {flag!r:.60}, not true or false")
         terminated, truncated = (bool(np.asarray(x).item()) for x in (terminated, truncated))
     return reward, terminated, truncated
+
+
+def why_not_replayable(state: Arrays, recording: bool, may_replay: bool) -> str | None:
+    """Why the episodes in a snapshot must not be replayed, if there is a reason."""
+    if not recording:
+        return "exact_resume is off"
+    if not may_replay and state["lengths"].any():
+        return (
+            "replaying their actions might repeat effects outside the env "
+            "(if it is a simulator, set exact_resume=True)"
+        )
+    if "actions/0" not in state:
+        return f"they were not recorded, or are over {MAX_RECORDED_STEPS:,} steps long"
+    return None
 
 
 def views(task: Task, size: int, packed: np.ndarray) -> Arrays:
@@ -239,15 +253,10 @@ class Envs:
             self._logged["train/success"] = [rate * len(infos), len(infos)]
 
     def _add_to_logs(self, key: str, info: dict[str, Any]) -> None:
-        if key in info:
-            try:
-                value = float(np.mean(info[key]))
-            except (TypeError, ValueError):
-                raise SpaceError(f"info[{key!r}] is {info[key]!r:.60}, not a number") from None
-            if math.isfinite(value):
-                totals = self._logged[f"info/{key}"]
-                totals[0] += value
-                totals[1] += 1
+        if (value := info_number(key, info)) is not None:
+            totals = self._logged[f"info/{key}"]
+            totals[0] += value
+            totals[1] += 1
 
     def _seed_of(self, row: int) -> int:
         return derive_seed(self._seed, "episode", self.first_env + row, self.episodes[row])
@@ -407,16 +416,8 @@ class Envs:
         try:
             if self.pool.lockstep:
                 return "a VectorEnv's episodes cannot be replayed one by one"
-            if not self._record:
-                return "exact_resume is off"
-            if not self._may_replay and state["lengths"].any():
-                return (
-                    "replaying their actions might repeat effects outside the env "
-                    "(if it is a simulator, set exact_resume=True)"
-                )
-            if "actions/0" not in state:
-                return f"they were not recorded, or are over {MAX_RECORDED_STEPS:,} steps long"
-            return self._replay(state, observation, dtype)
+            cause = why_not_replayable(state, self._record, self._may_replay)
+            return cause or self._replay(state, observation, dtype)
         finally:
             self._steps = state["steps"].tolist()
             self._logged.clear()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,10 +12,12 @@ from gymnasium import spaces
 
 from tfagents_lite.envs.batch import Envs
 from tfagents_lite.envs.environment import FlatEnvironment
+from tfagents_lite.envs.games.play import Game, Seat, Side, draws_from
+from tfagents_lite.envs.games.survey import Survey
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.wrappers import EnvRecipe, checked_wrappers
 from tfagents_lite.errors import EnvError, SpaceError
-from tfagents_lite.spaces.task import Arrays, Task, random_actions
+from tfagents_lite.spaces.task import Arrays, Group, Task, random_actions
 from tfagents_lite.values import whole_number
 
 _TENSOR_ENVS = 7  # Unlikely to equal another axis, so that mixed-up axes show.
@@ -32,9 +35,19 @@ class Report:
     """The agents that accept its actions."""
     episodes: int
     warnings: list[str]
+    groups: list[tuple[str, ...]] = dataclasses.field(default_factory=list)
+    """In a PettingZoo env, the agents that have the same spaces, and so can share a policy."""
+    competitive: bool | None = None
+    """In a PettingZoo env, whether random play shows one agent's gain to be another's loss."""
 
     def __str__(self) -> str:
         lines = [f"{self.name} can be trained on, by {', '.join(self.agents)}."]
+        if self.groups:
+            kind = "It is competitive" if self.competitive else "It is not competitive"
+            need = "They need a tfl.Team" if self.groups[1:] else "One policy can play them"
+            lines.append(
+                f"{kind}. Its agents are {'; '.join(map(', '.join, self.groups))}. {need}."
+            )
         lines += [f"  {name}: {space}" for name, space in self.inputs.items()]
         return "\n".join(lines + [f"Warning: {warning}" for warning in self.warnings])
 
@@ -120,6 +133,68 @@ def _play(envs: Envs, steps: int) -> tuple[int, dict[str, str], str | None]:
     return int(envs.drain().get("train/return", (0, 0))[1]), out_of_bounds, cause
 
 
+class _CheckingSide(Side):
+    """Checks each turn as training would, and acts at random."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.out_of_bounds: dict[str, str] = {}
+        self.trace: list[tuple[bytes, float]] = []
+
+    def choose(self, seats: Sequence[Seat], draw: int) -> np.ndarray:
+        fields = self.fields(seats)
+        self.trace += [(seat.seen, seat.turn.reward) for seat in seats]
+        self.out_of_bounds = _fields_out_of_bounds(self.task, fields) | self.out_of_bounds
+        return random_actions(self.task, fields, np.random.default_rng(draw))
+
+
+def _check_game(maker: EnvMaker, survey: Survey, steps: int) -> Report:
+    groups = [
+        tuple(x for x in survey.agents if survey.spaces[x] == survey.spaces[agent])
+        for agent in survey.agents
+    ]
+    own = {
+        agents: _CheckingSide(maker.task(1, group=Group(agents)))
+        for agents in dict.fromkeys(groups)
+    }
+    sides = {agent: side for agents, side in own.items() for agent in agents}
+
+    def play(seed: int, most: int) -> tuple[Game, list[Any]]:
+        game = Game(maker.local_env(), 0, seed, sides, maker.recipe.reset_options, checked=True)
+        for draw in itertools.islice(draws_from(seed), most):
+            if (seat := game.seat) is None:
+                break
+            seat.side.play([seat], seat.side.choose([seat], draw))
+        traces: list[Any] = []
+        for side in own.values():
+            side.check()
+            traces, side.trace = [*traces, side.trace], []
+        return game, traces
+
+    episodes, left, notes = 0, steps, []
+    while left > 0:
+        game = play(episodes, left)[0]
+        episodes, left = episodes + (game.seat is None), left - max(game.steps, 1)
+    if not episodes:
+        notes.append(f"No episode ended in {steps:,} steps.")
+    if any(play(seed, _REPLAYED_STEPS)[1] != play(seed, _REPLAYED_STEPS)[1] for seed in range(3)):
+        notes.append(
+            "Checkpoints will not resume mid-episode: the same seed and actions led the env "
+            "somewhere else. Draw from a generator that reset seeds."
+        )
+    notes += [note for side in own.values() for note in side.out_of_bounds.values()]
+    inputs = {
+        f"{agents[0]}: " * (len(own) > 1) + field.name: "string"
+        if field is side.task.agent
+        else str(field.space)
+        for agents, side in own.items()
+        for field in side.task.fields
+    }
+    able = [_agents_for(side.task) for side in own.values()]
+    agents = [name for name in able[0] if name != "PGPE" and all(name in x for x in able)]
+    return Report(maker.title, inputs, agents, episodes, notes, list(own), survey.competitive)
+
+
 def check_env(
     env: Any,
     steps: int = 1000,
@@ -137,6 +212,8 @@ def check_env(
     recipe = EnvRecipe(checked_wrappers(wrappers), reset_options, observation_keys)
     with contextlib.closing(EnvMaker(env, env_kwargs, recipe)) as maker:
         maker.refuse_normalizers()
+        if maker.survey is not None:
+            return _check_game(maker, maker.survey, steps)
         task = maker.task(1)
         notes = _tensor_warnings(maker, task) if maker.tensor_env else []
         with contextlib.closing(maker.pool(_TENSOR_ENVS if maker.tensor_env else 1)) as pool:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import cloudpickle
 import gymnasium
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
@@ -16,14 +17,22 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from tfagents_lite.envs import making
 from tfagents_lite.envs.classic import TWINS
 from tfagents_lite.envs.environment import Environment, TensorPool
+from tfagents_lite.envs.games.survey import Survey
 from tfagents_lite.envs.pools import EnvChange, EnvPool, SerialPool, VectorPool, copied
 from tfagents_lite.envs.processes import ProcessPool
 from tfagents_lite.envs.secrets import is_secret, is_simulator_id, require_saved
-from tfagents_lite.envs.wrappers import EnvRecipe, is_simulator, layers, normalizers, select_keys
+from tfagents_lite.envs.wrappers import (
+    EnvRecipe,
+    is_game,
+    is_simulator,
+    layers,
+    normalizers,
+    select_keys,
+)
 from tfagents_lite.errors import EnvError, UsageError
 from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.fields import MASK
-from tfagents_lite.spaces.task import Task
+from tfagents_lite.spaces.task import Group, Task
 
 # Methods with these prefixes are taken to only read.
 _QUERIES = ("get_", "is_", "has_", "render", "action_masks")
@@ -119,6 +128,8 @@ class EnvMaker:
         self.tensor_env: Environment | None = None
         self.factory: making.Factory | None = None
         self.atari = self.ask_for_mask = self.thread_free = False
+        self.survey: Survey | None = None
+        """Only for a PettingZoo env."""
         self._vector: VectorEnv | None = None
         self._objects: list[Any] = []
         self._owned = isinstance(env, str | type) or (callable(env) and not hasattr(env, "step"))
@@ -134,7 +145,7 @@ class EnvMaker:
         maker = getattr(self.given, "__name__", "") if self._owned else ""
         kind = type(getattr(env, "unwrapped", env)).__name__
         self.name: str = self.id or (maker if maker.isidentifier() else kind)
-        self.title: str = self.id or getattr(getattr(env, "spec", None), "id", kind)
+        self.title: str = self.id or _spec_id(env) or kind
         """What people call it. `name` tells two functions that make one kind of env apart."""
         self._bare = env
         self._identity = identify(env, self.given if self._owned else None, self.kwargs)
@@ -153,7 +164,8 @@ class EnvMaker:
                     f"{self.name}. Give a Gymnasium id, one env, or a function that makes one."
                 )
             return env
-        making.require_env(env)
+        if not is_game(env):
+            making.require_env(env)
         if self.factory is not None:
             self.factory = functools.partial(recipe.make, self.factory)
         return recipe.wrap(env)
@@ -171,6 +183,11 @@ class EnvMaker:
     def _inspect(self, env: Any) -> None:
         self.time_limit: int | None = getattr(getattr(env, "spec", None), "max_episode_steps", None)
         self.render_mode: str | None = getattr(env, "render_mode", None)
+        self.layers, self.is_simulator = list(layers(env)), is_simulator(env)
+        self.normalizers = sorted({name for layer in self.layers for name in normalizers(layer)})
+        if is_game(env):
+            self._objects, self.survey = [env], Survey(env, self.title, self.recipe.reset_options)
+            return
         if isinstance(env, VectorEnv):
             self.factory = None
             self.spaces = (env.single_observation_space, env.single_action_space)
@@ -189,8 +206,6 @@ class EnvMaker:
                 if not isinstance(getattr(env, name, None), gymnasium.Space):
                     raise EnvError(f"{self.name}.{name} must be set to a Gymnasium space.")
             self.spaces = (env.observation_space, env.action_space)
-        self.layers, self.is_simulator = list(layers(env)), is_simulator(env)
-        self.normalizers = sorted({name for layer in self.layers for name in normalizers(layer)})
         observations, actions = self.spaces
         keyed = isinstance(observations, gymnasium.spaces.Dict) and MASK in observations.spaces
         # Whether masks could come from outside the observation.
@@ -244,13 +259,29 @@ class EnvMaker:
         """Whether another `EnvMaker` of the same argument would get envs of its own."""
         return self._owned or self.tensor_env is not None
 
-    def task(self, frame_stack: int, masked: bool | None = None) -> Task:
-        """Finding a mask in `info` costs a reset. With `masked`, the first episode checks it."""
-        masked = self._may_mask and (
-            self.ask_for_mask or (self._info_has_mask if masked is None else masked)
-        )
-        observations = select_keys(self.spaces[0], self.recipe.observation_keys, MASK)
-        return Task(observations, self.spaces[1], masked, frame_stack)
+    def task(
+        self, frame_stack: int, masked: bool | None = None, group: Group | None = None
+    ) -> Task:
+        """Finding a mask in `info` costs a reset. With `masked`, the first episode checks it.
+
+        In a PettingZoo env it is the task of `group`, by default all the agents.
+        """
+        if self.survey is None:
+            group, (observations, actions) = None, self.spaces
+            masked = self._may_mask and (
+                self.ask_for_mask or (self._info_has_mask if masked is None else masked)
+            )
+        else:
+            group = group or Group(self.survey.agents)
+            observations, actions = self.survey.spaces_of(group.agents)
+            masked = self.survey.masks_in_info(group.agents) if masked is None else masked
+        observations = select_keys(observations, self.recipe.observation_keys, MASK)
+        return Task(observations, actions, masked, frame_stack, group=group)
+
+    def refuse_games(self, doing: str) -> None:
+        if self.survey is not None:
+            self.close()
+            raise UsageError(f"{doing} does not work with several agents, which {self.title} has.")
 
     def local_env(self) -> Any:
         """An env in this process: one of the user's, or one that no pool has been given yet."""
@@ -318,13 +349,18 @@ def _digest(value: Any) -> str | None:
     return text and hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
+def _spec_id(env: Any) -> str | None:
+    name = getattr(env, "metadata", {}).get("name") if is_game(env) else None
+    return name or getattr(getattr(env, "spec", None), "id", None)
+
+
 def _task_layers(env: Any) -> list[Any]:
     """The wrappers and the env that make the task; of a vector env, its first env's."""
     found = []
     for layer in layers(env):
         if not isinstance(layer, VectorEnv) and type(layer).__name__ not in _PASSIVE:
             found.append(layer)
-            if not isinstance(layer, gymnasium.Wrapper):
+            if not (isinstance(layer, gymnasium.Wrapper) or is_game(layer)):
                 break
     return found
 
@@ -358,10 +394,9 @@ def identify(env: Any, maker: Any, kwargs: Mapping[str, Any]) -> Identity:
     found = _task_layers(env)
     function = getattr(maker, "func", maker)
     name = function.__name__ if inspect.isroutine(function) else ""
-    spec = getattr(found[-1] if found else env, "spec", None)
     return Identity(
         name if name.isidentifier() else None,
-        getattr(spec, "id", None),
+        _spec_id(found[-1] if found else env),
         [type(layer).__name__ for layer in found] or None,
         _arguments(found) | _digests("", {**getattr(maker, "keywords", {}), **kwargs}),
     )
@@ -390,30 +425,54 @@ def require_separate(trained: Iterable[Any], others: Iterable[Any]) -> None:
         )
 
 
-def copier(env: Any) -> Callable[..., gymnasium.Env]:
+def _no_copy(cause: str) -> UsageError:
+    return UsageError(
+        f"This agent trains on an env object, which cannot be copied to play in: {cause}. "
+        "Pass another one as env, or build the agent on an id or a function."
+    )
+
+
+def _require_alike(outline: dict[str, Any], other: Any, source: str) -> None:
+    fresh = _outline(other)
+    for name in [name for name in outline | fresh if name in fresh or name.startswith("wrapper ")]:
+        if not data_equivalence(outline.get(name), fresh.get(name), exact=True):
+            other.close()
+            raise _no_copy(f"{name} differs from what {source} gives")
+
+
+def _game_copier(env: Any) -> Callable[..., Any]:
+    """A PettingZoo env has no spec, so it is pickled as it is now."""
+    outline, pickled, failure = _outline(env), b"", None
+    try:
+        pickled = cloudpickle.dumps(env)
+    except Exception as error:  # An env can hold anything.
+        failure = _no_copy(f"it cannot be pickled ({error})")
+
+    def make() -> Any:
+        if failure:
+            raise failure
+        # Many pickle only their constructor's arguments.
+        _require_alike(outline, other := cloudpickle.loads(pickled), "its constructor")
+        return other
+
+    return make
+
+
+def copier(env: Any) -> Callable[..., Any]:
     """A function that makes a copy of `env` from its spec, or raises if the copy would differ."""
+    if is_game(env):
+        return _game_copier(env)
     spec, outline = getattr(env, "spec", None), _outline(env)
     stateful = any(map(normalizers, layers(env)))
 
-    def refusal(cause: str) -> UsageError:
-        return UsageError(
-            f"This agent trains on an env object, which cannot be copied to play in: {cause}. "
-            "Pass another one as env, or build the agent on an id or a function."
-        )
-
     def make(render_mode: str | None = None) -> gymnasium.Env:
         if stateful or not isinstance(env, gymnasium.Env) or spec is None:
-            raise refusal("a wrapper keeps statistics" if stateful else "it has no spec")
+            raise _no_copy("a wrapper keeps statistics" if stateful else "it has no spec")
         try:
             other = gymnasium.make(spec)
         except (ValueError, TypeError, ImportError, AttributeError, gymnasium.error.Error) as error:
-            raise refusal(f"its spec does not make it again ({error})") from None
-        fresh = _outline(other)
-        names = [name for name in outline | fresh if name in fresh or name.startswith("wrapper ")]
-        for name in names:
-            if not data_equivalence(outline.get(name), fresh.get(name), exact=True):
-                other.close()
-                raise refusal(f"{name} differs from what its spec gives")
+            raise _no_copy(f"its spec does not make it again ({error})") from None
+        _require_alike(outline, other, "its spec")
         if render_mode is None:
             return other
         other.close()

@@ -94,15 +94,14 @@ def require_env(env: Any) -> None:
     """Refuse anything that is not a single Gymnasium env, and say how to convert it."""
     if hasattr(type(env), "agent_iter") or hasattr(env, "possible_agents"):
         raise EnvError(
-            "This is a PettingZoo env, and multi-agent envs are not supported. To train one "
-            "player, write a Gymnasium env that plays the others inside its step."
+            "An env of several agents must derive from PettingZoo's AECEnv or ParallelEnv."
         )
     if any(base.__module__.split(".")[0] == "gym" for base in type(env).__mro__):
         raise old_gym_error("it derives from gym.Env")
     if not (callable(getattr(env, "reset", None)) and callable(getattr(env, "step", None))):
         raise EnvError(
             f"{env!r:.80} is not an environment. Give a Gymnasium id, an env, a function that "
-            "returns one, a VectorEnv or a tfl.envs.Environment."
+            "returns one, a VectorEnv, a PettingZoo env or a tfl.envs.Environment."
         )
     for name in ("observation_space", "action_space"):
         space = getattr(env, name, None)

@@ -13,7 +13,14 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from tfagents_lite.envs.making import mask_method, old_gym_error
-from tfagents_lite.envs.wrappers import LIFE_LOST, layers, life_counter, life_counters, normalizers
+from tfagents_lite.envs.wrappers import (
+    LIFE_LOST,
+    is_game,
+    layers,
+    life_counter,
+    life_counters,
+    normalizers,
+)
 from tfagents_lite.errors import EnvError, UsageError
 from tfagents_lite.spaces.description import KeyPath, label, value_at_path
 from tfagents_lite.spaces.fields import MASK
@@ -74,7 +81,9 @@ class EnvPool:
 
 def access_attribute(env: Any, kind: str, name: str, value: Any) -> Any:
     """Get, set or call an attribute of one env, on whichever wrapper has it."""
-    owner = next((layer for layer in layers(env) if hasattr(layer, name)), None)
+    # PettingZoo's wrappers pass a read on to their env, but would keep what is assigned.
+    has = (lambda layer, name: name in dir(layer)) if is_game(env) else hasattr
+    owner = next((layer for layer in layers(env) if has(layer, name)), None)
     if owner is None:
         raise EnvError(
             f"{type(getattr(env, 'unwrapped', env)).__name__} has no attribute {name!r}."

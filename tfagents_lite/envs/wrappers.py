@@ -25,7 +25,7 @@ from tfagents_lite.envs.secrets import (
     redacted,
     require_saved,
 )
-from tfagents_lite.errors import EnvError, SettingsError
+from tfagents_lite.errors import EnvError, SettingsError, SpaceError
 
 # The settings that are passed to an env or its wrappers.
 ENV_SETTINGS = ("env_kwargs", "wrappers", "reset_options")
@@ -42,6 +42,7 @@ _NORMALIZERS = {
 _CALL = re.compile(r"([^(]+?)\s*(?:\((.*)\))?", re.S)
 _FORMS = "a wrapper's name, a callable, or either with its arguments, as in ('TimeLimit', {...})"
 _HARMLESS_WRAPPERS = ("gymnasium.wrappers.", "gymnasium.vector.", "tfagents_lite.envs.")
+_GAMES = ("pettingzoo.", "mpe2.")
 # Gymnasium's wrappers that call a user's function or write files.
 _WITH_EFFECTS = {"TransformAction", "TransformObservation", "TransformReward", "RecordVideo"}
 
@@ -50,9 +51,23 @@ def success_in(info: Any) -> bool | None:
     return next((bool(np.all(info[key])) for key in SUCCESS if info and key in info), None)
 
 
+def info_number(key: str, info: Mapping[str, Any]) -> float | None:
+    """The mean of `info[key]`, or None if it is absent or not finite."""
+    try:
+        value = float(np.mean(info.get(key, np.nan)))
+    except (TypeError, ValueError):
+        raise SpaceError(f"info[{key!r}] is {info[key]!r:.60}, not a number") from None
+    return value if np.isfinite(value) else None
+
+
 def success_rate(infos: Sequence[Any]) -> float | None:
     found = list(map(success_in, infos))
     return None if set(found) <= {None} else sum(map(bool, found)) / len(found)
+
+
+def is_game(env: Any) -> bool:
+    """Whether it is a PettingZoo env, of either API."""
+    return any(base.__module__ == "pettingzoo.utils.env" for base in type(env).__mro__)
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -62,6 +77,9 @@ def layers(env: Any) -> Iterator[Any]:
         yield from layers(env.env)
     elif isinstance(env, SyncVectorEnv):
         for inner in env.envs:
+            yield from layers(inner)
+    elif is_game(env):
+        for inner in filter(is_game, map(vars(env).get, ("env", "aec_env"))):
             yield from layers(inner)
 
 
@@ -225,6 +243,8 @@ class EnvRecipe:
         """One Gymnasium env, in the wrappers. The first is innermost."""
         for wrapper in self.wrappers:
             env = wrapper.wrap(env)
+        if is_game(env):
+            return env  # `turns` passes the options.
         if self.reset_options and not isinstance(env, gymnasium.Env):
             raise EnvError("reset_options needs an env that derives from gymnasium.Env.")
         return _WithOptions(env, self.reset_options) if self.reset_options else env
@@ -249,7 +269,7 @@ def select_keys(space: gymnasium.Space, keys: Sequence[str] | None, mask: str) -
 def is_simulator(env: Any) -> bool:
     """Whether stepping `env` runs none of the user's code, and so cannot act on the world."""
     return all(
-        type(layer).__module__.startswith(SIMULATORS + _HARMLESS_WRAPPERS)
+        type(layer).__module__.startswith(SIMULATORS + _GAMES + _HARMLESS_WRAPPERS)
         and type(layer).__name__ not in _WITH_EFFECTS
         and not {"step", "reset"} & vars(layer).keys()
         for layer in layers(env)

@@ -286,6 +286,8 @@ class Replay(Experience[ReplaySettings]):
 
     def dataset(self) -> Dataset:
         """A copy of the steps that it holds."""
+        if self.policy.task.agent:
+            raise UsageError("A dataset cannot say whose its steps are, so this replay gives none.")
         if not len(self.buffer):
             raise UsageError("The replay is empty, so it gives no dataset.")
         return buffer_as_dataset(self.buffer, self.policy)

@@ -12,13 +12,16 @@ from tfagents_lite.compiling import Jit
 from tfagents_lite.experience.base import Experience, Rollout
 from tfagents_lite.ops import Tensors
 from tfagents_lite.policy import extras_of
+from tfagents_lite.preprocessing import StateScaler
 from tfagents_lite.recurrent import Outcomes, Sequences
 from tfagents_lite.settings import GradientSettings
 from tfagents_lite.spaces.task import STATE
 from tfagents_lite.state import StateDict, Stored, prefixed
 
 # In `extras`: the log-probability of an observed action, noted before the policy changed.
-_ACTED = "_log_prob"
+ACTED = "_log_prob"
+# In `extras`: a PettingZoo env's `state()` before and after a step, for a central critic.
+ENV_STATES = ("_env_state", "_next_env_state")
 
 
 def _map(function: Callable[..., Any], *batches: Any) -> Any:
@@ -206,7 +209,7 @@ class Rollouts(Experience[GradientSettings]):
                 self.before_policy_changes()
             acted = np.append(self._acted, np.full(length, np.nan, np.float32))[:length, None]
             rollout = _map(lambda *x: np.concatenate(x), *self._pending[:length])
-            rollout = _map(tf.constant, rollout._replace(extras=rollout.extras | {_ACTED: acted}))
+            rollout = _map(tf.constant, rollout._replace(extras=rollout.extras | {ACTED: acted}))
             self._learner.programs.get("learn_from", learn, Jit.LEARNING)(rollout)
             self._pending, self._acted = self._pending[length:], self._acted[length:]
 
@@ -231,7 +234,7 @@ class RolloutBatch(NamedTuple):
     """Steps of the latest rollout. Observations are preprocessed, ready for the encoder.
 
     `log_prob` is that of `action` under the policy that chose it.
-    `extras` has the columns that `build` added.
+    `extras` has the columns that `build` added. `env_state` is for a central critic.
     """
 
     observation: Any
@@ -241,6 +244,15 @@ class RolloutBatch(NamedTuple):
     value_target: tf.Tensor
     action_mask: tf.Tensor | None
     extras: Mapping[str, tf.Tensor] = {}
+    env_state: tf.Tensor | None = None
+
+    def for_critic(self, features: tf.Tensor) -> tf.Tensor:
+        """The encoder's features, followed by any `env_state`."""
+        return _with_state(features, self.env_state)
+
+
+def _with_state(features: tf.Tensor, state: tf.Tensor | None) -> tf.Tensor:
+    return features if state is None else tf.concat([features, state], axis=1)
 
 
 class Advantages(Rollouts):
@@ -249,23 +261,38 @@ class Advantages(Rollouts):
     Args:
         gae_lambda: How far an advantage looks ahead.
         normalize: Whether to standardise each update's advantages.
+        state_scaler: With one, the critic also reads the env's `state()`.
         **schedule: `passes` and the other arguments of `Rollouts`.
     """
 
-    def __init__(self, gae_lambda: Any, normalize: bool = False, **schedule: Any) -> None:
+    def __init__(
+        self,
+        gae_lambda: Any,
+        normalize: bool = False,
+        state_scaler: StateScaler | None = None,
+        **schedule: Any,
+    ) -> None:
         super().__init__(self._with_advantages, **schedule)
-        self._gae_lambda, self._normalize = gae_lambda, normalize
+        self._gae_lambda, self._normalize, self._scaler = gae_lambda, normalize, state_scaler
+
+    def adapt_observations(self, rollout: Rollout) -> None:
+        super().adapt_observations(rollout)
+        if self._scaler is not None:
+            self._scaler.adapt(rollout.extras[ENV_STATES[0]])
 
     def _with_advantages(self, steps: Steps) -> RolloutBatch:
         policy, estimate = self.policy, self._context.estimate_value
         features = policy.encoder(steps.observation, training=False)
         next_features = policy.encoder(steps.next_observation, training=False)
-        value = estimate(features, steps.action_mask)
-        next_value = estimate(next_features, steps.next_action_mask)
+        state, next_state = (
+            self._scaler and self._scaler.apply(steps.extras[x]) for x in ENV_STATES
+        )
+        value = estimate(_with_state(features, state), steps.action_mask)
+        next_value = estimate(_with_state(next_features, next_state), steps.next_action_mask)
         advantage = steps.advantages(value, next_value, self.tunables.gamma, self._gae_lambda)
         output = policy.network(features, training=False)
         log_prob = policy.head.density(output, steps.action_mask).log_prob(steps.action)
-        if (acted := steps.extras.get(_ACTED)) is not None:
+        if (acted := steps.extras.get(ACTED)) is not None:
             log_prob = tf.where(tf.math.is_nan(acted), log_prob, acted)
         return RolloutBatch(
             steps.observation,
@@ -275,6 +302,7 @@ class Advantages(Rollouts):
             advantage + value,
             steps.action_mask,
             {name: steps.extras[name] for name in self.columns},
+            state,
         )
 
     def update(self, batch: RolloutBatch) -> dict[str, tf.Tensor]:

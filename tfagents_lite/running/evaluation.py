@@ -1,7 +1,6 @@
 """Scoring a policy on fresh episodes."""
 
 import dataclasses
-import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -9,12 +8,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tfagents_lite.envs.batch import Envs, Observed, play_episodes
+from tfagents_lite.envs.games.play import draws_from
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.wrappers import success_rate
 from tfagents_lite.errors import SpaceError
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.running.reports import EpisodeProgress, to_stderr
-from tfagents_lite.spaces.task import Arrays, Memory, MemoryStates, Task
+from tfagents_lite.spaces.task import Arrays, Group, Memory, MemoryStates, Task
 from tfagents_lite.values import read_seed, score_text, whole_number
 
 # For an env without a time limit. It is above the 27,000 steps at which Atari games end.
@@ -37,9 +37,9 @@ class Acting(NamedTuple):
 class Chooser:
     """Gives the next actions of several envs, and holds the policy's memory of their episodes."""
 
-    def __init__(self, acting: Acting, envs: int, seed: int, deterministic: bool) -> None:
+    def __init__(self, acting: Acting, envs: int, seed: int, deterministic: bool | None) -> None:
         self._act, self._states = acting.act, MemoryStates(acting.memory, envs)
-        self._draws = None if deterministic else itertools.count(derive_seed(seed, "draws") << 31)
+        self._draws = None if deterministic or deterministic is None else draws_from(seed)
         self.fields: Arrays = {}
         """What the policy was last given."""
 
@@ -51,11 +51,35 @@ class Chooser:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Evaluation:
-    """The raw return and the length of each episode, and its last `info`."""
+    """The raw return and the length of each episode, and its last `info`.
+
+    With several agents, a return is the mean of those that the policy played.
+    """
 
     returns: np.ndarray
     lengths: np.ndarray
     infos: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    outcomes: np.ndarray | None = None
+    """Against an opponent: 1 for each win, 0 for a draw and -1 for a loss."""
+    agent_returns: dict[str, float] = dataclasses.field(default_factory=dict)
+    """Each agent's mean return. Where seats alternate, it is the policy's in that seat."""
+
+    def _share(self, outcome: int) -> float | None:
+        return None if self.outcomes is None else float(np.mean(self.outcomes == outcome))
+
+    @property
+    def wins(self) -> float | None:
+        """The share of games in which no other agent got more, and one got less."""
+        return self._share(1)
+
+    @property
+    def draws(self) -> float | None:
+        """The share of games in which all got the same. Each share is None without an opponent."""
+        return self._share(0)
+
+    @property
+    def losses(self) -> float | None:
+        return self._share(-1)
 
     @property
     def success_rate(self) -> float | None:
@@ -73,8 +97,8 @@ class Evaluation:
     def __repr__(self) -> str:
         mean = score_text(self.mean_return)
         std = score_text(self.std_return)
-        rate = self.success_rate
-        more = "" if rate is None else f", success_rate={score_text(rate)}"
+        shares = {x: getattr(self, x) for x in ("success_rate", "wins", "draws", "losses")}
+        more = "".join(f", {k}={score_text(x)}" for k, x in shares.items() if x is not None)
         return (
             f"Evaluation(mean_return={mean}, std_return={std}{more}, episodes={len(self.returns)})"
         )
@@ -89,9 +113,9 @@ class Best:
     weights: list[np.ndarray] = dataclasses.field(repr=False)
 
 
-def require_same_task(task: Task, maker: EnvMaker) -> Task:
+def require_same_task(task: Task, maker: EnvMaker, group: Group | None = None) -> Task:
     """The env's own task, which may hold its mask elsewhere, if the policy can act in it."""
-    theirs = maker.task(task.frame_stack, task.masked)
+    theirs = maker.task(task.frame_stack, task.masked, group or task.group)
     if task.actions.nesting and theirs.actions.nesting:
         theirs.actions.nesting.sorted_masks = task.actions.nesting.sorted_masks
     difference = task.difference(theirs)
@@ -105,6 +129,8 @@ def require_same_task(task: Task, maker: EnvMaker) -> Task:
 
 class Evaluator:
     """Scores one policy, and keeps its envs between evaluations. It is a context manager."""
+
+    competitive = self_play = False
 
     def __init__(
         self,
@@ -127,7 +153,7 @@ class Evaluator:
         episodes: int = 10,
         seed: int | None = None,
         max_steps: int | None = None,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         stop: Callable[[], bool] = lambda: False,
         report: Callable[[str], None] = to_stderr,
     ) -> Evaluation:
@@ -157,7 +183,7 @@ class Evaluator:
                 stacklevel=3,
             )
         result = Evaluation(returns, lengths, infos)
-        if deterministic:
+        if deterministic or deterministic is None:
             self._note(result)
         return result
 

@@ -70,6 +70,8 @@ class OwnLoop:
     ) -> Rollout:
         """Check one raw transition, and return it as a rollout of arrays."""
         task = self._task
+        if task.group:
+            raise UsageError("observe follows one agent. In a PettingZoo env, use fit.")
         if self._num_envs != 1:
             raise UsageError(
                 f"observe follows one env, but num_envs is {self._num_envs}. "

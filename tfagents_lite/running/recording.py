@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from tfagents_lite.envs.batch import Envs, Observed, play_episodes
+from tfagents_lite.envs.games.turns import takes_turns
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.pools import SerialPool
 from tfagents_lite.errors import EnvError, SettingsError
@@ -28,8 +29,8 @@ from tfagents_lite.running.evaluation import (
     Evaluator,
     require_same_task,
 )
+from tfagents_lite.running.games.scoring import GameEvaluator
 from tfagents_lite.running.reports import EpisodeProgress, to_stderr
-from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.fields import MASK, InfoColumn
 from tfagents_lite.spaces.task import Arrays, Task, random_actions
 from tfagents_lite.values import read_seed, whole_number
@@ -37,12 +38,6 @@ from tfagents_lite.values import read_seed, whole_number
 # Browsers slow down a GIF whose frames are shorter than 20 ms.
 _MAX_GIF_FPS = 50
 _WIDEST_GIF = 480
-
-
-def _row(actions: Actions, action: Any) -> np.ndarray:
-    actions.encode(action)  # Refuses one that is outside the space.
-    values = actions.nesting.row(action) if actions.nesting else action
-    return np.array(values, actions.export_dtype).reshape(actions.shape)
 
 
 def acting_by(rule: Callable[..., Any], task: Task) -> Acting:
@@ -66,7 +61,7 @@ def acting_by(rule: Callable[..., Any], task: Task) -> Acting:
             chosen = (rule(x) for x in seen)
         if task.rows:
             return {"action": task.rows.actions_of(list(map(copy.copy, chosen)))}
-        return {"action": np.array([_row(task.actions, action) for action in chosen])}
+        return {"action": np.array(list(map(task.actions.sent_row, chosen)))}
 
     return Acting(act, None)
 
@@ -223,6 +218,7 @@ def record(
     maker = EnvMaker(env, env_kwargs)
     if policy is not None and (maker.fixed_size or 1) > 1:
         raise SettingsError("A function acts in one env at a time, so it takes no vector env.")
+    maker.refuse_games("record")
     task = maker.task(1)
     acting = None if policy is None else acting_by(policy, task)
     options = RecordOptions(episodes, seed, max_steps, epsilon, True, number_columns(info_keys))
@@ -265,7 +261,11 @@ class Recorder:
         self.returns: list[float] = []
 
     def frames(
-        self, episodes: int, seed: int, max_steps: int | None = None, deterministic: bool = True
+        self,
+        episodes: int,
+        seed: int,
+        max_steps: int | None = None,
+        deterministic: bool | None = None,
     ) -> Iterator[Any]:
         """Play, and yield a picture before each step. `returns` has each episode's so far."""
         self.returns, choose = [], Chooser(self._acting, 1, seed, deterministic)
@@ -287,6 +287,41 @@ class Recorder:
     def close(self) -> None:
         self._envs.pool.close()
         self._maker.close()
+
+
+class GameRecorder(Recorder):
+    """A PettingZoo env, in which a policy meets those that it is scored with."""
+
+    def __init__(self, maker: EnvMaker, evaluator: GameEvaluator, mode: str) -> None:
+        self._evaluator, self._mode, self.returns = evaluator, mode, []
+        metadata = maker.local_env().metadata
+        if maker.render_mode != mode:
+            evaluator.close()
+            raise EnvError(f"To be shown, {maker.title} must have render_mode={mode!r}.")
+        # Where all agents move at once, a round of turns shows one picture.
+        together = metadata.get("is_parallelizable") or not takes_turns(maker.local_env())
+        self._stride = len(maker.survey.agents) if together and maker.survey else 1
+        self.fps = float(metadata.get("render_fps") or 30)
+
+    def frames(
+        self,
+        episodes: int,
+        seed: int,
+        max_steps: int | None = None,
+        deterministic: bool | None = None,
+    ) -> Iterator[Any]:
+        self.returns = []
+        for episode in range(episodes):
+            self.returns.append(0.0)
+            turns = self._evaluator.shown(episode, seed, deterministic)
+            for step, (env, self.returns[-1]) in zip(
+                range(max_steps or DEFAULT_MAX_STEPS), turns, strict=False
+            ):
+                if step % self._stride == 0:
+                    yield env.render() if self._mode == "rgb_array" else None
+
+    def close(self) -> None:
+        self._evaluator.close()
 
 
 def to_gif(frames: Iterable[np.ndarray], fps: float) -> bytes:

@@ -6,13 +6,15 @@ import dataclasses
 import json
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 from gymnasium import Space
 
 from tfagents_lite.checkpoints.plain import from_json, to_json
 from tfagents_lite.envs.batch import Envs
 from tfagents_lite.envs.environment import Environment
+from tfagents_lite.envs.games.play import Side
+from tfagents_lite.envs.games.survey import Survey
 from tfagents_lite.envs.goals import Codec, Goals, StandIns
 from tfagents_lite.envs.maker import (
     EnvMaker,
@@ -21,22 +23,26 @@ from tfagents_lite.envs.maker import (
     refuse_normalizers,
     require_separate,
 )
-from tfagents_lite.envs.pools import EnvChange, SerialPool, access_attribute, copied
+from tfagents_lite.envs.pools import EnvChange, EnvPool, SerialPool, access_attribute, copied
 from tfagents_lite.envs.relabelling import require_unchanged_goals
 from tfagents_lite.envs.secrets import fill_in
 from tfagents_lite.envs.wrappers import ENV_SETTINGS, select_keys
-from tfagents_lite.errors import SettingsError, UsageError
+from tfagents_lite.errors import SettingsError, SpaceError, UsageError
 from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.running.evaluation import require_same_task
+from tfagents_lite.running.games.match import Match
 from tfagents_lite.settings import AgentSettings, GradientSettings
+from tfagents_lite.spaces.actions import Actions
 from tfagents_lite.spaces.fields import MASK
 from tfagents_lite.spaces.schema import Schema
-from tfagents_lite.spaces.task import Task
+from tfagents_lite.spaces.task import Group, Task
 
 # A change to one of these makes another task.
 _TASK_SETTINGS = set(ENV_SETTINGS)
 # A change to one of these needs new envs.
 _REOPENING_SETTINGS = {*_TASK_SETTINGS, "num_envs", "subprocess", "workers", "exact_resume", "seed"}
+_ONLY_FOR_GAMES = ("competitive", "central_critic", "averaging")
+_NOT_FOR_GAMES = ("subprocess", "workers", "hindsight")
 _NORMALIZERS = ("NormalizeObservation", "NormalizeReward")
 _JSON = Codec(lambda value: json.dumps(to_json(value)), lambda text: from_json(json.loads(text)))
 
@@ -91,6 +97,13 @@ class EnvChanges:
                 f"agent.envs had called or set {', '.join(names)}, and {cause}. {way_out}, or "
                 f"use agent.envs.forget({names[0]!r}) if the envs do not need it."
             )
+
+
+class SomeAgents(NamedTuple):
+    """The `env` of a `Team`'s member."""
+
+    env: Any
+    agents: tuple[str, ...]
 
 
 class StoredEnv(NamedTuple):
@@ -164,6 +177,7 @@ class TrainingEnvs:
         seed: int,
     ) -> None:
         stored, env = (env, env.given) if isinstance(env, StoredEnv) else (None, env)
+        env, agents = env if isinstance(env, SomeAgents) else (env, ())
         self._seed, schema = seed, None
         if isinstance(env, Dataset):
             if stored is not None:
@@ -180,6 +194,8 @@ class TrainingEnvs:
             env if made else EnvMaker(env, settings.env_kwargs, settings.env_recipe())
         )
         self._stepped: Envs | None = None
+        self.match: Match | None = None
+        """The games of a PettingZoo env. Like `stepped`, they outlive the programs."""
         self._goals: Goals | None = None
         self.id, self.name = (stored.env_id, stored.env_name) if stored else (None, None)
         self.title = stored and (stored.env_title or stored.env_name)
@@ -205,17 +221,25 @@ class TrainingEnvs:
                 self.task.column_names = stored.task.column_names
                 self.task.schema = stored.task.schema
                 self._require_size(self._maker.fixed_size)
+                if bool(self._maker.survey) != bool(stored.task.group):
+                    raise SpaceError(
+                        "An agent cannot move between envs of one agent and of several. "
+                        "Give its weights to a new one, with set_weights."
+                    )
         elif self._maker is not None:
+            survey = self._maker.survey
+            group = None if survey is None else self._group(survey, agents)
             single = self._maker.fixed_size == 1 and not hasattr(env, "num_envs")
-            if single and settings.num_envs > 1 and "num_envs" not in settings.model_fields_set:
+            usual = self.settings.num_envs
+            if single and usual > 1 and "num_envs" not in settings.model_fields_set:
                 warnings.warn(
                     "This is one env object, so the agent trains on one env, not "
-                    f"{settings.num_envs}. For more, give an id or a function that makes one. "
+                    f"{usual}. For more, give an id or a function that makes one. "
                     "num_envs=1 silences this.",
                     stacklevel=3,
                 )
             self._adapt(self._maker.fixed_size, self._maker.atari)
-            self.task = self._maker.task(self.settings.frame_stack)
+            self.task = self._maker.task(self.settings.frame_stack, group=group)
         elif spaces[0] is not None and spaces[1] is not None:
             self._adapt(1, False)
             if settings.wrappers or settings.reset_options:
@@ -230,6 +254,31 @@ class TrainingEnvs:
         if stored is None and self.settings.unit_free:
             self.task = self.task.unrounded()
         self._check_processes()
+        self._check_game_settings()
+
+    def _group(self, survey: Survey, agents: tuple[str, ...]) -> Group:
+        """Find out what kind of game it is, and fill in the defaults for that."""
+        settings, agents = self.settings, agents or survey.agents
+        if not isinstance(settings, GradientSettings):
+            raise SettingsError(
+                "An agent that searches over whole policies cannot play a PettingZoo env. Use PPO."
+            )
+        discrete = Actions(survey.spaces_of(agents)[1]).discrete
+        competitive = survey.competitive if settings.competitive is None else settings.competitive
+        given = settings.model_fields_set
+        settings = settings.model_copy(update={"competitive": competitive})
+        defaults = {
+            k: x for k, x in settings.game_defaults(len(agents), discrete).items() if k not in given
+        }
+        self.settings = settings.model_construct(given, **dict(settings) | defaults)
+        central = getattr(settings, "central_critic", False)
+        return Group(agents, competitive, survey.state_size if central else 0)
+
+    def _check_game_settings(self) -> None:
+        unfit = _NOT_FOR_GAMES if self.task.group else _ONLY_FOR_GAMES
+        for name in (name for name in unfit if getattr(self.settings, name, None)):
+            problem = "does not work with" if self.task.group else "needs"
+            raise SettingsError(f"{name} {problem} a PettingZoo env.")
 
     def _refuse_normalizers_or_close(self) -> None:
         if self._maker is not None and self._maker.normalizers:
@@ -326,11 +375,21 @@ class TrainingEnvs:
             )
         return self._stepped
 
+    def new_match(self, sides: Mapping[str, Side], games: int, seed: int) -> Match:
+        maker, settings = self.maker, self.settings
+        pool = cast(SerialPool, maker.pool(games))
+        replaying = _exact_resume(settings), maker.is_simulator
+        return Match(pool, sides, seed, settings.reset_options, *replaying)
+
+    @property
+    def _pool(self) -> EnvPool | None:
+        holder = self._stepped or self.match
+        return None if holder is None else holder.pool
+
     @property
     def local_envs(self) -> list[Any]:
         """The single envs that training steps in this process, once it has begun."""
-        pool = None if self._stepped is None else self._stepped.pool
-        return pool.envs if isinstance(pool, SerialPool) else []
+        return self._pool.envs if isinstance(self._pool, SerialPool) else []
 
     def goals(self) -> Goals:
         """The env's `compute_reward`, for hindsight."""
@@ -374,11 +433,14 @@ class TrainingEnvs:
     def anew(self, settings: AgentSettings, seed: int) -> "TrainingEnvs":
         """The envs that a new agent would get from the same arguments."""
         task, env = self.task, self.id if self._maker is None else self._maker.given
+        if env is None and task.group:
+            raise UsageError("This agent has no env. It needs tfl.load(path, env=...) to restart.")
         if env is None:
             envs = TrainingEnvs(
                 None, (task.env_space, task.actions.space), task.masked, settings, seed
             )
         else:
+            env = SomeAgents(env, task.group.agents) if task.group else env
             envs = TrainingEnvs(env, (None, None), False, settings, seed)
         envs.task.schema = task.schema and _observed(task.schema, envs.task)
         return envs
@@ -402,8 +464,8 @@ class TrainingEnvs:
 
     def close_unshared(self, other: Self) -> None:
         """Close what `other` does not share."""
-        if self._stepped is not None and self._stepped is not other._stepped:
-            self._stepped.pool.close()
+        if self._pool is not None and self._pool is not other._pool:
+            self._pool.close()
         if self._maker is not None and self._maker is not other._maker:
             self._maker.close()
 
@@ -447,9 +509,9 @@ class TrainingEnvs:
         return maker
 
     def close(self) -> None:
-        if self._stepped is not None:
-            self._stepped.pool.close()
-            self._stepped = None
+        if self._pool is not None:
+            self._pool.close()
+            self._stepped = self.match = None
         if self._maker is not None:
             self._maker.close()
 

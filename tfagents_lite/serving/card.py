@@ -14,7 +14,7 @@ from tfagents_lite.checkpoints.settings import decode_settings
 from tfagents_lite.envs.wrappers import EnvRecipe, read_wrappers
 from tfagents_lite.errors import FormatError
 from tfagents_lite.spaces.actions import Actions, Part, export_dtype
-from tfagents_lite.spaces.fields import MASK, MaskField
+from tfagents_lite.spaces.fields import AGENT, MASK, MaskField
 from tfagents_lite.spaces.rows import TEXT
 from tfagents_lite.spaces.schema import Categories
 from tfagents_lite.spaces.task import NEXT_STATE, STATE, Arrays, Memory, Task
@@ -22,11 +22,13 @@ from tfagents_lite.spaces.task import NEXT_STATE, STATE, Arrays, Memory, Task
 # The dtype of each tensor, and its shape without the batch axis.
 Specs = dict[str, tuple[np.dtype, tuple[int, ...]]]
 EXTRAS = "assets.extra"
-# Format 2 adds a table's schema. A card without one is still written as format 1.
+# Format 2 adds a table's schema and a game's agents. A card with neither is written as format 1.
 CARD_VERSION = 2
 TRAINED_ROWS = "trained_rows.npy"
-# The signature by which a table's export tells its columns, since a server hands out no card.
+# The signature by which an export tells its columns or agents, since a server hands out no card.
 SPACES = "spaces"
+# The signature for the best action, where `serving_default` samples.
+LIKELIEST = "likeliest"
 _LARGEST_STATE = 2**24
 _CARD_TYPES: dict[str, Any] = {
     "agent": str,
@@ -75,6 +77,7 @@ class ExportSpec:
         if task.masked and actions.nesting and not actions.nesting.takes_flat_masks:
             self.mask_parts = list(map(_mask_of, actions.nesting.discrete_leaves))
         fields = [*task.inputs, *self.mask_parts] if self.mask_parts else task.fields
+        fields = [field for field in fields if field is not task.agent]
         self.fields = {input_name(f.name, memory is not None): f for f in fields}
         self.inputs: Specs = {name: (f.export_dtype, f.shape) for name, f in self.fields.items()}
         self.outputs: Specs = {"action": (actions.export_dtype, actions.shape)}
@@ -95,10 +98,17 @@ class ExportSpec:
                 x.name: (export_dtype(x.space.dtype) if x.labels is None else x.labels.dtype, ())
                 for x in self.rows.outputs
             }
+        if task.agent:
+            self.inputs[AGENT] = (TEXT, ())
         if memory:
             for name, x in memory_inputs(memory, {STATE: memory.zeros(1)}).items():
                 self.inputs[name] = (x.dtype, x.shape[1:])
             self.outputs[NEXT_STATE] = self.inputs["state"]
+
+    @property
+    def tells_spaces(self) -> bool:
+        """Whether a client needs more than the inputs' names and shapes."""
+        return bool(self.rows or self.task.group)
 
     def describe(self) -> dict[str, Any]:
         """What `spec_in` reads."""
@@ -118,7 +128,14 @@ class ExportSpec:
 
     def send(self, fields: Arrays, raw: Arrays | None = None) -> Arrays:
         """The export's inputs, from the policy's fields."""
-        return self.send_observation(fields, raw) | memory_inputs(self.memory, fields)
+        return self.send_observation(fields, raw) | self.send_context(fields)
+
+    def send_context(self, fields: Arrays) -> Arrays:
+        """The inputs that do not come from the observation: the memory's, and `agent_id`."""
+        inputs = memory_inputs(self.memory, fields)
+        if (agent := self.task.agent) is not None:
+            inputs[AGENT] = np.array(agent.names, TEXT)[fields[AGENT].astype(int)]
+        return inputs
 
     def unlabelled(self, outputs: Arrays) -> Arrays:
         return self.rows.unlabelled(outputs) if self.rows else outputs
@@ -180,7 +197,7 @@ def write_card(
         for name, (dtype, shape) in spec.inputs.items()
     }
     card = {
-        "format_version": CARD_VERSION if spec.rows else 1,
+        "format_version": CARD_VERSION if spec.tells_spaces else 1,
         **origin,
         "signatures": list(signatures),
         "inputs": inputs,

@@ -28,6 +28,7 @@ from tfagents_lite.errors import (
 from tfagents_lite.running.evaluation import Evaluation
 from tfagents_lite.running.playable import Choice, Playable
 from tfagents_lite.serving.card import (
+    LIKELIEST,
     SPACES,
     ExportSpec,
     env_kwargs_in,
@@ -181,13 +182,21 @@ class ExportedPolicy(Playable):
         raise NotImplementedError
 
     def _act_from(
-        self, observation: Any, mask: Any, deterministic: bool, state: Arrays
+        self, observation: Any, mask: Any, deterministic: bool, given: Arrays
     ) -> tuple[Any, np.ndarray | None]:
-        inputs = self._inputs(observation, mask, False) | memory_inputs(
-            self._policy_memory(), state
-        )
+        inputs = self._inputs(observation, mask, False) | self._context(given)
         outputs = self._choose(inputs, deterministic)
         return self._member(outputs), outputs.get(NEXT_STATE)
+
+    def _context(self, given: Arrays) -> Arrays:
+        """The inputs that do not come from the observation."""
+        return memory_inputs(self._policy_memory(), given)
+
+    def _is_stochastic(self) -> bool:
+        return "sample" in self._run.signatures
+
+    def _open_export(self, path: str | os.PathLike[str]) -> Playable:
+        return load_policy(path)
 
     def _choose(self, inputs: Arrays, deterministic: bool) -> Arrays:
         if not deterministic and "sample" not in self._run.signatures:
@@ -197,10 +206,11 @@ class ExportedPolicy(Playable):
                     "export a stochastic policy with format='savedmodel'."
                 )
             raise UsageError("This policy is deterministic, so it cannot sample.")
-        return self._run("serving_default" if deterministic else "sample", inputs)
+        best = LIKELIEST if LIKELIEST in self._run.signatures else "serving_default"
+        return self._run(best if deterministic else "sample", inputs)
 
-    def _sample(self, observation: Any, mask: Any) -> Choice:
-        inputs = self._inputs(observation, mask, False)
+    def _sample(self, observation: Any, mask: Any, given: Arrays) -> Choice:
+        inputs = self._inputs(observation, mask, False) | self._context(given)
         outputs = self._choose(inputs, False)
         if (chance := outputs.get("probability")) is None:
             details = self._run("details", inputs)
@@ -237,12 +247,19 @@ class ExportedPolicy(Playable):
         raise NotImplementedError
 
     def predict(
-        self, observations: Any, action_mask: Any = None, *, state: Any = None, reward: Any = None
+        self,
+        observations: Any,
+        action_mask: Any = None,
+        *,
+        state: Any = None,
+        reward: Any = None,
+        agent_id: Any = None,
     ) -> dict[str, np.ndarray]:
         """The outputs of the `details` signature, as `Agent.predict` gives them."""
         inputs, memory = self._inputs(observations, action_mask, True), self._policy_memory()
-        field = read_state(memory, state, reward, len(next(iter(inputs.values()))))
-        return self._run("details", inputs | memory_inputs(memory, field))
+        rows = len(next(iter(inputs.values())))
+        given = read_state(memory, state, reward, rows) | self._identified(agent_id, rows)
+        return self._run("details", inputs | self._context(given))
 
     def _spec_for(self, task: Task) -> ExportSpec:
         return ExportSpec(task, self._policy_memory())
@@ -258,9 +275,10 @@ class ExportedPolicy(Playable):
         seed: int | None = None,
         max_steps: int | None = None,
         env_kwargs: Mapping[str, Any] | None = None,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         options: Mapping[str, Any] | None = None,
         wrappers: Any = None,
+        opponent: Any = None,
     ) -> Evaluation:
         """Score the policy as `Agent.evaluate` does; one seed gives both the same episodes.
 
@@ -270,7 +288,7 @@ class ExportedPolicy(Playable):
         and must be given again if any is your own. Samples ignore `seed`.
         """
         where = self._env_for(env, {}, env_kwargs, options=options, wrappers=wrappers)
-        with self._evaluator(*where) as evaluator:
+        with self._evaluator(*where, opponent) as evaluator:
             return evaluator.run(episodes, seed, max_steps, deterministic)
 
     def close(self) -> None:
@@ -388,6 +406,8 @@ class ServedPolicy(ExportedPolicy):
         **shaping: Any,
     ) -> tuple[EnvMaker, Task]:
         maker = EnvMaker(env, {**(kwargs or {}), **extra}, EnvRecipe().overridden(**shaping))
+        if maker.survey is not None:
+            return maker, maker.task(1)
         wanted = {name: shape for name, (_, shape) in self._wanted.items()}
         if isinstance(space := maker.spaces[0], gymnasium.spaces.Dict):
             # Training may have left some keys out.
@@ -427,6 +447,9 @@ class _DescribedPolicy(ExportedPolicy):
             fields, rows.read(observation, batched) if rows else None
         )
 
+    def _context(self, given: Arrays) -> Arrays:
+        return self._spec.send_context(given)
+
     def _unlabelled(self, outputs: Arrays) -> Arrays:
         return self._spec.unlabelled(outputs)
 
@@ -446,8 +469,8 @@ class _DescribedPolicy(ExportedPolicy):
         return self._task.actions.member(self._spec.receive(outputs)["action"][0])
 
 
-class _ServedTable(_DescribedPolicy):
-    """A served policy that was built from a table. It tells its columns in a signature."""
+class _DescribedServer(_DescribedPolicy):
+    """A served policy of a table or a game, which tells its spaces in a signature."""
 
     def __init__(self, server: Server) -> None:
         self._run = server
@@ -458,7 +481,7 @@ class _ServedTable(_DescribedPolicy):
         try:
             super().__init__(spec_in(json.loads(server(SPACES, row)[SPACES][0])))
         except (LookupError, TypeError, ValueError, FormatError) as error:
-            raise ServerError(f"{server.url} does not describe its columns: {error}") from error
+            raise ServerError(f"{server.url} does not describe its spaces: {error}") from error
 
     def _env_for(
         self,
@@ -564,8 +587,8 @@ def load_policy(
         if SPACES not in server.signatures:
             return ServedPolicy(server, action_space)
         if action_space is not None:
-            raise SettingsError("This server knows its table's labels, so give no action_space.")
-        return _ServedTable(server)
+            raise SettingsError("This server tells its own spaces, so give no action_space.")
+        return _DescribedServer(server)
     if action_space is not None:
         raise SettingsError("action_space is for a server. An export on disk knows its own.")
     return _FolderPolicy(_find_model(Path(path_or_url)))

@@ -12,10 +12,10 @@ from tfagents_lite.errors import ExportError
 from tfagents_lite.networks import layers_in
 from tfagents_lite.ops import Tensors
 from tfagents_lite.policy import Policy
-from tfagents_lite.preprocessing import encode_column, labelled
-from tfagents_lite.serving.card import SPACES, ExportSpec
+from tfagents_lite.preprocessing import agent_index, encode_column, labelled
+from tfagents_lite.serving.card import LIKELIEST, SPACES, ExportSpec
 from tfagents_lite.serving.graphs import all_nodes
-from tfagents_lite.spaces.fields import MASK, Field, MaskField
+from tfagents_lite.spaces.fields import AGENT, MASK, Field, MaskField
 
 Endpoint = Callable[..., Tensors]
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
@@ -65,7 +65,7 @@ def _checked(spec: ExportSpec, inputs: Tensors) -> Tensors:
                 checks.append(_require(~tf.math.is_inf(x), f"{name} is infinite"))
         elif name in spec.fields:
             checks += _value_checks(spec.fields[name], x)
-        else:
+        elif x.dtype.is_floating:
             checks.append(_require(tf.math.is_finite(x), f"{name} is not finite"))
     if len(shaped) > 1:
         rows = tf.stack([tf.shape(x)[0] for x in shaped.values()])
@@ -88,6 +88,8 @@ def _serve(
     values = _checked(spec, values) if checked else values
     values |= {name: encode_column(x, values[name]) for name, x in spec.columns.items()}
     fields = {f.name: tf.cast(values.pop(name), f.dtype) for name, f in spec.fields.items()}
+    if (agent := spec.task.agent) is not None:
+        fields[AGENT] = tf.cast(agent_index(agent, values.pop(AGENT)), agent.dtype)
     if spec.mask_parts:
         fields[MASK] = tf.concat([fields.pop(part.name) for part in spec.mask_parts], axis=1)
     output, core = policy.output_of(fields | policy.state_field(**values))
@@ -98,7 +100,7 @@ def _serve(
             output = tf.identity(output)
     if signature == "details":
         return labelled(spec.rows, policy.details(fields, output, core))
-    mask, more = policy.mask_of(fields), {}
+    mask, more = policy.mask_for_play(fields, output), {}
     if signature == "sample":
         action = head.sample(output, mask, head.noise([tf.shape(output)[0]], _fresh_key()))
         if head.serves_probability:
@@ -110,12 +112,11 @@ def _serve(
 
 def endpoints(policy: Policy, checked: bool) -> dict[str, Endpoint]:
     """Without `checked`, only what LiteRT's built-in ops can do: no checks and no sampling."""
-    names = [
-        "serving_default",
-        "details",
-        *(["sample"] if checked and policy.head.stochastic else []),
-    ]
-
+    kinds = {"serving_default": LIKELIEST, "details": "details"}
+    if checked and policy.head.stochastic:
+        kinds["sample"] = "sample"
+        if policy.task.competitive:  # An opponent would exploit the likeliest action.
+            kinds |= {"serving_default": "sample", LIKELIEST: LIKELIEST}
     spec = export_spec(policy)
 
     def endpoint(name: str) -> Endpoint:
@@ -126,7 +127,8 @@ def endpoints(policy: Policy, checked: bool) -> dict[str, Endpoint]:
         # One for each row, as a server that batches requests needs.
         return {SPACES: tf.fill(tf.shape(inputs[0])[:1], json.dumps(spec.describe()))}
 
-    return {name: endpoint(name) for name in names} | ({SPACES: spaces} if spec.rows else {})
+    served = {name: endpoint(kind) for name, kind in kinds.items()}
+    return served | ({SPACES: spaces} if checked and spec.tells_spaces else {})
 
 
 def layer_of_node(policy: Policy, node_name: str) -> str:

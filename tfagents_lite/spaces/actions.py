@@ -229,6 +229,12 @@ class Actions:
             return held
         raise self._outside(action)
 
+    def sent_row(self, action: Any) -> np.ndarray:
+        """An env's action as a policy sends it: the reverse of `member`."""
+        self.encode(action)  # Refuses one that is outside the space.
+        values = self.nesting.row(action) if self.nesting else action
+        return np.array(values, self.export_dtype).reshape(self.shape)
+
     def _outside(self, action: Any) -> SpaceError:
         return SpaceError(f"The action {action!r} is not in the action space {self.space}.")
 

@@ -12,6 +12,7 @@ from tfagents_lite.spaces.actions import FLOAT32_MAX, Actions
 from tfagents_lite.spaces.description import KeyPath, categories, label, value_at_path
 
 MASK = "action_mask"
+AGENT = "agent_id"
 _EXACT_IN_FLOAT32 = 2**24
 _SMALLEST_IMAGE = 5
 # `RoundingWatch` checks only this many observations, so that a refusal comes early.
@@ -166,6 +167,14 @@ class MaskField(Field):
     def empty_rows(self, batch: np.ndarray) -> np.ndarray:
         """Which rows leave some choice without a legal value."""
         return np.asarray(~np.maximum.reduceat(batch, self.offsets, axis=-1).all(axis=-1))
+
+
+class AgentField(Field):
+    """Whose observation it is, as an index into `names`."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(AGENT, (AGENT,), spaces.Discrete(len(names)))
+        self.label, self.names = AGENT, list(names)
 
 
 class InfoColumn(NamedTuple):

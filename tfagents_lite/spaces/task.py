@@ -20,7 +20,9 @@ from tfagents_lite.spaces.description import (
     space_leaves,
 )
 from tfagents_lite.spaces.fields import (
+    AGENT,
     MASK,
+    AgentField,
     Field,
     MaskField,
     RoundingWatch,
@@ -57,9 +59,9 @@ def _advice_on_keys(space: spaces.Space) -> str:
     )
 
 
-def tensor_names(paths: list[KeyPath]) -> list[str]:
+def tensor_names(paths: list[KeyPath], *reserved: str) -> list[str]:
     """What an export calls the leaves of an observation."""
-    return identifiers(paths, ("self", MASK, "member_", "weight_"))
+    return identifiers(paths, ("self", MASK, "member_", "weight_", *reserved))
 
 
 def _unmasked(space: spaces.Space) -> spaces.Space:
@@ -81,10 +83,29 @@ def _stacked(space: spaces.Space, stack: int, top: bool = True) -> spaces.Space:
     return batch_space(space, stack)
 
 
+class Group(NamedTuple):
+    """The agents of a PettingZoo env that one policy plays."""
+
+    agents: tuple[str, ...]
+    competitive: bool = False
+    state_size: int = 0
+    """The size of the env's `state()`, if a critic reads it."""
+
+    @classmethod
+    def rebuild(cls, description: Mapping[str, Any]) -> "Group":
+        agents, competitive, size = (description[name] for name in cls._fields)
+        if not (type(agents) is list and agents and all(type(x) is str for x in agents)):
+            raise ValueError(f"agents is {agents!r:.40}")
+        if type(size) is not int or not 0 <= size <= _MAX_STACKED_VALUES:
+            raise ValueError(f"state_size is {size!r:.40}")
+        return cls(tuple(agents), competitive is True, size)
+
+
 class Task:
     """The spaces that an agent works in.
 
-    An observation travels as a flat dict with one array per field, the mask included.
+    An observation travels as a flat dict with one array per field, the mask included. A policy
+    that plays a `group` of several agents also gets the field `agent_id`.
     """
 
     def __init__(
@@ -94,8 +115,10 @@ class Task:
         masked: bool = False,
         frame_stack: int = 1,
         wide: Collection[str] = (),
+        group: Group | None = None,
     ) -> None:
-        self.env_space, self.frame_stack = observation_space, frame_stack
+        self.env_space, self.frame_stack, self.group = observation_space, frame_stack, group
+        self.agent = AgentField(group.agents) if group and group.agents[1:] else None
         self.actions = Actions(action_space)
         keyed = isinstance(observation_space, spaces.Dict) and MASK in observation_space.spaces
         try:
@@ -104,7 +127,7 @@ class Task:
             raise SpaceError(f"{error}{_advice_on_keys(observation_space)}") from None
         if not found:
             raise SpaceError(f"The observation space {observation_space} has nothing to observe.")
-        names = tensor_names([path for path, _ in found])
+        names = tensor_names([path for path, _ in found], *[AGENT] * bool(self.agent))
         self.inputs = [
             Field(name, *leaf, frame_stack, name in wide)
             for name, leaf in zip(names, found, strict=True)
@@ -118,6 +141,7 @@ class Task:
         self.fields: list[Field] = [
             *self.inputs,
             *([self.mask] if self.mask and self.masked else []),
+            *([self.agent] if self.agent else []),
         ]
         self.column_names: dict[str, list[str]] = {}
         """The columns of each table that was learnt from, by the label of its space."""
@@ -132,6 +156,29 @@ class Task:
             self._rows = Rows(self.schema, self.inputs, self.actions) if self.schema else None
         return self._rows
 
+    @property
+    def competitive(self) -> bool:
+        return self.group is not None and self.group.competitive
+
+    def identify(self, agent_id: Any, rows: int) -> Arrays:
+        """The field `agent_id`, if there is one, from a caller's name or one for each row."""
+        agents = self.group.agents if self.group else ()
+        if agent_id is None and self.agent is None:
+            return {}
+        if not agents:
+            raise UsageError("This policy is not of a PettingZoo env, so it takes no agent_id.")
+        each = isinstance(agent_id, list | np.ndarray) or hasattr(agent_id, "to_numpy")
+        names = list(map(str, agent_id)) if each else [str(agent_id)] * rows
+        if agent_id is None or not set(names) <= set(agents):
+            wrong = "None" if agent_id is None else repr(min(set(names) - set(agents)))
+            raise UsageError(
+                f"agent_id must say whose observation this is: one of {', '.join(agents):.200}; "
+                f"not {wrong:.60}."
+            )
+        if len(names) != rows:
+            raise SpaceError(f"There are {len(names)} agent_ids for {rows} observations.")
+        return {AGENT: np.array(list(map(agents.index, names)), np.float32)} if self.agent else {}
+
     def member(self, row: np.ndarray) -> Any:
         """One row of a policy's `action` for a caller: a label, or a member of the space."""
         return self.rows.label_of(row) if self.rows else self.actions.member(row)
@@ -145,7 +192,9 @@ class Task:
 
     def widened(self, names: Collection[str]) -> "Task":
         """The same task, with just the fields `names` held in float64."""
-        task = Task(self.env_space, self.actions.space, self.masked, self.frame_stack, names)
+        task = Task(
+            self.env_space, self.actions.space, self.masked, self.frame_stack, names, self.group
+        )
         task.column_names, task.schema = self.column_names, self.schema
         if task.actions.nesting and self.actions.nesting:
             task.actions.nesting.sorted_masks = self.actions.nesting.sorted_masks
@@ -161,7 +210,7 @@ class Task:
         return task
 
     def describe(self) -> dict[str, Any]:
-        nesting = self.actions.nesting
+        nesting, group = self.actions.nesting, self.group
         return {
             "observation_space": describe(self.env_space),
             "action_space": describe(self.actions.space, ordered=True),
@@ -171,6 +220,7 @@ class Task:
             **({"float64": self.wide} if self.wide else {}),
             **({"columns": dict(self.column_names)} if self.column_names else {}),
             **({"schema": self.schema.describe()} if self.schema else {}),
+            **({"group": group._asdict() | {"agents": list(group.agents)}} if group else {}),
         }
 
     @classmethod
@@ -184,7 +234,9 @@ class Task:
                 raise ValueError(f"frame_stack is {stack!r:.40}")
             actions = rebuild(description["action_space"], _MAX_ACTION_BYTES)
             observations = rebuild(description["observation_space"])
-            task = cls(observations, actions, masked, stack, list(description.get("float64", ())))
+            wide = list(description.get("float64", ()))
+            group = Group.rebuild(description["group"]) if "group" in description else None
+            task = cls(observations, actions, masked, stack, wide, group)
             if task.actions.nesting:
                 task.actions.nesting.sorted_masks = description["sorted_masks"] is not False
             widths = (
@@ -214,6 +266,8 @@ class Task:
             return f"its action space is {other.actions.space}, not {self.actions.space}"
         if self.masked != other.masked:
             return "it gives no action mask" if self.masked else "it gives an action mask"
+        if self.agent and not other.agent:
+            return f"it does not have the agents {', '.join(self.agent.names):.200}"
         return None
 
     def nest(self, value_of: Callable[[Field], Any]) -> Any:
@@ -240,7 +294,7 @@ class Task:
 
     def fault(self, batch: Arrays, terminal: np.ndarray | None = None) -> tuple[int, str] | None:
         """The first bad row and what is wrong with it. A terminal state needs no legal action."""
-        for field in self.fields if MASK not in batch or self.masked else [*self.fields, self.mask]:
+        for field in [*self.inputs, self.mask] if MASK in batch else self.inputs:
             assert field is not None
             values = batch[field.name]
             valid = field.valid(values)

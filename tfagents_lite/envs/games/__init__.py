@@ -1,0 +1,1 @@
+"""Envs of several agents: whose turn it is, and who plays it."""

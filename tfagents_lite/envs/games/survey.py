@@ -1,0 +1,99 @@
+"""What a PettingZoo env is like: its agents' spaces, and what a little random play shows."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from tfagents_lite.envs.games.play import Game, RandomSide, draws_from
+from tfagents_lite.envs.games.turns import takes_turns, turns
+from tfagents_lite.errors import EnvError, SettingsError, SpaceError
+
+_EPISODES, _STEPS_EACH, _STEPS = 24, 500, 4000
+# Returns are opposed if their sum keeps less of their variance, or two correlate more negatively.
+_CANCELLED, _OPPOSED = 0.25, -0.7
+
+
+class Survey:
+    """Each fact is found when it is first needed, since that may play episodes in `env`."""
+
+    def __init__(self, env: Any, name: str, options: Mapping[str, Any] | None) -> None:
+        self._env, self._name, self._options = env, name, options
+        given = list(getattr(env, "possible_agents", ()))
+        self.agents = tuple(map(str, given))
+        if not given or len(set(self.agents)) < len(given):
+            raise EnvError(f"{name}.possible_agents must name each of its agents, once.")
+        self.spaces = {str(x): (env.observation_space(x), env.action_space(x)) for x in given}
+        for agent, pair in self.spaces.items():
+            if not all(isinstance(space, gymnasium.Space) for space in pair):
+                raise EnvError(
+                    f"The spaces of {agent} in {name} are not Gymnasium's: {pair!r:.80}."
+                )
+
+    def spaces_of(self, agents: Sequence[str]) -> tuple[gymnasium.Space, gymnasium.Space]:
+        """The observation and action spaces that `agents` share."""
+        for agent in agents:
+            if agent not in self.spaces:
+                raise SpaceError(
+                    f"{self._name} has no agent {agent}. It has {', '.join(self.agents):.200}."
+                )
+            pairs = zip(self.spaces[agents[0]], self.spaces[agent], strict=True)
+            for kind, (first, other) in zip(("observation", "action"), pairs, strict=True):
+                if first != other:
+                    raise SpaceError(
+                        f"One policy cannot play both {agents[0]} and {agent}, whose {kind} spaces "
+                        f"are {first} and {other}. Give each its own, with tfl.Team(env, "
+                        f"{{{agents[0]!r}: tfl.PPO, {agent!r}: tfl.PPO}})."
+                    )
+        return self.spaces[agents[0]]
+
+    def _random_play(self, sides: Mapping[str, RandomSide]) -> Iterator[Game]:
+        """Yields the game at its start and after each step."""
+        left, draws = _STEPS, draws_from(0)
+        for seed in range(_EPISODES):
+            yield (game := Game(self._env, 0, seed, sides, self._options, checked=True))
+            while (seat := game.seat) and game.steps < _STEPS_EACH:
+                seat.side.play([seat], seat.side.choose([seat], next(draws)))
+                yield game
+            if (left := left - game.steps) <= 0:
+                return
+
+    def _random_sides(self) -> dict[str, RandomSide]:
+        return {agent: RandomSide(space) for agent, (_, space) in self.spaces.items()}
+
+    def masks_in_info(self, agents: Sequence[str]) -> bool:
+        """Whether the first turn of any of `agents` has one."""
+        sides = self._random_sides()
+        for game in self._random_play(sides):
+            if game.seat is not None and game.seat.agent in agents:
+                return bool(sides[game.seat.agent].masked)
+        return False
+
+    @functools.cached_property
+    def competitive(self) -> bool:
+        """Whether one agent's gain is another's loss."""
+        games, paid = {}, False
+        for game in self._random_play(self._random_sides()):
+            games[game] = game.returns
+            paid = paid or any(game.returns.values())
+        table = np.array([[x.get(agent, 0.0) for agent in self.agents] for x in games.values()])
+        varied = table[:, table.std(axis=0) > 1e-9 * np.abs(table).max()]
+        if varied.shape[1] < 2:
+            # Chess is mostly drawn at random, and is told by its strict turns.
+            in_turn = takes_turns(self._env) and not self._env.metadata.get("is_parallelizable")
+            cancels = table.any() and not table.sum(axis=1).any()
+            return len(self.agents) > 1 and bool(cancels if paid else in_turn)
+        cancels = varied.sum(axis=1).var() < _CANCELLED * varied.var(axis=0).sum()
+        return bool(cancels or (len(table) > 12 and np.corrcoef(varied.T).min() < _OPPOSED))
+
+    @functools.cached_property
+    def state_size(self) -> int:
+        try:
+            state = next(turns(self._env, 0, self._options, with_state=True)).state
+            return int(np.asarray(state, np.float32).size)
+        except (NotImplementedError, TypeError, ValueError) as error:
+            raise SettingsError(
+                f"central_critic needs {self._name}.state() to give an array of numbers: {error}"
+            ) from None

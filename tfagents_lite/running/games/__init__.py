@@ -1,0 +1,1 @@
+"""Training and scoring in envs of several agents."""
