@@ -1,3 +1,4 @@
+import itertools
 import runpy
 
 import numpy as np
@@ -40,12 +41,22 @@ def test_every_example_is_tested():
         "inventory",
         "inventory_logs",
         "offers",
+        "tic_tac_toe",
     }
 
 
 @pytest.mark.parametrize("name", LEAST)
 def test_an_example_learns(name):
     assert run(name)["score"] >= LEAST[name]
+
+
+def test_a_person_plays_tic_tac_toe_to_the_end(monkeypatch, capsys):
+    typed = itertools.cycle(["", "ten", "0", *"5193746 82"])
+    monkeypatch.setattr("builtins.input", lambda prompt: next(typed))
+    run("tic_tac_toe")
+    shown = capsys.readouterr().out
+    assert "Type one of" in shown and "O" in shown
+    assert shown.endswith(("A draw.\n", "You lose.\n", "You win.\n"))
 
 
 def test_the_inventory_agent_beats_the_rule_and_its_export_makes_the_same_decisions():

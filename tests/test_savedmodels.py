@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from pettingzoo.classic import tictactoe_v3
 
 import tfagents_lite as tfl
 from tests.helpers.agents import FOR_ENVS, ROOT
@@ -15,6 +16,7 @@ SHIPPED = {
     "pgpe_mountaincarcontinuous": ("MountainCarContinuous-v0", 10, 90),
     "ppo_cartpole_memory": ("benchmarks.hidden:CartPoleNoVelocity-v1", 5, 475),
     "ppo_lunarlander": ("LunarLander-v3", 20, 200),
+    "ppo_tictactoe": (tictactoe_v3.env, 200, 0.75),
     "sac_halfcheetah": ("HalfCheetah-v5", 3, 5000),
     "td3_pendulum": ("Pendulum-v1", 40, -200),
     "xqc_pendulum": ("Pendulum-v1", 40, -200),
