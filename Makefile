@@ -108,7 +108,7 @@ bench: .venv-peers/ready
 	$(BIN)/python benchmarks/speed_report.py
 
 results: setup
-	$(INSTALL) --python $(BIN)/python --constraint constraints.txt popgym gymnasium-robotics
+	$(INSTALL) --python $(BIN)/python --constraint constraints.txt popgym gymnasium-robotics open_spiel
 	$(BIN)/python benchmarks/scores.py
 	$(BIN)/python benchmarks/scores_report.py
 	$(BIN)/python benchmarks/units.py
@@ -118,6 +118,8 @@ results: setup
 	$(BIN)/python benchmarks/logs_report.py
 	$(BIN)/python benchmarks/offers.py
 	$(BIN)/python benchmarks/offers_report.py
+	$(BIN)/python benchmarks/games.py
+	$(BIN)/python benchmarks/games_report.py
 
 pins: setup
 	$(INSTALL) --python $(BIN)/python --upgrade --editable ".[dev]"
