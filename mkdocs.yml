@@ -25,6 +25,7 @@ nav:
   - Agents: [agents/dqn.md, agents/a2c-ppo.md, agents/ddpg-td3-sac.md, agents/xqc.md, agents/iql-bandit.md, agents/pgpe.md]
   - own-envs.md
   - memory.md
+  - several-agents.md
   - logs.md
   - datasets.md
   - own-models.md
