@@ -68,6 +68,17 @@ class Abrupt(Scripted):
             self.agents = []
 
 
+class Repaying(Scripted):
+    """Adds the last rewards again each time that an agent leaves."""
+
+    def step(self, action):
+        rewards = dict(self.rewards)
+        super().step(action)
+        if action is None:
+            self.rewards = {agent: rewards[agent] for agent in self.agents}
+            self._accumulate_rewards()
+
+
 class Lingering(ScriptedRounds):
     """Goes on listing the agents that are done."""
 
@@ -108,6 +119,12 @@ def test_the_loser_is_paid_in_an_env_that_gives_no_last_turns():
     agent = small("DQN", functools.partial(Abrupt, script), competitive=False)
     train(agent, 60)
     assert set(replayed(agent).reward) == {step[2] for step in expected}
+
+
+def test_no_agent_is_paid_twice_when_another_leaves():
+    script, expected = CASES["twice in a row"]
+    require_steps(functools.partial(Repaying, script), expected)
+    assert tfl.check_env(functools.partial(Repaying, script)).warnings == []
 
 
 @pytest.mark.parametrize("kind", [ScriptedRounds, Lingering])

@@ -52,13 +52,20 @@ def turns(
     return _all_at_once(env, started[0], started[1], with_state)
 
 
+def _gathered(env: Any) -> Any:
+    return env._cumulative_rewards  # noqa: SLF001 - the AEC API requires it
+
+
 def _one_by_one(env: Any, with_state: bool) -> Turns:
     acted: dict[Any, None] = {}
+    repaid: dict[Any, float] = {}
     left = None
     while env.agents:
         agent = env.agent_selection
         observation, reward, terminated, truncated, info = env.last()
-        outcome = read_outcome(reward, terminated, truncated)
+        outcome = read_outcome(
+            reward - repaid.pop(agent, 0) if repaid else reward, terminated, truncated
+        )
         if not (outcome[1] or outcome[2]):
             acted[agent] = left = None
         elif agent == left:
@@ -66,11 +73,20 @@ def _one_by_one(env: Any, with_state: bool) -> Turns:
         else:
             acted.pop(left := agent, None)
         state = env.state() if with_state and not outcome[1] else None
-        env.step((yield Turn(agent, observation, *outcome, info, state)))
+        action = yield Turn(agent, observation, *outcome, info, state)
+        if action is not None:
+            env.step(action)
+            continue
+        # Leaving earns nothing, but some envs then add the last rewards again, as Shimmy's do.
+        before = dict(_gathered(env))
+        env.step(None)
+        for other, total in _gathered(env).items() if len(before) > 1 else ():
+            if other != agent and total != before.get(other, total):
+                repaid[other] = repaid.get(other, 0) + total - before[other]
     # Some envs just empty `agents` at the end. The last rewards are still there.
     for agent in acted:
         try:
-            paid = env._cumulative_rewards[agent]  # noqa: SLF001 - the AEC API requires it
+            paid = _gathered(env)[agent]
             outcome = read_outcome(paid, env.terminations[agent], env.truncations[agent])
         except KeyError:
             outcome = 0.0, False, False
@@ -87,7 +103,7 @@ def _with_checked_rewards(env: Any, plain: Turns) -> Turns:
     with contextlib.suppress(StopIteration):
         while True:
             turn = plain.send(action)
-            for agent, reward in env.rewards.items() if stepped else ():
+            for agent, reward in env.rewards.items() if action is not None else ():
                 paid[agent] += read_outcome(reward, False, False)[0]
             agrees = math.isclose(turn.reward, paid[turn.agent], rel_tol=1e-4, abs_tol=1e-6)
             if stepped and env.agents and not agrees:
