@@ -1,7 +1,7 @@
 """What a PettingZoo env is like: its agents' spaces, and what a little random play shows."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -12,8 +12,23 @@ from tfagents_lite.envs.games.turns import takes_turns, turns
 from tfagents_lite.errors import EnvError, SettingsError, SpaceError
 
 _EPISODES, _STEPS_EACH, _STEPS = 24, 500, 4000
-# Returns are opposed if their sum keeps less of their variance, or two correlate more negatively.
-_CANCELLED, _OPPOSED = 0.25, -0.7
+# Returns are opposed if their sum keeps less than this of their variance.
+_CANCELLED = 0.25
+# So are two agents whose rewards change with a lower correlation, over enough rounds.
+_OPPOSED, _ENOUGH_ROUNDS = -0.4, 100
+
+
+def _varied(table: np.ndarray) -> np.ndarray:
+    return table[:, table.std(axis=0) > 1e-9 * np.abs(table).max()]
+
+
+def _move_against_each_other(episodes: Iterable[Mapping[str, list[float]]]) -> bool:
+    """From each agent's reward in each round. Changes leave out the slow costs of each alone."""
+    rounds = (np.array(list(zip(*x.values(), strict=False))[1:]) for x in episodes)
+    changes = [row for table in rounds if len(table) for row in np.diff(table, axis=0)]
+    if len(changes) < _ENOUGH_ROUNDS or (varied := _varied(np.array(changes))).shape[1] < 2:
+        return False
+    return bool(np.corrcoef(varied.T).min() < _OPPOSED)
 
 
 class Survey:
@@ -74,19 +89,23 @@ class Survey:
     @functools.cached_property
     def competitive(self) -> bool:
         """Whether one agent's gain is another's loss."""
-        games, paid = {}, False
+        games: dict[Game, dict[str, list[float]]] = {}
         for game in self._random_play(self._random_sides()):
-            games[game] = game.returns
-            paid = paid or any(game.returns.values())
-        table = np.array([[x.get(agent, 0.0) for agent in self.agents] for x in games.values()])
-        varied = table[:, table.std(axis=0) > 1e-9 * np.abs(table).max()]
-        if varied.shape[1] < 2:
-            # Chess is mostly drawn at random, and is told by its strict turns.
-            in_turn = takes_turns(self._env) and not self._env.metadata.get("is_parallelizable")
-            cancels = table.any() and not table.sum(axis=1).any()
-            return len(self.agents) > 1 and bool(cancels if paid else in_turn)
-        cancels = varied.sum(axis=1).var() < _CANCELLED * varied.var(axis=0).sum()
-        return bool(cancels or (len(table) > 12 and np.corrcoef(varied.T).min() < _OPPOSED))
+            if game not in games:
+                games[game] = {agent: [] for agent in self.agents}
+            if game.seat is not None:
+                games[game][game.seat.agent].append(game.seat.turn.reward)
+        in_turn = takes_turns(self._env) and not self._env.metadata.get("is_parallelizable")
+        if not in_turn and _move_against_each_other(games.values()):
+            return True
+        table = np.array([[x.returns.get(agent, 0.0) for agent in self.agents] for x in games])
+        if (varied := _varied(table)).shape[1] > 1:
+            return bool(varied.sum(axis=1).var() < _CANCELLED * varied.var(axis=0).sum())
+        if table.any():
+            return not table.sum(axis=1).any()
+        # Chess is mostly drawn at random, and is told by its strict turns.
+        paid = any(any(rewards) for each in games.values() for rewards in each.values())
+        return bool(in_turn and not paid and self.agents[1:])
 
     @functools.cached_property
     def state_size(self) -> int:
