@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
-from mpe2 import simple_spread_v4, simple_tag_v4
+from mpe2 import simple_adversary_v3, simple_spread_v4, simple_tag_v4
 from pettingzoo.classic import connect_four_v3, rps_v2, tictactoe_v3
 
 import tfagents_lite as tfl
@@ -255,6 +255,7 @@ def test_an_env_may_call_the_agent_that_trains_in_it():
         (rps_v2.parallel_env, True),
         (Pennies, True),
         (simple_tag_v4.parallel_env, True),
+        (simple_adversary_v3.parallel_env, True),
         (simple_spread_v4.env, False),
         (Roles, False),
         (Signal, False),
@@ -263,7 +264,8 @@ def test_an_env_may_call_the_agent_that_trains_in_it():
 def test_check_env_tells_a_contest_from_a_common_task(env, competitive):
     report = tfl.check_env(env, 100)
     assert report.competitive is competitive and "PGPE" not in report.agents
-    assert ("Team" in str(report)) == (env in (simple_tag_v4.parallel_env, Signal))
+    unlike = simple_tag_v4.parallel_env, simple_adversary_v3.parallel_env, Signal
+    assert ("Team" in str(report)) == (env in unlike)
 
 
 def test_the_users_word_on_competition_and_settings_wins():
@@ -336,6 +338,8 @@ def test_check_env_warns_of_bounds_and_of_chance_that_no_seed_decides():
     resuming, bounds = tfl.check_env(env).warnings
     assert "will not resume" in resuming and "outside Box" in bounds
     assert tfl.check_env(Roles).warnings == []
+    (unpaid,) = tfl.check_env(broken(pay=lambda self, _: {"a": 0, "b": 0})).warnings
+    assert "return of 0 for every agent" in unpaid
 
 
 @pytest.mark.parametrize(

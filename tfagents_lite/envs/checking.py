@@ -171,12 +171,15 @@ def _check_game(maker: EnvMaker, survey: Survey, steps: int) -> Report:
             traces, side.trace = [*traces, side.trace], []
         return game, traces
 
-    episodes, left, notes = 0, steps, []
+    episodes, left, notes, paid = 0, steps, [], False
     while left > 0:
         game = play(episodes, left)[0]
+        paid |= any(game.returns.values())
         episodes, left = episodes + (game.seat is None), left - max(game.steps, 1)
     if not episodes:
         notes.append(f"No episode ended in {steps:,} steps.")
+    elif not paid:
+        notes.append(f"All {episodes:,} episodes ended with a return of 0 for every agent.")
     if any(play(seed, _REPLAYED_STEPS)[1] != play(seed, _REPLAYED_STEPS)[1] for seed in range(3)):
         notes.append(
             "Checkpoints will not resume mid-episode: the same seed and actions led the env "
