@@ -82,7 +82,7 @@ test-cpu-wheel: .venv-cpu/ready
 # The lowest version of each dependency that pyproject.toml allows.
 .venv-lowest/ready: pyproject.toml | setup
 	$(BIN)/uv venv --quiet --clear --python $(or $(OLD_PYTHON),$(PYTHON)) .venv-lowest
-	$(BIN)/uv pip install --quiet --python .venv-lowest/bin/python --resolution lowest-direct --editable ".[box2d,mujoco]" \
+	$(BIN)/uv pip install --quiet --python .venv-lowest/bin/python --resolution lowest-direct --editable ".[box2d,mujoco,pettingzoo]" \
 		"pytest>=8" "pytest-timeout>=2.3" "pytest-xdist>=3.6" "pandas>=2.2.2" "polars>=1.20" "pyarrow>=18"
 	touch $@
 
