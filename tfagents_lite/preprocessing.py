@@ -145,17 +145,19 @@ class Standardizer(keras.Layer):
 
 
 class StateScaler(Standardizer):
-    """Standardises the rows of a PettingZoo env's `state()`."""
+    """Standardises the rows of a PettingZoo env's `state()`, for a central critic."""
 
     def __init__(self, size: int) -> None:
         super().__init__(np.zeros(size, bool))
 
     def adapt(self, states: tf.Tensor) -> None:
+        """Add states with any leading axes to the statistics."""
         rows = tf.cast(tf.reshape(states, [-1, states.shape[-1]]), tf.float64)
         origin = self.origin(rows[0])
         self.add(moments(rows - origin), origin)
 
     def apply(self, states: tf.Tensor) -> tf.Tensor:
+        """A batch of states, as a critic takes them."""
         mean, scale = self.mean_and_scale(tf.float32)
         return tf.clip_by_value((states - mean) * scale, -CLIP, CLIP)
 

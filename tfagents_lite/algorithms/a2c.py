@@ -9,9 +9,8 @@ import tensorflow as tf
 from tfagents_lite import heads, losses, networks
 from tfagents_lite.agent.agent import Agent
 from tfagents_lite.errors import SettingsError
-from tfagents_lite.experience import Advantages, RolloutBatch
+from tfagents_lite.experience import Advantages, RolloutBatch, StateScaler
 from tfagents_lite.exploration import Sampling
-from tfagents_lite.preprocessing import StateScaler
 from tfagents_lite.settings import (
     Activation,
     Converted,

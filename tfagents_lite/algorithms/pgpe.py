@@ -186,8 +186,8 @@ class PGPE(Agent):
             return super().player()
 
         def step(observation: Any, mask: Any, deterministic: Any, agent_id: Any, state: Any) -> Any:
-            self._identified(agent_id)
-            if not self._is_deterministic(deterministic):
+            self.policy.task.identify(agent_id, 1)  # Refuses any.
+            if not (deterministic is None or deterministic):
                 raise UsageError("A member always takes its best action.")
             return self._generations.act(observation, mask, member, state)
 

@@ -4,6 +4,7 @@ from tfagents_lite.experience.base import Experience, Rollout
 from tfagents_lite.experience.generations import Generation, Generations
 from tfagents_lite.experience.replay import Replay, ReplayBatch
 from tfagents_lite.experience.rollouts import Advantages, RolloutBatch, Rollouts, Steps
+from tfagents_lite.preprocessing import StateScaler
 from tfagents_lite.recurrent import Sequences
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "RolloutBatch",
     "Rollouts",
     "Sequences",
+    "StateScaler",
     "Steps",
 ]

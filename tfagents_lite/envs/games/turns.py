@@ -99,7 +99,8 @@ def _one_by_one(env: Any, with_state: bool) -> Turns:
 
 def _with_checked_rewards(env: Any, plain: Turns) -> Turns:
     paid: defaultdict[Any, float] = defaultdict(float)
-    action, stepped = None, False
+    action: Any = None
+    stepped = False
     with contextlib.suppress(StopIteration):
         while True:
             turn = plain.send(action)
