@@ -152,6 +152,11 @@ class CompilePlan:
         """Whether one XLA program can hold the whole loop, steps of Gymnasium envs included."""
         return self.jit == Jit.LOOP and self.placement.on_host and bridge.available()
 
+    @property
+    def inline(self) -> bool:
+        """Whether a loop around Python envs runs on the calling thread."""
+        return self.eager or (self.placement.on_host and not self.bridged)
+
     def limit_for(self, models: Sequence[keras.Layer]) -> Jit:
         # On a CPU, a convolution is ten times slower inside an XLA loop than outside one.
         return Jit.UPDATE if self.placement.on_cpu and has_convolution(models) else Jit.LOOP

@@ -66,6 +66,11 @@ class Policy(keras.Model):
         core = self.encoder
         return Memory(core.state_size, core.takes_reward) if isinstance(core, Recurrent) else None
 
+    @property
+    def mixes(self) -> bool:
+        """Whether it samples by default, since an opponent would exploit its likeliest action."""
+        return self.task.competitive and self.head.stochastic
+
     def zeros(self, count: int) -> Arrays:
         """Valid fields for `count` rows at an episode's start."""
         return self.task.zeros(count) | ({STATE: self.memory.zeros(count)} if self.memory else {})

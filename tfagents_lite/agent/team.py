@@ -18,7 +18,7 @@ from tfagents_lite.checkpoints import archive
 from tfagents_lite.checkpoints.archive import Manifest
 from tfagents_lite.envs.games.play import Side
 from tfagents_lite.envs.maker import EnvMaker
-from tfagents_lite.envs.wrappers import ENV_SETTINGS, is_game
+from tfagents_lite.envs.wrappers import ENV_SETTINGS
 from tfagents_lite.errors import EnvError, SettingsError, UsageError
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.running.evaluation import Best, Evaluation
@@ -156,7 +156,8 @@ class Team:
         )
 
     def _env_settings(self) -> list[Any]:
-        return [[x.get_config()[name] for name in ENV_SETTINGS] for x in self._learners.values()]
+        configs = (agent.get_config() for agent in self._learners.values())
+        return [[config[name] for name in ENV_SETTINGS] for config in configs]
 
     @property
     def _competitive(self) -> bool:
@@ -236,7 +237,7 @@ class Team:
         else:
             maker = self._maker(self._env if env is None else env)
             maker.recipe = maker.recipe.overridden(options)
-        if not is_game(maker.local_env()):
+        if maker.survey is None:
             maker.close()
             raise EnvError(f"A Team needs a PettingZoo env, which {maker.title} is not.")
         scored = [x for x in self._members if x.learns] or self._members

@@ -164,7 +164,7 @@ def _check_game(maker: EnvMaker, survey: Survey, steps: int) -> Report:
         for draw in itertools.islice(draws_from(seed), most):
             if (seat := game.seat) is None:
                 break
-            seat.side.play([seat], seat.side.choose([seat], draw))
+            seat.side.move([seat], draw)
         traces: list[Any] = []
         for side in own.values():
             side.check()

@@ -127,6 +127,14 @@ def require_same_task(task: Task, maker: EnvMaker, group: Group | None = None) -
     return theirs.widened(task.wide)
 
 
+def warn_of_cut_episodes(count: int, episodes: int, limit: int, stacklevel: int) -> None:
+    warnings.warn(
+        f"{count} of {episodes} episodes had not ended after {limit:,} steps and were cut there. "
+        "Pass max_steps to choose the cap.",
+        stacklevel=stacklevel + 1,
+    )
+
+
 class Evaluator:
     """Scores one policy, and keeps its envs between evaluations. It is a context manager."""
 
@@ -177,11 +185,7 @@ class Evaluator:
             self._envs, choose, seeds, limit, stop, progress
         )
         if capped.any() and max_steps is None:
-            warnings.warn(
-                f"{capped.sum()} of {episodes} episodes had not ended after {limit:,} steps and "
-                "were cut there. Pass max_steps to choose the cap.",
-                stacklevel=3,
-            )
+            warn_of_cut_episodes(capped.sum(), episodes, limit, stacklevel=3)
         result = Evaluation(returns, lengths, infos)
         if deterministic or deterministic is None:
             self._note(result)

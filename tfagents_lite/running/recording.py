@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from tfagents_lite.envs.batch import Envs, Observed, play_episodes
-from tfagents_lite.envs.games.turns import takes_turns
+from tfagents_lite.envs.games.turns import moves_at_once
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.envs.pools import SerialPool
 from tfagents_lite.errors import EnvError, SettingsError
@@ -299,7 +299,7 @@ class GameRecorder(Recorder):
             evaluator.close()
             raise EnvError(f"To be shown, {maker.title} must have render_mode={mode!r}.")
         # Where all agents move at once, a round of turns shows one picture.
-        together = metadata.get("is_parallelizable") or not takes_turns(maker.local_env())
+        together = moves_at_once(maker.local_env())
         self._stride = len(maker.survey.agents) if together and maker.survey else 1
         self.fps = float(metadata.get("render_fps") or 30)
 

@@ -111,8 +111,7 @@ class GymnasiumSource:
 
     def __init__(self, envs: Envs, length: int, programs: Programs, any_thread: bool) -> None:
         self._envs, actions, plan = envs, envs.task.actions, programs.plan
-        self.inline = plan.eager or (plan.placement.on_host and not plan.bridged)
-        """Whether the loop runs on the calling thread."""
+        self.inline = plan.inline
         self.sent = sent = tf.TensorSpec((envs.size, *actions.shape), actions.export_dtype)
         self._sizes = [envs.packed.size] * 2 + [envs.size] * 3
         self._sizes += [values.size for values in envs.columns.values()]

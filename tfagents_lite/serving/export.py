@@ -65,7 +65,7 @@ def export(
         raise ExportError(
             f"The format {kind!r} cannot hold a table's columns and labels. Use 'savedmodel'."
         )
-    if kind != "savedmodel" and (policy.task.agent or _mixes(policy)):
+    if kind != "savedmodel" and (policy.task.agent or policy.mixes):
         need = "take agent_id as text" if policy.task.agent else "sample, as this game needs"
         raise ExportError(f"The format {kind!r} cannot {need}. Use 'savedmodel'.")
     keep = None if keep is None else whole_number("keep", keep)
@@ -84,10 +84,6 @@ def export(
         version = _publish(draft)
         _remove_old(version, keep)
     return version if kind == "savedmodel" else version / MODEL_FILES[kind]
-
-
-def _mixes(policy: Policy) -> bool:
-    return policy.task.competitive and policy.head.stochastic
 
 
 def _require_suitable(base: Path, kind: str) -> None:
@@ -203,7 +199,7 @@ def require_consistent(policy: Policy, run: Run, fields: Arrays, raw: Arrays | N
     spec = export_spec(policy)
     sent = spec.send(fields, raw)
     whole, alone = run("details", sent), run("details", {k: x[-1:] for k, x in sent.items()})
-    again = run(LIKELIEST if _mixes(policy) else "serving_default", sent)
+    again = run(LIKELIEST if policy.mixes else "serving_default", sent)
     whole, alone, again = map(spec.unlabelled, (whole, alone, again))
     common = (
         spec.outputs.keys() | {x.coded for x in spec.rows.outputs} if spec.rows else spec.outputs

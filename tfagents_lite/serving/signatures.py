@@ -115,7 +115,7 @@ def endpoints(policy: Policy, checked: bool) -> dict[str, Endpoint]:
     kinds = {"serving_default": LIKELIEST, "details": "details"}
     if checked and policy.head.stochastic:
         kinds["sample"] = "sample"
-        if policy.task.competitive:  # An opponent would exploit the likeliest action.
+        if policy.mixes:
             kinds |= {"serving_default": "sample", LIKELIEST: LIKELIEST}
     spec = export_spec(policy)
 

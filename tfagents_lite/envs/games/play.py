@@ -144,6 +144,10 @@ class Side:
         index = self.task.actions.encode_rows(action.reshape(1, -1))[0][0, : len(mask.offsets)]
         return bool(flags[0, mask.offsets + index.astype(int)].all())
 
+    def move(self, seats: Sequence[Seat], draw: int) -> None:
+        """Choose each seat's action, and take it."""
+        self.play(seats, self.choose(seats, draw))
+
     def play(self, seats: Sequence[Seat], actions: np.ndarray) -> None:
         taken, size = actions.tobytes(), actions[:1].nbytes
         for index, action in enumerate(self.task.actions.members(actions)):

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 
 from tfagents_lite.envs.games.play import Game, RandomSide, draws_from
-from tfagents_lite.envs.games.turns import takes_turns, turns
+from tfagents_lite.envs.games.turns import moves_at_once, turns
 from tfagents_lite.errors import EnvError, SettingsError, SpaceError
 
 _EPISODES, _STEPS_EACH, _STEPS = 24, 500, 4000
@@ -70,7 +70,7 @@ class Survey:
         for seed in range(_EPISODES):
             yield (game := Game(self._env, 0, seed, sides, self._options, checked=True))
             while (seat := game.seat) and game.steps < _STEPS_EACH:
-                seat.side.play([seat], seat.side.choose([seat], next(draws)))
+                seat.side.move([seat], next(draws))
                 yield game
             if (left := left - game.steps) <= 0:
                 return
@@ -95,7 +95,7 @@ class Survey:
                 games[game] = {agent: [] for agent in self.agents}
             if game.seat is not None:
                 games[game][game.seat.agent].append(game.seat.turn.reward)
-        in_turn = takes_turns(self._env) and not self._env.metadata.get("is_parallelizable")
+        in_turn = not moves_at_once(self._env)
         if not in_turn and _move_against_each_other(games.values()):
             return True
         table = np.array([[x.returns.get(agent, 0.0) for agent in self.agents] for x in games])

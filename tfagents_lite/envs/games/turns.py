@@ -30,9 +30,13 @@ class Turn(NamedTuple):
 Turns = Generator[Turn, Any, None]
 
 
-def takes_turns(env: Any) -> bool:
-    """Whether `env` has the AEC API."""
+def _is_aec(env: Any) -> bool:
     return hasattr(type(env), "agent_iter")
+
+
+def moves_at_once(env: Any) -> bool:
+    """Whether all agents act before the env changes, under either API."""
+    return not _is_aec(env) or bool(env.metadata.get("is_parallelizable"))
 
 
 def turns(
@@ -44,7 +48,7 @@ def turns(
     """
     more = {"options": copy.deepcopy(dict(options))} if options else {}
     started = env.reset(seed=seed, **more)
-    if takes_turns(env):
+    if _is_aec(env):
         plain = _one_by_one(env, with_state)
         return _with_checked_rewards(env, plain) if checked else plain
     if not (isinstance(started, tuple) and len(started) == 2):

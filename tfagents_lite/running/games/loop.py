@@ -27,10 +27,9 @@ class GameLoop:
         self._seats: Sequence[Seat] = ()
         self._place, programs = 0, side.learner.programs
         plan = programs.plan
-        self._inline = plan.eager or (plan.placement.on_host and not plan.bridged)
         self._answers = tf.TensorSpec((match.pool.size, side.answer.words))
         sizes = [match.pool.size * side.asked.words, side.rollout_words]
-        how = (plan.bridged, any_thread, programs, self._inline)
+        how = (plan.bridged, any_thread, programs, plan.inline)
         self._relay = Relay(self._exchange, self._answers, sizes, length + 1, *how)
         programs.know("relay", dict(enumerate(self._relay.addresses)))
 
@@ -45,8 +44,9 @@ class GameLoop:
     def run(self, rollouts: int, info_keys: Sequence[str]) -> Totals:
         """As `LocalLoop.run`."""
         match, side, learner = self._match, self._side, self._side.learner
-        level = Jit.LOOP if learner.programs.plan.bridged else None
-        program = learner.programs.get("games", self._rollouts, level, self._inline)
+        plan = learner.programs.plan
+        level = Jit.LOOP if plan.bridged else None
+        program = learner.programs.get("games", self._rollouts, level, plan.inline)
         if isinstance(program, Traced):
             program.prepare(tf.constant(0))  # Here, since the relay may call it on another thread.
 

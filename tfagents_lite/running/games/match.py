@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,7 @@ class Match:
         """Empty if they must `start`: at first, and after an error."""
         self.info_keys: Sequence[str] = ()
         self._episodes, self._draws, self._idle = [0] * pool.size, 0, 0
+        self._first_draw = derive_seed(seed, "turns") << 31
         self._totals: Totals = {}
 
     @property
@@ -86,11 +87,11 @@ class Match:
         """Take a turn of each seat, and restart the games that end. By default `side` chooses."""
         if actions is None:
             self._draws += 1
-            actions = side.choose(seats, (derive_seed(self._seed, "turns") << 31) + self._draws)
+            actions = side.choose(seats, self._first_draw + self._draws)
         if isinstance(side, LearningSide):
             self._idle = 0
             if self.info_keys:
-                self._log_infos(seats)
+                self._log_infos(seat.turn.info for seat in seats)
         side.play(seats, actions)
         for seat in seats:
             if (game := seat.game).seat is None:
@@ -106,8 +107,8 @@ class Match:
             self.play(other, sides[other])
         return sides[side]
 
-    def _log_infos(self, seats: Sequence[Seat], infos: Sequence[Any] = ()) -> None:
-        for info in [*infos, *(seat.turn.info for seat in seats)]:
+    def _log_infos(self, infos: Iterable[Any]) -> None:
+        for info in infos:
             for key in self.info_keys:
                 if (value := info_number(key, info or {})) is not None:
                     add_totals(self._totals, {f"info/{key}": (value, 1)})
@@ -119,7 +120,7 @@ class Match:
             totals["train/return"] = sum(game.returns[agent] for agent in own) / len(own), 1
         add_totals(self._totals, totals | {"train/length": (game.steps, 1)})
         if self.info_keys:
-            self._log_infos((), [game.infos.get(agent) for agent in own])
+            self._log_infos(map(game.infos.get, own))
 
     def drain(self) -> Totals:
         totals, self._totals = self._totals, {}

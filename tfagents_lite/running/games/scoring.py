@@ -1,6 +1,5 @@
 """Scoring a policy in a PettingZoo env: with its team, against an opponent, or for a rating."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -16,6 +15,7 @@ from tfagents_lite.running.evaluation import (
     PARALLEL_EPISODES,
     Evaluation,
     Evaluator,
+    warn_of_cut_episodes,
 )
 from tfagents_lite.running.reports import EpisodeProgress, to_stderr
 from tfagents_lite.values import read_seed, whole_number
@@ -164,17 +164,13 @@ class GameEvaluator(Evaluator):
                 if stop():
                     raise StoppedError
                 for side, theirs in turns.items():
-                    side.play(theirs, side.choose(theirs, next(draws)))
+                    side.move(theirs, next(draws))
                     steps += len(theirs)
                 progress(wave + sum(game.seat is None for game in games), steps)
             played += [(game.returns, game.steps, game.infos, game.seat is None) for game in games]
         returns, lengths, infos, ended = zip(*played, strict=True)
         if not all(ended) and max_steps is None:
-            warnings.warn(
-                f"{ended.count(False)} of {episodes} episodes had not ended after {limit:,} steps "
-                "and were cut there. Pass max_steps to choose the cap.",
-                stacklevel=4,
-            )
+            warn_of_cut_episodes(ended.count(False), episodes, limit, stacklevel=4)
         last: list[Any] = [
             next((x[a] for a in own if a in x), {}) for x, own in zip(infos, seats, strict=True)
         ]
@@ -211,7 +207,7 @@ class GameEvaluator(Evaluator):
             yield env, _mean_return(game.returns, own)
             if (seat := game.seat) is None:
                 return
-            seat.side.play([seat], seat.side.choose([seat], draw))
+            seat.side.move([seat], draw)
 
     def _release(self) -> None:
         if self._pool is not None:
