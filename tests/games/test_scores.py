@@ -82,6 +82,15 @@ def test_one_seed_gives_the_same_games():
     assert agent.evaluate(max_steps=3).lengths.tolist() == [3] * 10
 
 
+def test_a_game_that_does_not_end_is_not_called_a_draw(monkeypatch):
+    monkeypatch.setattr("tfagents_lite.running.games.scoring.DEFAULT_MAX_STEPS", 2)
+    agent = small("PPO", Roles)
+    with pytest.raises(UsageError, match="after 4 steps, so it has no winner"):
+        agent.evaluate(opponent="random")
+    with pytest.warns(UserWarning, match="10 of 10 episodes had not ended after 4 steps"):
+        agent.evaluate()
+
+
 def test_elo_follows_the_odds():
     assert elo([100], [74.5], [99]) == pytest.approx(100 + 400 * np.log10(3))
     assert elo([0], [10], [10]) == pytest.approx(400 * np.log10(21))

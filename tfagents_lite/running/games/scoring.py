@@ -170,6 +170,11 @@ class GameEvaluator(Evaluator):
             played += [(game.returns, game.steps, game.infos, game.seat is None) for game in games]
         returns, lengths, infos, ended = zip(*played, strict=True)
         if not all(ended) and max_steps is None:
+            if self.competitive:
+                raise UsageError(
+                    f"A game had not ended after {limit:,} steps, so it has no winner. To judge "
+                    "such games by their returns so far, pass max_steps."
+                )
             warn_of_cut_episodes(ended.count(False), episodes, limit, stacklevel=4)
         last: list[Any] = [
             next((x[a] for a in own if a in x), {}) for x, own in zip(infos, seats, strict=True)
