@@ -23,7 +23,7 @@ import tfagents_lite as tfl
 from tfagents_lite.cli.process import prepare_process
 
 RESULTS = Path(__file__).parent / "results" / "games.jsonl"
-SEEDS = range(5)
+SEEDS = range(1, 6)
 EPISODES = {"kuhn_poker": 500_000, "leduc_poker": 2_000_000}
 STEPS = {
     "tic_tac_toe": 3_500_000,

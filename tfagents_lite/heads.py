@@ -35,7 +35,7 @@ _LOG_STDDEV_RANGE = (-20.0, 2.0)
 # A clone of a deterministic teacher keeps this much, so that it can still explore.
 _MIN_CLONED_STDDEV = 0.2
 # An action with less than this share of the likeliest one's chance is taken for exploration.
-_RARE = 0.04
+_RARE = 0.08
 
 
 def distributions() -> Any:

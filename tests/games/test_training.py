@@ -114,7 +114,7 @@ def test_the_recipe_takes_any_actions(actions):
 def test_an_action_that_only_exploration_takes_is_not_played():
     agent = small("PPO", functools.partial(Roles, spaces.Discrete(3)), competitive=True)
     agent.actor.weights[-2].assign(np.zeros((8, 3)))
-    agent.actor.weights[-1].assign(np.log([100, 25, 3]))
+    agent.actor.weights[-1].assign(np.log([100, 25, 7]))
     for policy in (agent, tfl.load_policy(agent.export("out"))):
         assert policy.predict([[0]], agent_id="a")["probabilities"][0] == pytest.approx(
             [0.8, 0.2, 0]
