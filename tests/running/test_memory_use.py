@@ -16,6 +16,7 @@ from tests.helpers.agents import small, train
 
 def megabytes():
     gc.collect()
+    psutil.heap_trim()  # Freed pages that the allocator keeps come and go by 12 MB.
     return psutil.Process().memory_info().rss / 1e6
 """
 
