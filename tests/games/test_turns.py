@@ -132,6 +132,20 @@ def test_agents_that_move_at_once_come_and_go(kind):
     require_steps(functools.partial(kind, ROUNDS), IN_ROUNDS)
 
 
+@pytest.mark.parametrize(
+    ("kind", "script", "steps", "expected"),
+    [
+        (Scripted, CASES["twice in a row"][0], 2, {"a": 3, "b": 30}),
+        (Scripted, CASES["twice in a row"][0], 3, {"a": 7, "b": 70}),
+        (ScriptedRounds, ROUNDS, 2, {"a": 1, "b": 2, "c": 0}),
+        (ScriptedRounds, [({"a": 1, "b": 2}, {}), ({}, END)], 2, {"a": 1, "b": 2}),
+    ],
+)
+def test_a_cut_episode_counts_the_rewards_of_agents_off_turn(kind, script, steps, expected):
+    team = tfl.Team(functools.partial(kind, script), {"*": "random"})
+    assert team.evaluate(max_steps=steps).agent_returns == expected
+
+
 def test_both_apis_give_the_same_steps():
     script = [({"a": 1, "b": 2}, {}), ({"a": 4, "b": 8}, {"a": "truncated", "b": "terminated"})]
     expected = {("a", 0, 1, 1, 0), ("a", 1, 4, 2, 0), ("b", 0, 2, 1, 0), ("b", 1, 8, 2, 1)}

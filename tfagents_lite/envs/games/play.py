@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tfagents_lite.envs.games.records import Record
-from tfagents_lite.envs.games.turns import Turn, turns
+from tfagents_lite.envs.games.turns import Ledger, Turn, turns, uncollected
 from tfagents_lite.errors import EnvError, SpaceError, UsageError
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.spaces.fields import MASK, Field
@@ -240,12 +241,15 @@ class Game:
         self.seats: dict[Any, Seat] = {}
         self.seat: Seat | None = None
         self.returns: dict[str, float] = {}
+        """What each agent's turns have brought."""
         self.infos: dict[str, Mapping[str, Any]] = {}
         """Each agent's last."""
         self.actions = bytearray()
         """All that were taken, from which the episode can be replayed."""
+        self._env = env
+        self._ledger: Ledger = defaultdict(float)
         try:
-            self._turns = turns(env, seed, options, with_state, checked)
+            self._turns = turns(env, seed, options, self._ledger, with_state, checked)
         except SpaceError as error:
             raise self.error(error) from None
         self._advance(None)
@@ -253,6 +257,15 @@ class Game:
     def error(self, problem: Any, agent: str | None = None) -> EnvError:
         whose = f", {agent}" if agent else ""
         return EnvError(f"Env {self.number}, step {self.steps} of an episode{whose}: {problem}.")
+
+    def returns_so_far(self) -> dict[str, float]:
+        """`returns`, with the rewards that wait for the next turns of the agents off turn."""
+        returns = dict(self.returns)
+        if self.seat is not None:
+            for agent, reward in uncollected(self._env, self._ledger).items():
+                if agent != self.seat.turn.agent:
+                    returns[str(agent)] = returns.get(str(agent), 0.0) + reward
+        return returns
 
     def play(self, action: Any) -> None:
         """Take the action of `seat`, and go on to the next agent that must act."""

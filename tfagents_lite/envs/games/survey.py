@@ -1,6 +1,7 @@
 """What a PettingZoo env is like: its agents' spaces, and what a little random play shows."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -90,7 +91,9 @@ class Survey:
     def competitive(self) -> bool:
         """Whether one agent's gain is another's loss."""
         games: dict[Game, dict[str, list[float]]] = {}
+        returns = {}
         for game in self._random_play(self._random_sides()):
+            returns[game] = game.returns_so_far()
             if game not in games:
                 games[game] = {agent: [] for agent in self.agents}
             if game.seat is not None:
@@ -98,7 +101,7 @@ class Survey:
         in_turn = not moves_at_once(self._env)
         if not in_turn and _move_against_each_other(games.values()):
             return True
-        table = np.array([[x.returns.get(agent, 0.0) for agent in self.agents] for x in games])
+        table = np.array([[x.get(agent, 0.0) for agent in self.agents] for x in returns.values()])
         if (varied := _varied(table)).shape[1] > 1:
             return bool(varied.sum(axis=1).var() < _CANCELLED * varied.var(axis=0).sum())
         if table.any():
@@ -110,7 +113,7 @@ class Survey:
     @functools.cached_property
     def state_size(self) -> int:
         try:
-            state = next(turns(self._env, 0, self._options, with_state=True)).state
+            state = next(turns(self._env, 0, self._options, defaultdict(float), True)).state
             return int(np.asarray(state, np.float32).size)
         except (NotImplementedError, TypeError, ValueError) as error:
             raise SettingsError(

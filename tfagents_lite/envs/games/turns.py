@@ -28,6 +28,8 @@ class Turn(NamedTuple):
 
 
 Turns = Generator[Turn, Any, None]
+Ledger = defaultdict[Any, float]
+"""What each agent's next turn adds to the reward that the env itself keeps for it, if any."""
 
 
 def _is_aec(env: Any) -> bool:
@@ -40,7 +42,12 @@ def moves_at_once(env: Any) -> bool:
 
 
 def turns(
-    env: Any, seed: int, options: Mapping[str, Any] | None, with_state: bool, checked: bool = False
+    env: Any,
+    seed: int,
+    options: Mapping[str, Any] | None,
+    ledger: Ledger,
+    with_state: bool,
+    checked: bool = False,
 ) -> Turns:
     """Reset `env` and play an episode. Answer each turn with an action, or a last one with None.
 
@@ -49,26 +56,31 @@ def turns(
     more = {"options": copy.deepcopy(dict(options))} if options else {}
     started = env.reset(seed=seed, **more)
     if _is_aec(env):
-        plain = _one_by_one(env, with_state)
+        plain = _one_by_one(env, ledger, with_state)
         return _with_checked_rewards(env, plain) if checked else plain
     if not (isinstance(started, tuple) and len(started) == 2):
         raise SpaceError("reset did not return (observations, infos)")
-    return _all_at_once(env, started[0], started[1], with_state)
+    return _all_at_once(env, started[0], started[1], ledger, with_state)
+
+
+def uncollected(env: Any, ledger: Ledger) -> dict[Any, float]:
+    """What each agent has been paid since its last action, in an episode that is under way."""
+    kept = _gathered(env) if _is_aec(env) else {}
+    return {agent: float(kept.get(agent, 0)) + ledger.get(agent, 0) for agent in env.agents}
 
 
 def _gathered(env: Any) -> Any:
     return env._cumulative_rewards  # noqa: SLF001 - the AEC API requires it
 
 
-def _one_by_one(env: Any, with_state: bool) -> Turns:
+def _one_by_one(env: Any, ledger: Ledger, with_state: bool) -> Turns:
     acted: dict[Any, None] = {}
-    repaid: dict[Any, float] = {}
     left = None
     while env.agents:
         agent = env.agent_selection
         observation, reward, terminated, truncated, info = env.last()
         outcome = read_outcome(
-            reward - repaid.pop(agent, 0) if repaid else reward, terminated, truncated
+            reward + ledger.pop(agent, 0) if ledger else reward, terminated, truncated
         )
         if not (outcome[1] or outcome[2]):
             acted[agent] = left = None
@@ -86,7 +98,7 @@ def _one_by_one(env: Any, with_state: bool) -> Turns:
         env.step(None)
         for other, total in _gathered(env).items() if len(before) > 1 else ():
             if other != agent and total != before.get(other, total):
-                repaid[other] = repaid.get(other, 0) + total - before[other]
+                ledger[other] -= total - before[other]
     # Some envs just empty `agents` at the end. The last rewards are still there.
     for agent in acted:
         try:
@@ -121,8 +133,7 @@ def _with_checked_rewards(env: Any, plain: Turns) -> Turns:
             action = yield turn
 
 
-def _all_at_once(env: Any, observations: Any, infos: Any, with_state: bool) -> Turns:
-    paid: defaultdict[Any, float] = defaultdict(float)
+def _all_at_once(env: Any, observations: Any, infos: Any, paid: Ledger, with_state: bool) -> Turns:
     ended: dict[Any, tuple[bool, bool]] = {}
     gone: set[Any] = set()
 

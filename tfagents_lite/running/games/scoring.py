@@ -167,7 +167,7 @@ class GameEvaluator(Evaluator):
                     side.move(theirs, next(draws))
                     steps += len(theirs)
                 progress(wave + sum(game.seat is None for game in games), steps)
-            played += [(game.returns, game.steps, game.infos, game.seat is None) for game in games]
+            played += [(x.returns_so_far(), x.steps, x.infos, x.seat is None) for x in games]
         returns, lengths, infos, ended = zip(*played, strict=True)
         if not all(ended) and max_steps is None:
             if self.competitive:
@@ -209,7 +209,7 @@ class GameEvaluator(Evaluator):
         seed = derive_seed(seed, "evaluate", episode)
         game = Game(env, 0, seed, sides, self._maker.recipe.reset_options)
         for draw in draws_from(seed):
-            yield env, _mean_return(game.returns, own)
+            yield env, _mean_return(game.returns_so_far(), own)
             if (seat := game.seat) is None:
                 return
             seat.side.move([seat], draw)
