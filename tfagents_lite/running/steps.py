@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from tfagents_lite.running.workers import RemoteLoop, WorkerPool
 
 
-class StepTrainer(EnvTrainer):
-    """Chooses the loop that fits the envs, and keeps its episodes when the loop is traced anew."""
+class RolloutTrainer(EnvTrainer):
+    """Runs a loop of whole rollouts, and keeps its episodes when the loop is traced anew."""
 
     def __init__(
         self,
@@ -38,16 +38,28 @@ class StepTrainer(EnvTrainer):
     ) -> None:
         """`before_steps` is called before each `advance`, and may return a limit on its steps."""
         super().__init__(learner, actor, experience, envs)
-        self._experience, self._before_steps = experience, before_steps
+        self._experience, self.before_steps = experience, before_steps
         self._settings = experience.settings
-        self._loop: LocalLoop | RemoteLoop | None = None
         self._saved: Arrays = {}
         learner.programs.on_drop.append(self._drop_loop)
 
-    def advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
+    def _rollouts_for(self, steps: int) -> int:
         self._envs.require_trainable()  # A callback may have called configure.
-        steps = min(steps, self._before_steps() or steps)
-        rollouts = -(-steps // (self._settings.num_envs * self._settings.rollout_length))
+        steps = min(steps, self.before_steps() or steps)
+        return -(-steps // (self._settings.num_envs * self._settings.rollout_length))
+
+    def _drop_loop(self) -> None:
+        """Keep the loop's episodes in `_saved`, for the next loop."""
+        raise NotImplementedError
+
+
+class StepTrainer(RolloutTrainer):
+    """Chooses the loop that fits the envs of one agent."""
+
+    _loop: "LocalLoop | RemoteLoop | None" = None
+
+    def advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
+        rollouts = self._rollouts_for(steps)
         self._loop = self._loop or self._make_loop()
         return self._loop.run(rollouts, info_keys)
 

@@ -16,13 +16,13 @@ from tfagents_lite.learner import Learner
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.policy import Actor
 from tfagents_lite.running.evaluation import Evaluation, Evaluator
-from tfagents_lite.running.fit import EnvTrainer
 from tfagents_lite.running.games.averaging import Averaging
 from tfagents_lite.running.games.learning import LearningSide
 from tfagents_lite.running.games.loop import GameLoop
 from tfagents_lite.running.games.match import Match, return_tag
 from tfagents_lite.running.games.rating import Earlier, Ladder
 from tfagents_lite.running.games.scoring import RANDOM, GameEvaluator, sides_of
+from tfagents_lite.running.steps import RolloutTrainer
 from tfagents_lite.running.training_envs import TrainingEnvs
 from tfagents_lite.settings import GradientSettings
 from tfagents_lite.spaces.task import Arrays
@@ -65,7 +65,7 @@ class RandomGames:
             evaluator.close()
 
 
-class GameTrainer(EnvTrainer):
+class GameTrainer(RolloutTrainer):
     """Trains one policy, on all the agents or beside the fixed policies that `others` gives."""
 
     def __init__(
@@ -78,15 +78,12 @@ class GameTrainer(EnvTrainer):
         others: Callable[[], Mapping[tuple[str, ...], Any]],
         against_random: RandomGames,
     ) -> None:
-        super().__init__(learner, actor, experience, envs)
-        self.envs = envs
-        self._experience, self.before_steps, self._others = experience, before_steps, others
+        super().__init__(learner, actor, experience, envs, before_steps)
+        self.envs, self._others = envs, others
         self._against_random, self._ladder = against_random, Ladder()
         averages = experience.settings.averaging is not None
         self._averaging = Averaging(learner, actor.policy) if averages else None
         self._loop: GameLoop | None = None
-        self._saved: Arrays = {}
-        learner.programs.on_drop.append(self._drop_loop)
 
     @property
     def _self_play(self) -> bool:
@@ -133,19 +130,13 @@ class GameTrainer(EnvTrainer):
 
     def _open(self) -> GameLoop:
         if self._loop is None:
-            side, length = (
-                self.side(self.envs.settings.num_envs),
-                self._experience.settings.rollout_length,
-            )
+            side, length = self.side(self._settings.num_envs), self._settings.rollout_length
             self._loop = GameLoop(self._match(side), side, length, self.envs.any_thread)
         return self._loop
 
     def advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
-        self.envs.require_trainable()
-        settings, steps = self._experience.settings, min(steps, self.before_steps() or steps)
-        totals = self._open().run(
-            -(-steps // (settings.num_envs * settings.rollout_length)), info_keys
-        )
+        rollouts = self._rollouts_for(steps)
+        totals = self._open().run(rollouts, info_keys)
         return self._against_random.count(totals) if self._self_play else totals
 
     def gauges(self) -> dict[str, float]:
