@@ -140,17 +140,8 @@ class Evaluator:
 
     competitive = self_play = False
 
-    def __init__(
-        self,
-        maker: EnvMaker,
-        task: Task,
-        acting: Acting,
-        subprocess: bool = False,
-        note: Callable[[Evaluation], None] = lambda result: None,
-    ) -> None:
-        self._maker, self._acting, self._subprocess, self._note = maker, acting, subprocess, note
-        self._task = require_same_task(task, maker)
-        self._envs: Envs | None = None
+    def __init__(self, maker: EnvMaker, note: Callable[[Evaluation], None]) -> None:
+        self._maker, self._note = maker, note
 
     @property
     def has_info(self) -> bool:
@@ -166,6 +157,48 @@ class Evaluator:
         report: Callable[[str], None] = to_stderr,
     ) -> Evaluation:
         """As `Agent.evaluate`. It gives up if `stop()`, and gives `report` lines if it is slow."""
+        raise NotImplementedError
+
+    def _release(self) -> None:
+        """Close the envs that `run` has made."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        self._release()
+        self._maker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class EnvEvaluator(Evaluator):
+    """For an env of one agent."""
+
+    def __init__(
+        self,
+        maker: EnvMaker,
+        task: Task,
+        acting: Acting,
+        subprocess: bool = False,
+        note: Callable[[Evaluation], None] = lambda result: None,
+    ) -> None:
+        super().__init__(maker, note)
+        self._acting, self._subprocess = acting, subprocess
+        self._task = require_same_task(task, maker)
+        self._envs: Envs | None = None
+
+    def run(
+        self,
+        episodes: int = 10,
+        seed: int | None = None,
+        max_steps: int | None = None,
+        deterministic: bool | None = None,
+        stop: Callable[[], bool] = lambda: False,
+        report: Callable[[str], None] = to_stderr,
+    ) -> Evaluation:
         episodes = whole_number("episodes", episodes)
         seed = read_seed(seed)
         limit = self._maker.time_limit or DEFAULT_MAX_STEPS
@@ -195,13 +228,3 @@ class Evaluator:
         if self._envs is not None:
             self._envs.pool.close()
             self._envs = None
-
-    def close(self) -> None:
-        self._release()
-        self._maker.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

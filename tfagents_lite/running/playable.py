@@ -12,9 +12,16 @@ from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.errors import DataError, SettingsError, SpaceError, UsageError
 from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.experience.transitions import Transitions
-from tfagents_lite.running.evaluation import Acting, Evaluation, Evaluator, require_same_task
+from tfagents_lite.running.evaluation import (
+    Acting,
+    EnvEvaluator,
+    Evaluation,
+    Evaluator,
+    require_same_task,
+)
 from tfagents_lite.running.games.scoring import GameEvaluator, Lineup, is_random
 from tfagents_lite.running.recording import (
+    EnvRecorder,
     GameRecorder,
     Recorder,
     RecordOptions,
@@ -239,7 +246,7 @@ class Playable:
             if opponent is not None:
                 maker.close()
                 raise SettingsError(f"opponent needs a PettingZoo env, which {maker.title} is not.")
-            return Evaluator(maker, task, self._acting_in(task), self._in_subprocesses(), note)
+            return EnvEvaluator(maker, task, self._acting_in(task), self._in_subprocesses(), note)
         if isinstance(opponent, str | os.PathLike) and not is_random(opponent):
             opponent = self._open_export(opponent)
         agents = task.group.agents if task.group else maker.survey.agents
@@ -305,4 +312,4 @@ class Playable:
             return GameRecorder(
                 maker, cast(GameEvaluator, self._evaluator(maker, task, None)), mode
             )
-        return Recorder(maker, task, mode, self._acting_in(task))
+        return EnvRecorder(maker, task, mode, self._acting_in(task))

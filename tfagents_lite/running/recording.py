@@ -247,6 +247,26 @@ def renderable(
 class Recorder:
     """One env in which a policy is watched. Close it when you are done."""
 
+    fps: float
+    returns: list[float]
+
+    def frames(
+        self,
+        episodes: int,
+        seed: int,
+        max_steps: int | None = None,
+        deterministic: bool | None = None,
+    ) -> Iterator[Any]:
+        """Play, and yield a picture before each step. `returns` has each episode's so far."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+
+class EnvRecorder(Recorder):
+    """A Gymnasium env."""
+
     def __init__(self, maker: EnvMaker, task: Task, mode: str, acting: Acting) -> None:
         self._maker, self._mode, self._acting = maker, mode, acting
         task = require_same_task(task, maker)
@@ -258,7 +278,7 @@ class Recorder:
             )
         self._envs, self._env = Envs(pool, task), pool.envs[0]
         self.fps = float(self._env.metadata.get("render_fps") or 30) / (4 if maker.atari else 1)
-        self.returns: list[float] = []
+        self.returns = []
 
     def frames(
         self,
@@ -267,7 +287,6 @@ class Recorder:
         max_steps: int | None = None,
         deterministic: bool | None = None,
     ) -> Iterator[Any]:
-        """Play, and yield a picture before each step. `returns` has each episode's so far."""
         self.returns, choose = [], Chooser(self._acting, 1, seed, deterministic)
         for episode in range(episodes):
             self._envs.start([derive_seed(seed, "evaluate", episode)])

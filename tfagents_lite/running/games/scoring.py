@@ -85,8 +85,8 @@ class GameEvaluator(Evaluator):
         note: Callable[[Evaluation], None] = lambda result: None,
     ) -> None:
         assert maker.survey is not None
-        self._maker, self.lineup, self._note = maker, lineup, note
-        self.agents = maker.survey.agents
+        super().__init__(maker, note)
+        self.lineup, self.agents = lineup, maker.survey.agents
         self._pool: Any = None
         self._own = own = [agent for group in lineup.groups for agent in group]
         self._seats: Sequence[Sequence[str]] = [own]
