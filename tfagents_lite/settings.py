@@ -410,8 +410,8 @@ class GradientSettings(AgentSettings):
     competitive: Fixed[Flag | None] = None
     averaging: Converted[Annotated[Positive, pydantic.Field(le=1)] | None] = None
 
-    def game_defaults(self, agents: int, discrete: bool) -> dict[str, Any]:
-        """The defaults that differ in a PettingZoo env, where it plays this many `agents`."""
+    def game_defaults(self, agents: int, others: int, discrete: bool) -> dict[str, Any]:
+        """The defaults that differ in a PettingZoo env, where it plays `agents` beside `others`."""
         return {}
 
     def longest_sequence(self) -> dict[str, int]:

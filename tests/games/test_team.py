@@ -47,6 +47,14 @@ def test_two_algorithms_learn_to_pass_a_message_and_so_do_their_exports():
     assert team["listener_0"].evaluate(episodes=30, seed=0, opponent=lambda _: 0).mean_return < 0.8
 
 
+@pytest.mark.parametrize("kind", [tfl.A2C, tfl.PPO])
+def test_a_member_leans_on_its_critic_only_if_that_sees_its_teammates(kind):
+    members = {"speaker_0": kind, "listener_0": functools.partial(kind, central_critic=True)}
+    team = tfl.Team(Signal, members, competitive=False)
+    found = [(team[x].settings.gae_lambda, team[x].settings.entropy_weight) for x in members]
+    assert found == [(0.95, 0), (0.7, 0.05)]
+
+
 def test_a_member_trains_against_a_given_opponent():
     members = {"first": member("DQN", learning_rate=0.01, epsilon=0.3, **XLA), "*": best_at_nim}
     team = tfl.Team(Nim, members, seed=0)

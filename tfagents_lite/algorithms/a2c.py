@@ -66,11 +66,15 @@ class A2C(Agent):
         anchor_weight: Converted[Positive | None] = None
         barrier_weight: Free[Positive | None] = None
 
-        def game_defaults(self, agents: int, discrete: bool) -> dict[str, Any]:
+        def game_defaults(self, agents: int, others: int, discrete: bool) -> dict[str, Any]:
             # A column of the rollout is shared among the agents, and each needs a run of steps.
             defaults = _IN_GAMES | {"rollout_length": self.rollout_length * min(agents, 8)}
             if self.competitive:
                 return defaults | _SELF_PLAY | {"barrier_weight": 0.02 if discrete else None}
+            if others and not self.central_critic:
+                # Its critic cannot see what it does to a teammate, so only real returns show that.
+                # The signal is faint, and an entropy bonus would drown it.
+                return defaults | {"gamma": 0.95, "gae_lambda": 0.95}
             return defaults | {"gamma": 0.95, "entropy_weight": 0.05 if discrete else 0.0}
 
         def encoder_options(self) -> dict[str, Any]:

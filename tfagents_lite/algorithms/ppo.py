@@ -29,9 +29,10 @@ class PPO(A2C):
         clip_range: Free[Scheduled] = 0.2
         target_kl: Free[Positive | None] = None
 
-        def game_defaults(self, agents: int, discrete: bool) -> dict[str, Any]:
+        def game_defaults(self, agents: int, others: int, discrete: bool) -> dict[str, Any]:
             sizes = {"num_envs": 32, "rollout_length": 128, "batch_size": 512, "passes": 2}
-            return super().game_defaults(agents, discrete) | sizes | {"learning_rate": 1.5e-3}
+            defaults = super().game_defaults(agents, others, discrete)
+            return defaults | sizes | {"learning_rate": 1.5e-3}
 
         def longest_sequence(self) -> dict[str, int]:
             return super().longest_sequence() | {"batch_size": self.batch_size}

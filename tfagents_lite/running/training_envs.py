@@ -267,9 +267,8 @@ class TrainingEnvs:
         competitive = survey.competitive if settings.competitive is None else settings.competitive
         given = settings.model_fields_set
         settings = settings.model_copy(update={"competitive": competitive})
-        defaults = {
-            k: x for k, x in settings.game_defaults(len(agents), discrete).items() if k not in given
-        }
+        usual = settings.game_defaults(len(agents), len(survey.agents) - len(agents), discrete)
+        defaults = {k: x for k, x in usual.items() if k not in given}
         self.settings = settings.model_construct(given, **dict(settings) | defaults)
         central = getattr(settings, "central_critic", False)
         return Group(agents, competitive, survey.state_size if central else 0)
