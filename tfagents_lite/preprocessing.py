@@ -225,8 +225,8 @@ def _channels_last(field: Field, values: tf.Tensor) -> tf.Tensor:
 class Preprocessor(keras.Layer):
     """One-hot categories, channels-last images in [0, 1], and standardised Boxes.
 
-    A Box has statistics for each element, and an image of floats for each channel. So has the
-    last reward, if the policy `takes_reward`. The other arguments are the settings.
+    A Box has statistics for each element, and a board or an image of floats for each channel. So
+    has the last reward, if the policy `takes_reward`. The other arguments are the settings.
     """
 
     def __init__(
@@ -261,8 +261,13 @@ class Preprocessor(keras.Layer):
         return [field for field in self.task.inputs if field.plain and self.normalize]
 
     def _images(self) -> list[Field]:
-        measured = filter(_is_measured_image, self.task.inputs)
-        return list(measured) if self.normalize and self.unit_free else []
+        # A board is mostly empty, and its patterns are learnt sooner once it is centred.
+        measured = [x for x in self.task.inputs if _is_measured_image(x) or self._is_board(x)]
+        return measured if self.normalize and self.unit_free else []
+
+    def _is_board(self, field: Field) -> bool:
+        sides = [field.shape[axis] for axis in field.image_axes or ()]
+        return bool(self.task.group and sides) and max(sides) <= _LARGEST_BOARD
 
     def _groups(self, fields: Tensors) -> list[tf.Tensor]:
         """The Boxes side by side, since many small fields are slow to compile; then each image."""
@@ -389,7 +394,7 @@ class Preprocessor(keras.Layer):
             input_scale = float(np.clip((25 / max(count, 1)) ** 2, 0.1, 1.0))
 
         def branch(field: Field, part: tf.Tensor) -> keras.Layer | None:
-            if field.image_axes and self.task.group and max(part.shape[1:3]) <= _LARGEST_BOARD:
+            if self._is_board(field):
                 return board_encoder(part.shape[1:])
             if field.image_axes:
                 return cnn(part.shape[1:])

@@ -135,6 +135,8 @@ def test_a_board_is_read_by_windows_and_survives_a_keras_file():
     found = keras.saving.load_model("policy.keras")(seen, agent_id=tf.constant(["player_0"] * 2))
     expected = agent.predict(seen, agent_id="player_0")["probabilities"]
     assert found["probabilities"].numpy() == pytest.approx(expected)
+    cells = tf.nest.flatten(agent.policy.preprocessor.apply(agent.policy.task.zeros(1)))[0]
+    assert (cells.numpy() < 0).all(), "An empty cell lies below the mean of each plane."
     board = np.arange(6).reshape(1, 2, 3, 1)
     assert Windows(2)(board).numpy().tolist() == [[[[0, 1, 3, 4], [1, 2, 4, 5]]]]
 
