@@ -37,6 +37,8 @@ _IN_GAMES = {
 }
 # Magnetic mirror descent (Sokota et al., 2023), played by the average of its weights.
 _SELF_PLAY = {"entropy_weight": 0.02, "anchor_weight": 0.3, "averaging": 0.15}
+# Who wins in the end is a noisy sign of one move's worth, and a noisy target for a shared encoder.
+_SELF_PLAY |= {"gae_lambda": 0.4, "value_weight": 0.1}
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
