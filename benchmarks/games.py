@@ -26,8 +26,8 @@ RESULTS = Path(__file__).parent / "results" / "games.jsonl"
 SEEDS = range(1, 6)
 EPISODES = {"kuhn_poker": 500_000, "leduc_poker": 2_000_000}
 STEPS = {
-    "tic_tac_toe": 2_800_000,
-    "connect_four": 1_700_000,
+    "tic_tac_toe": 4_200_000,
+    "connect_four": 3_000_000,
     "simple_spread": 2_100_000,
     "speaker_listener": 1_000_000,
     "speaker_muted": 1_000_000,
