@@ -1,6 +1,6 @@
 """Play tic-tac-toe in the terminal, against a policy that learnt by playing itself.
 
-It was made by `tfl.PPO(tictactoe_v3.env, seed=0).fit(3_500_000)`. Add --second to let it begin.
+It was made by `tfl.PPO(tictactoe_v3.env, seed=4).fit(4_200_000)`. Add --second to let it begin.
 """
 
 import sys
