@@ -97,20 +97,20 @@ _LINES = [*np.arange(9).reshape(3, 3), *np.arange(9).reshape(3, 3).T, [0, 4, 8],
 
 
 @functools.cache
-def _values(board: tuple[int, ...]) -> dict[int, int]:
+def move_values(board: tuple[int, ...]) -> dict[int, int]:
     """Each free square's worth under best play, to the player who is 1 on `board`."""
     found = {}
     for square in (index for index, mark in enumerate(board) if not mark):
         after = [-1 if index == square else -mark for index, mark in enumerate(board)]
         won = any(all(after[index] == -1 for index in line) for line in _LINES)
-        found[square] = 1 if won else -max(_values(tuple(after)).values(), default=0)
+        found[square] = 1 if won else -max(move_values(tuple(after)).values(), default=0)
     return found
 
 
 def minimax(generator: np.random.Generator, observation: Any) -> int:
     """Any of the best moves of tic-tac-toe."""
     planes = observation["observation"].reshape(9, 2)
-    values = _values(tuple((planes[:, 0] - planes[:, 1]).tolist()))
+    values = move_values(tuple((planes[:, 0] - planes[:, 1]).tolist()))
     return int(generator.choice([x for x in values if values[x] == max(values.values())]))
 
 
