@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -10,11 +11,15 @@ from tfagents_lite.heads import Head, QValues
 from tfagents_lite.ops import fold_key
 from tfagents_lite.schedules import Varying, number_at, value_at
 
-__all__ = ["ActionNoise", "EpsilonGreedy", "Exploration", "Sampling"]
+__all__ = ["ActionNoise", "EpsilonGreedy", "Exploration", "InSomeEpisodes", "Sampling"]
 
 
 class Exploration:
     """Chooses training's actions, as tensor code. Its randomness must all come from `draw`."""
+
+    model: keras.Layer | None = None
+    """With a network of its own, `choose` gets a pair: the policy's output, and this one's on the
+    encoder's features. Keep it as an attribute of the agent too, so that it is saved."""
 
     def initial_state(self, head: Head, envs: int) -> Any:
         """A nest of float32 `[envs, size]` zeros. Each episode starts from them again."""
@@ -32,6 +37,13 @@ class Exploration:
     ) -> tuple[tf.Tensor, Any]:
         """An action per env and the next state, from one step's `draws`. By default the best."""
         return head.best(output, mask), state
+
+    def columns(self, state: Any) -> dict[str, tf.Tensor]:
+        """Float32 rows to store with a step, from the state that `choose` returned.
+
+        Start each name with `_`. A step that it did not choose, such as a dataset's, gets zeros.
+        """
+        return {}
 
     def gauges(self, steps: int) -> dict[str, float]:
         """Values to log at the end of an epoch."""
@@ -181,3 +193,45 @@ class Sampling(Exploration):
         if head.actions.discrete:
             return head.sample(tf.where(warming_up, 0.0, output), mask, noise), state
         return tf.where(warming_up, _uniform(noise), head.sample(output, mask, noise)), state
+
+
+class InSomeEpisodes(Exploration):
+    """The `usual` exploration, but with `special` actions throughout a `share` of the episodes.
+
+    A subclass writes `special`. None is special that begins during `warmup_steps`.
+    """
+
+    def __init__(self, usual: Exploration, share: float, warmup_steps: int = 0) -> None:
+        self.usual, self.share, self.warmup_steps = usual, share, warmup_steps
+
+    def special(self, head: Head, output: Any, mask: tf.Tensor | None, luck: tf.Tensor) -> Any:
+        """An action per env, and the luck that is left.
+
+        `luck` is `[envs, 1]`, and starts an episode between 0 and 1. Below 0 the usual takes over.
+        """
+        raise NotImplementedError
+
+    def initial_state(self, head: Head, envs: int) -> Any:
+        """The usual one's, and the episode's luck once it is drawn: above 0 if it is special."""
+        return self.usual.initial_state(head, envs), tf.zeros((envs, 1))
+
+    def draw(self, head: Head, steps: tf.Tensor, key: tf.Tensor) -> Any:
+        luck = 1 - tf.random.stateless_uniform(steps.shape, fold_key(key, "luck")) / self.share
+        chosen = (luck > 0) & (steps >= self.warmup_steps)
+        return self.usual.draw(head, steps, key), tf.where(chosen, luck, -1.0)
+
+    def choose(
+        self, head: Head, output: Any, mask: tf.Tensor | None, state: Any, draws: Any
+    ) -> tuple[tf.Tensor, Any]:
+        luck = tf.where(tf.equal(state[1], 0), draws[1], state[1])
+        own = output if self.model is None else output[0]
+        action, usual = self.usual.choose(head, own, mask, state[0], draws[0])
+        special, left = self.special(head, output, mask, luck)
+        action = tf.where((luck[:, 0] if len(action.shape) == 1 else luck) > 0, special, action)
+        return action, (usual, tf.where((luck > 0) & (left > 0), left, -1.0))
+
+    def columns(self, state: Any) -> dict[str, tf.Tensor]:
+        return self.usual.columns(state[0])
+
+    def gauges(self, steps: int) -> dict[str, float]:
+        return self.usual.gauges(steps)

@@ -234,6 +234,12 @@ class Actor:
             if values.shape[:1] != [_EXAMPLE_ROWS]:
                 raise UsageError(f"The column {name!r} needs a row for each row of the output.")
             self.column_shapes[name] = tuple(values.shape[1:])
+        self.unexplored = {
+            name: np.zeros(x.shape, np.float32)
+            for name, x in exploration.columns(self.initial_noise(1)).items()
+        }
+        """The exploration's columns for one step that it did not choose."""
+        self.column_shapes |= {name: x.shape[1:] for name, x in self.unexplored.items()}
 
     def with_column(self, name: str, column: ActorColumn) -> "Actor":
         return Actor(self.policy, self.exploration, self.call, {**self._columns, name: column})
@@ -318,11 +324,14 @@ class Actor:
     ) -> tuple[tf.Tensor, Tensors, Any]:
         """An action as the agent holds it, the results with any columns, and the next noise."""
         noise = tf.nest.map_structure(lambda x: x * (1.0 - first[:, None]), noise)
-        output, core = self.policy.output_of(fields)
-        mask = self.policy.mask_of(fields)
-        action, noise = self.exploration.choose(self._head, output, mask, noise, draws)
-        columns = {_COLUMN + k: x for k, x in self._column_values(output, mask, action).items()}
-        return action, self.policy.results(action, core) | columns, noise
+        policy, exploration, own = self.policy, self.exploration, self.exploration.model
+        (features, core), mask = policy.features_of(fields), policy.mask_of(fields)
+        output = tf.cast(policy.network(features, training=False), tf.float32)
+        outputs = output if own is None else (output, own(features, training=False))
+        action, noise = exploration.choose(self._head, outputs, mask, noise, draws)
+        columns = self._column_values(output, mask, action) | exploration.columns(noise)
+        stored = {_COLUMN + name: x for name, x in columns.items()}
+        return action, policy.results(action, core) | stored, noise
 
     def explore_flat(
         self, fields: Tensors, noise: tf.Tensor, first: tf.Tensor, draws: Any

@@ -9,7 +9,7 @@ from tfagents_lite.experience.base import Rollout
 from tfagents_lite.experience.buffer import Buffer, Layout
 from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.experience.placing import written_on_host
-from tfagents_lite.experience.transitions import Transitions, arguments_of
+from tfagents_lite.experience.transitions import Transitions, arguments_of, without_private
 from tfagents_lite.policy import Actor, Policy
 from tfagents_lite.spaces.task import ColumnShapes
 from tfagents_lite.state import LazyArray, StateDict, StateMismatchError, Stored
@@ -187,9 +187,10 @@ def _rollout(
     def held(rows: np.ndarray) -> np.ndarray:
         return policy.head.from_encoded(steps.actions(rows))
 
-    extras = {
+    extras = {name: np.zeros((len(flat), *shape), np.float32) for name, shape in columns.items()}
+    extras |= {
         name: dataset.extras[name][flat].reshape(-1, *shape).astype(np.float32)
-        for name, shape in columns.items()
+        for name, shape in without_private(columns).items()
     }
     if policy.memory:
         # A log has no states of the core, so each sequence's burn-in starts from zero.
@@ -253,6 +254,6 @@ def buffer_as_dataset(buffer: Buffer, policy: Policy) -> Dataset:
         rewards=found.reward,
         terminated=found.terminated,
         truncated=cut & (found.terminated == 0),
-        extras={name: found.extras[name] for name in buffer.layout.columns},
+        extras={name: found.extras[name] for name in without_private(buffer.layout.columns)},
         **arguments_of(policy.task, found.observation, sent, found.next_observation),
     )

@@ -38,6 +38,11 @@ def _in_codes_of(task: Task, dataset: "Dataset") -> "Dataset":
     return dataset
 
 
+def without_private(columns: ColumnShapes) -> ColumnShapes:
+    """Less an exploration's columns, which a dataset does not hold."""
+    return {name: shape for name, shape in columns.items() if not name.startswith("_")}
+
+
 class Transitions:
     """Checks every row when it is made, and from then on converts the rows that are asked for.
 
@@ -82,7 +87,7 @@ class Transitions:
 
     def require_columns(self, wanted: ColumnShapes) -> None:
         """Refuse a dataset that lacks one of the columns which `train_step` is going to get."""
-        for name, shape in wanted.items():
+        for name, shape in without_private(wanted).items():
             if name not in self.dataset.extras:
                 raise DataError(
                     f"The agent needs the column {name!r}, which this dataset lacks. Record it "

@@ -46,6 +46,7 @@ class OwnLoop:
             "held": results["held"],
             "noise": results["noise"],
             "sent": results["action"],
+            **{name: extras_of(results)[name] for name in actor.unexplored},
         }
         learner.draws += 1
         return results
@@ -96,8 +97,10 @@ class OwnLoop:
         if task.rows:
             action = task.actions.member(task.rows.actions_of([action])[0])
         held, drawn = self._actor.policy.head.from_env(action), self._drawn
+        extras |= self._actor.unexplored
         if "sent" in drawn and task.actions.is_member_of(drawn["sent"][0], action):
             held = drawn["held"][0]  # The sample as it was before clipping.
+            extras |= {name: x for name, x in drawn.items() if name in self._actor.unexplored}
         follows = bool(self.previous) and all(
             np.array_equal(self.previous[name], before[name]) for name in before
         )

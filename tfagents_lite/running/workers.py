@@ -329,6 +329,7 @@ def _exploring_bundle(actor: Actor, learner: Learner, length: int, num_envs: int
     ]
     draw = (lambda step: tf.nest.flatten(drawn(step)), [tf.TensorSpec((), tf.int64)])
     variables = [*actor.policy.variables, learner.key.variable]
+    variables += [] if actor.exploration.model is None else actor.exploration.model.variables
     variables += learner.tunables.variables().values()
     return PolicyBundle({"draw": draw, "explore": (explore, specs)}, variables)
 
