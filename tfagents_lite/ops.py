@@ -11,6 +11,7 @@ __all__ = [
     "fold_key",
     "gae",
     "huber",
+    "linear_scan",
     "mask_values",
     "moving_average",
     "n_step_return",

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from tfagents_lite.agent.agent import Agent
 
 # The prefixes of a checkpoint's keys for episodes in progress, and for stored steps.
-_EPISODE_KEYS: tuple[str, ...] = ("running/loop/", "running/own/", "running/previous/")
+_EPISODE_KEYS = tuple(f"running/{x}/" for x in ("loop", "own", "previous", "signals"))
 _STEP_KEYS = ("replay/", "running/pending/", "running/acted")
 
 

@@ -1,9 +1,10 @@
 """What every way of learning from steps has in common: rollouts, and scaling their rewards."""
 
 import json
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -129,6 +130,35 @@ class RewardScaler:
         )
 
 
+class Signal(tf.Module):
+    """Something beside the reward that a policy seeks or avoids, such as novelty or a cost.
+
+    Keep it as an attribute of the agent, so that its models and variables are saved.
+    `Advantages` needs its `critic`, `reward` and `weight`.
+    """
+
+    critic: keras.Layer
+    """From the encoder's features to a `[batch, 1]` value of its rewards."""
+    carried_size = 0
+    """How many numbers it keeps about each env's episode in progress."""
+
+    def adapt(self, rollout: Rollout, carried: tf.Tensor) -> tf.Tensor:
+        """Take in a rollout. Returns the next `[envs, carried_size]` numbers, which start at 0."""
+        return carried
+
+    def reward(self, steps: Any) -> tf.Tensor:
+        """What it pays for each of some `Steps`, in the critic's units."""
+        raise NotImplementedError
+
+    def weight(self) -> Any:
+        """What its advantage is multiplied by, as it is added to the reward's."""
+        raise NotImplementedError
+
+    def train(self, batch: Any, features: tf.Tensor) -> dict[str, tf.Tensor]:
+        """For `train_step`: fit the critic to a `RolloutBatch`, and return the logs."""
+        raise NotImplementedError
+
+
 class Context(NamedTuple):
     """What an experience gets from its agent."""
 
@@ -157,6 +187,7 @@ class Experience(Generic[_Settings]):
     warmup_steps = 0
     """How many steps pass before the first update."""
 
+    signals: Sequence[Signal] = ()
     jit_limit = Jit.LOOP
     """The largest part of the loop that XLA may compile. `build` may lower it."""
 
@@ -178,7 +209,13 @@ class Experience(Generic[_Settings]):
         shapes = {name: x.shape for name, x in self.info_columns.items()}
         self.columns: ColumnShapes = dict(sorted((shapes | self._actor.column_shapes).items()))
         """The names and shapes of all the columns that the agent has added."""
+        envs = context.settings.num_envs
+        self._carried = {
+            signal.name: tf.Variable(tf.zeros((envs, signal.carried_size)), trainable=False)
+            for signal in self.signals
+        }
         self.build()
+        self._learner.programs.know("signals", self._carried)
         self._learner.programs.know("rewards", self.scale_reward.variables)
         self._learner.programs.know("experience", self.variables)
 
@@ -196,7 +233,14 @@ class Experience(Generic[_Settings]):
     def adapt(self, rollout: Rollout) -> None:
         """Add a rollout to the statistics that normalise observations and rewards."""
         self.adapt_observations(rollout)
+        self.adapt_rewards(rollout)
+
+    def adapt_rewards(self, rollout: Rollout) -> None:
+        """`adapt`, for the rewards and the `signals` alone."""
         self.scale_reward.adapt(rollout.reward, rollout.first)
+        for signal in self.signals:
+            carried = self._carried[signal.name]
+            carried.assign(signal.adapt(rollout, tf.convert_to_tensor(carried)))
 
     def adapt_observations(self, rollout: Rollout) -> None:
         """`adapt`, without the rewards."""
@@ -231,7 +275,8 @@ class Experience(Generic[_Settings]):
         """Its variables and arrays by name. Without `replay`, stored steps may be left out."""
         rewards = prefixed("rewards", self.scale_reward.variables)
         names = {"columns": np.array(json.dumps(self.columns))} if self.columns else {}
-        return rewards | prefixed("experience", self.variables) | names
+        carried = prefixed("running/signals", self._carried)
+        return rewards | prefixed("experience", self.variables) | names | carried
 
     def restore(self, stored: Stored) -> None:
         """Take what `state` gave, which may have been under other settings."""
@@ -246,3 +291,5 @@ class Experience(Generic[_Settings]):
             )
         self.scale_reward.restore(stored.under("rewards"))
         stored.under("experience").assign(self.variables)
+        carried = stored.under("running/signals")
+        carried.assign({name: x for name, x in self._carried.items() if name in carried})

@@ -34,6 +34,7 @@ class Sample(NamedTuple):
     slot: tf.Tensor
     priority: tf.Tensor | None
     extras: dict[str, tf.Tensor]
+    sums: dict[str, tf.Tensor]
 
 
 class Returns(NamedTuple):
@@ -44,11 +45,14 @@ class Returns(NamedTuple):
     scale_reward: Callable[[tf.Tensor], tf.Tensor]
     one_step: Any = False
 
-    def summed(self, reward: tf.Tensor, terminated: tf.Tensor, cut: Any) -> tuple[tf.Tensor, ...]:
-        """`ops.n_step_return` of `[n_step, batch]` windows of raw rewards."""
+    def summed(
+        self, reward: tf.Tensor, terminated: tf.Tensor, cut: Any, columns: Mapping[str, tf.Tensor]
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]:
+        """`ops.n_step_return` of `[n_step, batch]` windows of raw rewards, and of `columns`."""
         if self.one_step is not False:
             cut = tf.where(self.one_step, 1.0, tf.cast(cut, tf.float32))
-        return ops.n_step_return(self.scale_reward(reward), terminated, cut, self.gamma)
+        sums = {k: ops.n_step_return(x, terminated, cut, self.gamma)[0] for k, x in columns.items()}
+        return *ops.n_step_return(self.scale_reward(reward), terminated, cut, self.gamma), sums
 
 
 def free_bytes() -> int:
@@ -89,6 +93,7 @@ class Layout:
                 shapes = self.tables.setdefault(field.dtype.name, {})
                 shapes[f"before/{field.name}"] = shapes[f"after/{field.name}"] = field.shape
         self.state_size, self.columns = state_size, columns or {}
+        self.summed = [name for name, shape in self.columns.items() if not shape]
         self.extras = ({"state": (state_size,)} if state_size else {}) | dict(self.columns)
         self.tables["float32"] |= {f"extras/{name}": shape for name, shape in self.extras.items()}
 
@@ -354,16 +359,20 @@ class Buffer:
         if returns.n_step == 1:
             reward, ahead = returns.scale_reward(start.reward), tf.zeros_like(env)
             discount = returns.gamma * (1.0 - start.terminated)
+            sums = {name: start.extras[name] for name in self.layout.summed}
         else:
             rows = row + tf.range(returns.n_step, dtype=tf.int64)[:, None]
             window = self._tables["float32"].read(self.slots(rows, env))
             breaks = tf.maximum(window["first"], tf.cast(rows >= self.span()[1], tf.float32))
             cut = tf.concat([breaks[1:], tf.ones_like(breaks[:1])], axis=0)
-            reward, discount, ahead = returns.summed(window["reward"], window["terminated"], cut)
+            columns = {name: window[f"extras/{name}"] for name in self.layout.summed}
+            reward, discount, ahead, sums = returns.summed(
+                window["reward"], window["terminated"], cut, columns
+            )
             finish = self.steps(row + tf.cast(ahead, tf.int64), env)
         before, after, slot = start.observation, finish.next_observation, self.slots(row, env)
-        sample = Sample(before, start.action, reward, discount, after, slot, None, start.extras)
-        return sample, tf.cast(ahead, tf.int32)
+        outcome = start.action, reward, discount, after
+        return Sample(before, *outcome, slot, None, start.extras, sums), tf.cast(ahead, tf.int32)
 
     def breaks(self, rows: tf.Tensor, env: tf.Tensor) -> tf.Tensor:
         """1 where a step does not follow from the one before it, or is not stored yet."""

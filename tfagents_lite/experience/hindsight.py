@@ -210,7 +210,8 @@ class Hindsight:
             tf.where(chosen, *(tf.reshape(x, [n_step, count]) for x in pair))
             for pair in zip(imagined, (window.reward, window.terminated), strict=True)
         )
-        total, discount, last = returns.summed(reward, terminated, ahead + 1 >= left)
+        columns = {k: tf.reshape(window.extras[k], [n_step, count]) for k in buffer.layout.summed}
+        total, discount, last, sums = returns.summed(reward, terminated, ahead + 1 >= left, columns)
         start, finish = (buffer.steps(row + tf.cast(x, tf.int64), env) for x in (0, last))
         before, after = (
             self._with_goal(x, goal, chosen) for x in (start.observation, finish.next_observation)
@@ -224,4 +225,5 @@ class Hindsight:
             buffer.slots(row, env),
             priority,
             start.extras,
+            sums,
         )

@@ -1,6 +1,6 @@
 """Learning from a replay of past transitions, and drawing its batches."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfagents_lite.compiling import Jit
 from tfagents_lite.errors import CapacityError, UsageError
-from tfagents_lite.experience.base import Experience, Rollout
+from tfagents_lite.experience.base import Experience, Rollout, Signal
 from tfagents_lite.experience.buffer import Buffer, Layout, Returns, Sample
 from tfagents_lite.experience.cutoff import fair_rows
 from tfagents_lite.experience.dataset import Dataset
@@ -102,6 +102,7 @@ class ReplayBatch(NamedTuple):
     `reward` sums up to `n_step` steps, and `discount` is the factor for the value of
     `next_observation`: zero after a termination. `weight` corrects for priorities.
     `extras` has the columns that `build` added, as they were at the first of those steps.
+    `sums` has those of one number each, discounted and summed as `reward` is, but not scaled.
     With memory the two observations are `Sequences`, and the rest has a row for each step.
     """
 
@@ -114,6 +115,7 @@ class ReplayBatch(NamedTuple):
     action_mask: tf.Tensor | None
     next_action_mask: tf.Tensor | None
     extras: Mapping[str, tf.Tensor] = {}
+    sums: Mapping[str, tf.Tensor] = {}
 
 
 class Drawn(NamedTuple):
@@ -151,7 +153,7 @@ class Sampler(NamedTuple):
         mask, next_mask = map(policy.mask_of, (sample.observation, sample.next_observation))
         outcome = (sample.action, sample.reward, sample.discount, after)
         extras = {name: sample.extras[name] for name in buffer.layout.columns}
-        batch = ReplayBatch(before, *outcome, weight, mask, next_mask, extras)
+        batch = ReplayBatch(before, *outcome, weight, mask, next_mask, extras, sample.sums)
         return Drawn(batch, sample, windows.errors if policy.memory else tf.identity)
 
 
@@ -165,12 +167,15 @@ class Replay(Experience[ReplaySettings]):
     """Stores every step, and after each rollout makes updates from `ReplayBatch`es.
 
     While the traced function `one_step` gives true, batches are drawn as if `n_step` were 1.
+    The `signals` see each rollout as it is stored.
     """
 
     Settings = ReplaySettings
 
-    def __init__(self, one_step: Callable[[], Any] | None = None) -> None:
-        self._one_step = one_step
+    def __init__(
+        self, one_step: Callable[[], Any] | None = None, signals: Sequence[Signal] = ()
+    ) -> None:
+        self._one_step, self.signals = one_step, signals
 
     def build(self) -> None:
         settings, placement = self.settings, self._learner.placement

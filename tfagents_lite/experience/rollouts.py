@@ -1,6 +1,6 @@
 """Learning from the latest rollout, and then dropping it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfagents_lite import ops
 from tfagents_lite.compiling import Jit
-from tfagents_lite.experience.base import Experience, Rollout
+from tfagents_lite.experience.base import Experience, Rollout, Signal
 from tfagents_lite.ops import Tensors
 from tfagents_lite.policy import extras_of
 from tfagents_lite.preprocessing import StateScaler
@@ -127,7 +127,7 @@ class Rollouts(Experience[GradientSettings]):
         return _joined(_map(lambda x: tf.gather(x, rows), batch), self._groups.shape[1])
 
     def learn(self, rollout: Rollout) -> None:
-        self.scale_reward.adapt(rollout.reward, rollout.first)
+        self.adapt_rewards(rollout)
         batch = self._make_batch(self._steps_of(rollout))
         self._update_in_passes(batch)
         if self._afterwards is not None:
@@ -235,6 +235,7 @@ class RolloutBatch(NamedTuple):
 
     `log_prob` is that of `action` under the policy that chose it.
     `extras` has the columns that `build` added. `env_state` is for a central critic.
+    `signal_targets` has what each signal's critic should give, by the signal's name.
     """
 
     observation: Any
@@ -245,6 +246,7 @@ class RolloutBatch(NamedTuple):
     action_mask: tf.Tensor | None
     extras: Mapping[str, tf.Tensor] = {}
     env_state: tf.Tensor | None = None
+    signal_targets: Mapping[str, tf.Tensor] = {}
 
     def for_critic(self, features: tf.Tensor) -> tf.Tensor:
         """The encoder's features, followed by any `env_state`."""
@@ -262,6 +264,7 @@ class Advantages(Rollouts):
         gae_lambda: How far an advantage looks ahead.
         normalize: Whether to standardise each update's advantages.
         state_scaler: With one, the critic also reads the env's `state()`.
+        signals: Their advantages, each times its weight, are added to the reward's.
         **schedule: `passes` and the other arguments of `Rollouts`.
     """
 
@@ -270,9 +273,11 @@ class Advantages(Rollouts):
         gae_lambda: Any,
         normalize: bool = False,
         state_scaler: StateScaler | None = None,
+        signals: Sequence[Signal] = (),
         **schedule: Any,
     ) -> None:
         super().__init__(self._with_advantages, **schedule)
+        self.signals = signals
         self._gae_lambda, self._normalize, self._scaler = gae_lambda, normalize, state_scaler
 
     def adapt_observations(self, rollout: Rollout) -> None:
@@ -290,6 +295,13 @@ class Advantages(Rollouts):
         value = estimate(_with_state(features, state), steps.action_mask)
         next_value = estimate(_with_state(next_features, next_state), steps.next_action_mask)
         advantage = steps.advantages(value, next_value, self.tunables.gamma, self._gae_lambda)
+        target, signal_targets = advantage + value, {}
+        for signal in self.signals:
+            values = [signal.critic(x, training=False)[:, 0] for x in (features, next_features)]
+            paid = steps._replace(reward=signal.reward(steps))
+            own = paid.advantages(values[0], values[1], self.tunables.gamma, self._gae_lambda)
+            signal_targets[signal.name] = own + values[0]
+            advantage += signal.weight() * own
         output = policy.network(features, training=False)
         log_prob = policy.head.density(output, steps.action_mask).log_prob(steps.action)
         if (acted := steps.extras.get(ACTED)) is not None:
@@ -299,10 +311,11 @@ class Advantages(Rollouts):
             steps.action,
             log_prob,
             advantage,
-            advantage + value,
+            target,
             steps.action_mask,
             {name: steps.extras[name] for name in self.columns},
             state,
+            signal_targets,
         )
 
     def update(self, batch: RolloutBatch) -> dict[str, tf.Tensor]:
