@@ -11,14 +11,14 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import Space
 
-from tfagents_lite.agent import changing, presets, restarting, reuse, saving
+from tfagents_lite.agent import changing, limits, presets, restarting, reuse, saving
 from tfagents_lite.agent.builder import Builder, Reusable
 from tfagents_lite.agent.changing import ChangeRequest
 from tfagents_lite.checkpoints.settings import encode_settings, redact_settings
 from tfagents_lite.compiling import CompilePlan, inside_xla
 from tfagents_lite.envs.maker import EnvMaker
 from tfagents_lite.errors import SettingsError, SpaceError, UsageError
-from tfagents_lite.experience import Experience, Generations, Replay
+from tfagents_lite.experience import Experience, Generations, Replay, Signal
 from tfagents_lite.experience.base import Context
 from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.exploration import Exploration
@@ -151,9 +151,10 @@ class Agent(Playable):
             raise SettingsError("fit needs the number of steps, such as fit(50_000).")
         steps = whole_number("steps", steps, minimum=0)
         with self._fitting():
-            return Fit(
-                self, lambda: self._trainer, steps, callbacks, verbose, steps_per_epoch
-            ).run()
+            fit = Fit(self, lambda: self._trainer, steps, callbacks, verbose, steps_per_epoch)
+            history = fit.run()
+        limits.warn_after_fit(self, history)
+        return history
 
     def imitate(
         self,
@@ -195,6 +196,12 @@ class Agent(Playable):
         The other arguments are as in `fit`. The agent's own replay is not touched.
         """
         self._replay_for("fit_offline")
+        for name in ("cost_limit", "curiosity"):
+            if (value := getattr(self.settings, name, None)) is not None and value is not False:
+                raise SettingsError(
+                    f"{name} acts on the policy's own episodes, and fit_offline plays none. "
+                    "Turn it on afterwards, with agent.configure."
+                )
         trainer = self._dataset_trainer(dataset, None)
         updates = whole_number("updates", updates, minimum=0)
         with self._fitting():
@@ -250,6 +257,11 @@ class Agent(Playable):
         """
         note_reads("conservatism")
         return 0.0 if self._offline is None else self._offline.conservatism
+
+    @property
+    def cost_limit(self) -> float | None:
+        """The setting of that name, if the algorithm has it. `best` and `export` go by it."""
+        return getattr(self.settings, "cost_limit", None)
 
     @property
     def offline_rows(self) -> int:
@@ -511,6 +523,7 @@ class Agent(Playable):
             "env": maker.title,
             "mean_return": result.mean_return,
             "std_return": result.std_return,
+            "mean_cost": result.mean_cost,
             "episodes": len(result.returns),
             "updates": (self.updates, self.offline_updates),
         }
@@ -575,10 +588,10 @@ class Agent(Playable):
 
         self._learner.refuse_if_diverged("export")
         self._envs.refuse_normalizers(among=["NormalizeObservation"])
+        card = saving.card(self)
+        limits.warn_before_export(self, card["score"])
         with tf.device(self._learner.placement.device):
-            return export(
-                self.policy, Path(base_path), saving.card(self), format, keep, self.trained_rows()
-            )
+            return export(self.policy, Path(base_path), card, format, keep, self.trained_rows())
 
     def close(self) -> None:
         """Close the envs that the agent made, and stop its processes. It can still act."""
@@ -703,15 +716,20 @@ class Agent(Playable):
         return self._learner.optimizers.make(as_list(model), learning_rate)
 
     def add_info_column(
-        self, name: str, shape: Sequence[int] = (), default: float | None = None
+        self,
+        name: str,
+        shape: Sequence[int] = (),
+        default: float | None = None,
+        needed_by: str | None = None,
     ) -> None:
         """Store `info[name]` with each step, and give it to `train_step` as `batch.extras[name]`.
 
-        A step whose `info` lacks it gets `default`. Without one, that is an error.
+        A step whose `info` lacks it gets `default`. Without one, that is an error, which
+        names any setting that it is `needed_by`.
         """
         self._builder.require_new_column(name)
         sizes = tuple(whole_number("A column's shape", n) for n in np.ravel(shape).tolist())
-        self._builder.info_columns[name] = InfoColumn(sizes, default)
+        self._builder.info_columns[name] = InfoColumn(sizes, default, needed_by)
 
     def add_actor_column(self, name: str, function: ActorColumn) -> None:
         """Store `function(output, mask, action)` as each action is taken, as `batch.extras[name]`.
@@ -739,8 +757,9 @@ class Agent(Playable):
         limit, parts = getattr(self.tunables, "max_gradient_norm", None), as_list(model)
         penalty = self._learner.penalty_on(parts)
         result, norm, finite = safe_step(loss_function, parts, optimizer, limit, penalty, share)
-        name = next((k for k, v in vars(self).items() if v is optimizer), "optimizer")
-        prefix = name.removesuffix("optimizer").lstrip("_")
+        held = saving.Attributes(vars(self)).held
+        name = next((k for k, v in held.items() if v is optimizer), "optimizer")
+        prefix = name.removesuffix("optimizer").replace(".", "_")
         self._learner.metrics.add_update(finite, {f"train/{prefix}gradient_norm": norm})
         return result
 
@@ -805,6 +824,11 @@ class Agent(Playable):
             raise UsageError(f"{type(experience).__name__} {need} self.exploration.")
         if targets.pairs and targets.rate is None:
             raise UsageError("build made a target that would never move. Call schedule_targets.")
+        for name, part in held.items():
+            if isinstance(part, Signal) and not any(part is x for x in experience.signals):
+                raise UsageError(
+                    f"{name} would have no effect. Give it to the experience's signals."
+                )
         for name, target in held.items():
             model = held.get(source := name.removeprefix("target_"), target)
             paired = target is model or any(x is target and y is model for x, y in targets.pairs)

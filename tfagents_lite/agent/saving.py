@@ -223,7 +223,12 @@ def model_outputs(agent: "Agent") -> np.ndarray:
 
 
 def best_score(best: Best | None) -> BestScore | None:
-    return None if best is None else BestScore(mean_return=best.mean_return, steps=best.steps)
+    return None if best is None else BestScore.model_validate(best, from_attributes=True)
+
+
+def holds_best(agent: "Agent") -> bool:
+    best = agent.best
+    return best is not None and all(map(np.array_equal, best.weights, agent.get_weights()))
 
 
 def snapshot(agent: "Agent", replay: bool) -> tuple[Manifest, StateDict]:
@@ -300,8 +305,8 @@ def card(agent: "Agent") -> dict[str, Any]:
     """What an export says about where it came from."""
     settings = agent.get_config(redacted=True)
     score, steps, best = None, agent.timeline_step, agent.best
-    if best is not None and all(map(np.array_equal, best.weights, agent.get_weights())):
-        score, steps = {"mean_return": best.mean_return}, best.steps
+    if best is not None and holds_best(agent):
+        score, steps = {"mean_return": best.mean_return, "mean_cost": best.mean_cost}, best.steps
     last = agent._record.score
     if last is not None and last["updates"] == (agent.updates, agent.offline_updates):
         score = {name: value for name, value in last.items() if name != "updates"}
@@ -314,6 +319,6 @@ def card(agent: "Agent") -> dict[str, Any]:
         "settings": readable(settings),
         "env_kwargs": settings["env_kwargs"],
         "env_recipe": {name: settings[name] for name in _RECIPE},
-        "score": score,
+        "score": score and {name: x for name, x in score.items() if x is not None},
         "versions": versions(),
     }

@@ -1,7 +1,6 @@
 """Callbacks that score the policy and act on the score."""
 
 import contextlib
-import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.envs.batch import StoppedError
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.ops import derive_seed
-from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator
+from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator, excess_cost
 from tfagents_lite.running.games.scoring import GameEvaluator
 from tfagents_lite.running.games.trainer import GameTrainer
 from tfagents_lite.running.hooks import Callback, Stage
@@ -29,9 +28,14 @@ def _scores(result: Evaluation) -> dict[str, float]:
         "eval/return_std": result.std_return,
         "eval/length": float(result.lengths.mean()),
     }
-    shares = {"success": result.success_rate} | {x: getattr(result, x) for x in _OUTCOMES}
+    shares = {"cost": result.mean_cost, "success": result.success_rate}
+    shares |= {x: getattr(result, x) for x in _OUTCOMES}
     scores |= {f"eval/{name}": x for name, x in shares.items() if x is not None}
     return scores | {f"eval/return/{agent}": x for agent, x in result.agent_returns.items()}
+
+
+def _limit_of(model: Any) -> float | None:
+    return getattr(model, "cost_limit", None)  # A team has none.
 
 
 def _game_tags(evaluator: Evaluator) -> list[str]:
@@ -41,19 +45,27 @@ def _game_tags(evaluator: Evaluator) -> list[str]:
     return each + [*_GAME_MONITORS] * evaluator.competitive + ["eval/rating"] * evaluator.self_play
 
 
+class _Rank(NamedTuple):
+    within_limit: float
+    """0, or minus the cost's excess."""
+    monitored: float
+    mean_return: float
+
+
 class _Ranked(NamedTuple):
-    """A policy with the key that it is compared by: the monitored score, and then the return."""
+    """A policy with the key that it is compared by."""
 
     best: Best
-    rank: tuple[float, float]
+    rank: _Rank
 
 
 class Evaluate(Periodic):
     """Score the policy in envs of its own, and keep the best as `agent.best`.
 
-    It logs `eval/return`, `eval/return_std`, `eval/length` and, if the env tells, `eval/success`.
-    Every evaluation plays the same episodes. Ties go to the higher return, and then to the
-    latest. A best from elsewhere, such as an earlier `fit`, is scored again first.
+    It logs `eval/return`, `eval/return_std`, `eval/length` and, if the env tells, `eval/success`
+    and `eval/cost`. Every evaluation plays the same episodes. Ties go to the higher return, and
+    then to the latest. A best from elsewhere, such as an earlier `fit`, is scored again first.
+    Under a `cost_limit` it is the best within that, or if there is none, the least costly.
 
     Against an opponent it also logs `eval/wins`, `eval/draws` and `eval/losses`. In self-play it
     logs `eval/rating`, and returns within two standard errors of the highest count as ties.
@@ -61,7 +73,8 @@ class Evaluate(Periodic):
     Args:
         env: Where to play. By default, new copies of the agent's env.
         every: Steps between evaluations. By default, each epoch.
-        episodes: How many to play each time. The default is 10, or 100 against an opponent.
+        episodes: How many to play each time. The default is 10, or 100 against an opponent or
+            under a `cost_limit`.
         max_steps: Cuts each episode, as in `Agent.evaluate`.
         restore_best_weights: When `fit` ends, put the best weights back into the agent.
         deterministic: As in `Agent.evaluate`.
@@ -73,7 +86,7 @@ class Evaluate(Periodic):
     """
 
     stage = Stage.SCORE
-    tags: Sequence[str] = (*_MONITORS, *_GAME_MONITORS, "eval/rating")
+    tags: Sequence[str] = (*_MONITORS, *_GAME_MONITORS, "eval/rating", "eval/cost")
 
     def __init__(
         self,
@@ -133,7 +146,7 @@ class Evaluate(Periodic):
             raise SettingsError(
                 f"Evaluate cannot keep the best by {self.monitor} without an opponent."
             )
-        self.tags = (*_MONITORS, *_game_tags(self._evaluator))
+        self.tags = (*_MONITORS, "eval/cost", *_game_tags(self._evaluator))
         self.overdue = self.model.unscored_step == self.model.timeline_step
 
     def _open(self) -> None:
@@ -152,7 +165,8 @@ class Evaluate(Periodic):
         return self.max_steps, self.deterministic, stop, self.params["report"]
 
     def _count(self) -> int:
-        return self.episodes or (100 if self._evaluator and self._evaluator.competitive else 10)
+        competitive = self._evaluator and self._evaluator.competitive
+        return self.episodes or (100 if competitive or _limit_of(self.model) is not None else 10)
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if not (self._due(self.params["steps_per_epoch"]) or self.overdue):
@@ -176,17 +190,18 @@ class Evaluate(Periodic):
         self.rescore_best()
         result = self._play()
         if agent.best is None or self._latest is None or self._rank(result) >= self._latest.rank:
-            best = Best(result.mean_return, agent.timeline_step, agent.get_weights())
-            self._set_best(best, result)
+            self._set_best(agent.timeline_step, agent.get_weights(), result)
         return result
 
-    def _rank(self, result: Evaluation) -> tuple[float, float]:
+    def _rank(self, result: Evaluation) -> _Rank:
         # An env may set the key only when it succeeds, so its absence is no error here.
-        rank = self._sign * _scores(result).get(self.monitor, 0.0), result.mean_return
+        score = self._sign * _scores(result).get(self.monitor, 0.0)
+        excess = excess_cost(result.mean_cost, _limit_of(self.model))
+        rank = _Rank(-excess, score, result.mean_return)
         if self._highest and self._evaluator and self._evaluator.self_play:
             # Beating random play is soon mastered, and luck must not keep an early policy.
             error = result.std_return / len(result.returns) ** 0.5
-            if self.monitor == "eval/return" and rank[0] + 2 * error >= self._highest.rank[0]:
+            if self.monitor == "eval/return" and score + 2 * error >= self._highest.rank.monitored:
                 return max(rank, self._highest.rank)
         return rank
 
@@ -202,9 +217,10 @@ class Evaluate(Periodic):
         if not self.has_scored_best() and agent.best is not None:
             with agent.using_best():
                 result = self._play()
-            self._set_best(dataclasses.replace(agent.best, mean_return=result.mean_return), result)
+            self._set_best(agent.best.steps, agent.best.weights, result)
 
-    def _set_best(self, best: Best, result: Evaluation) -> None:
+    def _set_best(self, steps: int, weights: list[Any], result: Evaluation) -> None:
+        best = Best(result.mean_return, steps, weights, result.mean_cost)
         self.model.best, self._latest = best, _Ranked(best, self._rank(result))
         if self._highest is None or self._latest.rank >= self._highest.rank:
             self._highest = self._latest
@@ -213,6 +229,10 @@ class Evaluate(Periodic):
         seed = derive_seed(self.model.seed, "periodic evaluation")
         assert self._evaluator is not None
         result = self._evaluator.run(self._count(), seed, *self._how())
+        if result.costs is None and _limit_of(self.model) is not None:
+            raise SettingsError(
+                "cost_limit needs a number in info['cost'], which Evaluate's env does not give."
+            )
         self._seen_monitor |= self.monitor in _scores(result)
         self._played = True
         return result
@@ -254,7 +274,7 @@ class Evaluate(Periodic):
 
 
 class StopAtReturn(Callback):
-    """Stop once a return reaches `target`.
+    """Stop once a return reaches `target`, at a cost within any `cost_limit`.
 
     Args:
         target: The return to reach.
@@ -275,5 +295,7 @@ class StopAtReturn(Callback):
             )
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        if self._tag in logs and logs[self._tag] >= self.target:
+        cost = logs.get("eval/cost" if self._tag.startswith("eval/") else "train/greedy_cost")
+        allowed = not excess_cost(cost, _limit_of(self.model))
+        if allowed and self._tag in logs and logs[self._tag] >= self.target:
             self.model.stop_training = True

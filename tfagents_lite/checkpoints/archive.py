@@ -29,6 +29,7 @@ _NAME = re.compile(r"step-(\d+)\.tfl")
 class BestScore(pydantic.BaseModel):
     mean_return: float
     steps: int
+    mean_cost: float | None = None
 
 
 class Manifest(pydantic.BaseModel):

@@ -148,7 +148,9 @@ def train(
     sets: Sets = None,
     preset: UsePreset = True,
     eval_every: Annotated[str | None, _count("Steps between evaluations.")] = None,
-    eval_episodes: Annotated[str | None, _count("Episodes in each; 20 by default.")] = None,
+    eval_episodes: Annotated[
+        str | None, _count("Episodes in each: 20, or 100 with cost_limit.")
+    ] = None,
     checkpoint_every: Annotated[str | None, _count("Steps between checkpoints.")] = None,
     stop_at: Annotated[str | None, Option(metavar="RETURN", help="Stop at this score.")] = None,
     video: Annotated[bool | None, Option(help="Record episodes as GIFs.")] = None,

@@ -197,6 +197,8 @@ class Plan:
         preset = presets.lookup(run["agent"], run["env"]) if use_preset else None
         if preset is not None:
             run, settings = preset.run | run, preset.with_overrides(settings)
+        if run.get("env") and str(settings.get("cost_limit")).lower() not in ("none", "null"):
+            run.setdefault("eval_episodes", 100)  # The best policy is chosen close to the limit.
         plan = cls(
             **run, settings=settings, preset=preset is not None, given=named, sources=sources
         )

@@ -37,7 +37,7 @@ from tfagents_lite.errors import Error, NotFoundError, SettingsError, StorageErr
 from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.files import PARTIAL, atomic_write, lock_folder
 from tfagents_lite.ops import derive_seed
-from tfagents_lite.running.evaluation import Evaluation
+from tfagents_lite.running.evaluation import Evaluation, clearly_over, excess_cost
 from tfagents_lite.running.fit import default_epoch
 from tfagents_lite.running.hooks import Callback, Stage
 from tfagents_lite.running.jobs import job_threads
@@ -227,7 +227,9 @@ def train(plan: Plan, out: Path | None, verbose: Any = "auto") -> int:
 
 
 def steps_left(plan: Plan, agent: Agent) -> int:
-    reached = plan.stop_at is not None and agent.best and agent.best.mean_return >= plan.stop_at
+    best = agent.best
+    allowed = best is not None and not excess_cost(best.mean_cost, agent.cost_limit)
+    reached = allowed and best and plan.stop_at is not None and best.mean_return >= plan.stop_at
     if reached or agent.timeline_step >= plan.steps:
         return 0
     done = agent.timeline_step if plan.data else agent.requested_steps + agent.offline_updates
@@ -327,6 +329,11 @@ def outcomes_text(score: Evaluation, opponent: str) -> str:
     return f" Against {printable(opponent)} it {shares}."
 
 
+def cost_text(score: Evaluation) -> str:
+    """A sentence to append, if the env has a cost."""
+    return "" if score.mean_cost is None else f" Its mean cost is {score_text(score.mean_cost)}."
+
+
 def _export_best(plan: Plan, agent: Agent, run: Path) -> dict[str, Any]:
     with agent.using_best():
         # New episodes, since the best of many scores is biased upwards.
@@ -343,7 +350,7 @@ def _export_best(plan: Plan, agent: Agent, run: Path) -> dict[str, Any]:
         f"The best policy, from step {steps:,}, scores {mean}{spread} on "
         f"{episodes} fresh episode{'s' * (episodes > 1)}{', sampled' * plan.sample}"
         f"{'' if rate is None else f', and succeeds in {rate:.0%}'}."
-        f"{outcomes_text(score, 'random play')}\nExported to {version}"
+        f"{cost_text(score)}{outcomes_text(score, 'random play')}\nExported to {version}"
     )
     changed = max((x.step for x in read_changes(run) if x.step < agent.timeline_step), default=0)
     if 0 < steps <= changed:
@@ -352,7 +359,9 @@ def _export_best(plan: Plan, agent: Agent, run: Path) -> dict[str, Any]:
             "the old policy. To publish the latest one instead: tfagents-lite export "
             f"{quoted(run)} {quoted(run / 'savedmodel')} --last"
         )
-    return {"mean_return": score.mean_return, "steps": steps}
+    over = clearly_over(score.mean_cost, agent.cost_limit)
+    cost = {} if score.mean_cost is None else {"mean_cost": score.mean_cost, "over_limit": over}
+    return {"mean_return": score.mean_return, "steps": steps} | cost
 
 
 class Signals(Callback):

@@ -26,11 +26,12 @@ from tfagents_lite.cli.sweeps import PLAN, parse_grid, varied
 from tfagents_lite.errors import DivergedError, SettingsError
 from tfagents_lite.files import storage_errors
 from tfagents_lite.ops import derive_seed
+from tfagents_lite.running.evaluation import clearly_over
 from tfagents_lite.values import parse_number
 
 _RANGE = re.compile(r"\b(log|uniform)\s*\(([^()]*)\)", re.IGNORECASE)
 # Scores from different tasks cannot be compared.
-_TASK_SETTINGS = (*TABLES, "wrappers")
+_TASK_SETTINGS = (*TABLES, "wrappers", "cost_limit")
 _FORMS = "NAME=A,B,C, NAME=uniform(LOW,HIGH) or NAME=log(LOW,HIGH)"
 RECORD, JOURNAL = "tune.json", "journal.jsonl"
 # A trial is scored this many times.
@@ -42,6 +43,7 @@ _STATES = {
     "pruned": TrialState.PRUNED,
     # The sampler ignores a failure, but steers away from what was pruned.
     "diverged": TrialState.PRUNED,
+    "too costly": TrialState.PRUNED,
     "failed": TrialState.FAIL,
     "interrupted": TrialState.FAIL,
 }
@@ -299,6 +301,10 @@ class Study:
         return [x.number for x in unfinished if worker in (None, x.user_attrs.get("worker"))]
 
 
+class _TooCostlyError(Exception):
+    """A return that breaks `cost_limit` must not win the search."""
+
+
 def _train(plan: Plan, trial: optuna.Trial, episodes_seed: int) -> float | None:
     """The final score, or None if the trial was pruned."""
 
@@ -309,8 +315,11 @@ def _train(plan: Plan, trial: optuna.Trial, episodes_seed: int) -> float | None:
             if not math.isfinite(played.mean_return):
                 raise DivergedError(f"Its score was {played.mean_return}.")
             trial.report(played.mean_return, stage)
-            if stage < STAGES and trial.should_prune():
+            # Early on, the highest returns are those that break a limit.
+            if stage < STAGES and agent.cost_limit is None and trial.should_prune():
                 return None
+        if clearly_over(played.mean_cost, agent.cost_limit):
+            raise _TooCostlyError(f"Its cost was {played.mean_cost:g}, which is over cost_limit.")
     return float(played.mean_return)
 
 
@@ -329,6 +338,8 @@ def run_trial(out: Path, worker: str, ticket: str, given: Mapping[str, Any]) -> 
         score = _train(chosen, trial, derive_seed(seed, "episodes"))
     except DivergedError as error:
         study.end(trial.number, "diverged", cause=str(error))
+    except _TooCostlyError as error:
+        study.end(trial.number, "too costly", cause=str(error))
     except Exception as error:  # The user's env may raise anything.
         print(scrubbed(traceback.format_exc(), plan.settings), file=sys.stderr)
         cause = scrubbed(f"{type(error).__name__}: {error}", plan.settings)

@@ -224,6 +224,9 @@ class Grid:
             figures = ("-" if x is None else score_text(x) for x in found[label])
             table.add_row(shown, str(len(done[label])), *figures)
         Console(width=10_000).print(table)  # Wide, so that no value is wrapped.
+        for label, complete in done.items():
+            if over := sum(_result(run).get("over_limit", False) for run in complete):
+                print(f"{printable(label)}: {over} of {len(complete)} runs are over cost_limit.")
         if any(summary.low is None for summary in found.values()):
             print(TOO_FEW)
         write_table(out / "results.csv", [header, *([x, len(done[x]), *found[x]] for x in order)])
@@ -238,8 +241,12 @@ class Grid:
         return [run for run in found if run not in self._failed and (run / runs.RESULT).exists()]
 
 
+def _result(run: Path) -> dict[str, Any]:
+    return dict(json.loads((run / runs.RESULT).read_text("utf-8")))
+
+
 def _score(run: Path) -> float:
-    return float(json.loads((run / runs.RESULT).read_text("utf-8"))["mean_return"])
+    return float(_result(run)["mean_return"])
 
 
 def sweep(

@@ -20,7 +20,7 @@ from tfagents_lite.cli.names import (
 from tfagents_lite.cli.plan import Plan, merged_table, showable
 from tfagents_lite.cli.process import has_display
 from tfagents_lite.cli.run_files import read_changes, read_history
-from tfagents_lite.cli.runs import check_settings, outcomes_text, read_plan
+from tfagents_lite.cli.runs import check_settings, cost_text, outcomes_text, read_plan
 from tfagents_lite.cli.settings_file import APPLIED, SETTINGS, TABLES, SettingsFile, run_of
 from tfagents_lite.envs.maker import is_same_task
 from tfagents_lite.envs.secrets import gaps, only_fills_gaps
@@ -95,6 +95,7 @@ def evaluate(
     print(
         f"Mean return {mean} over {episodes} {spread if episodes > 1 else 'episode'}."
         + ("" if score.success_rate is None else f" Success rate {score.success_rate:.1%}.")
+        + cost_text(score)
         + outcomes_text(score, "random play" if named else str(opponent))
     )
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,12 +14,27 @@ from tfagents_lite.envs.wrappers import success_rate
 from tfagents_lite.errors import SpaceError
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.running.reports import EpisodeProgress, to_stderr
+from tfagents_lite.spaces.fields import InfoColumn
 from tfagents_lite.spaces.task import Arrays, Group, Memory, MemoryStates, Task
 from tfagents_lite.values import read_seed, score_text, whole_number
 
 # For an env without a time limit. It is above the 27,000 steps at which Atari games end.
 DEFAULT_MAX_STEPS = 30_000
 PARALLEL_EPISODES = 20
+COST = "cost"
+# Shares of a limit on the cost: what a sum of float32s may be off by, and what luck may add.
+_ROUNDING, _LUCK = 1e-6, 0.05
+
+
+def excess_cost(cost: float | None, limit: float | None) -> float:
+    """By how much `cost` is over any `limit`. One that was not measured is infinitely so."""
+    if limit is None:
+        return 0.0
+    return np.inf if cost is None else max(cost - limit * (1 + _ROUNDING), 0.0)
+
+
+def clearly_over(cost: float | None, limit: float | None) -> bool:
+    return excess_cost(cost, limit) > _LUCK * (limit or 0)
 
 
 class Acting(NamedTuple):
@@ -49,6 +64,32 @@ class Chooser:
         return self._states.keep(self._act(self.fields, draw))["action"]
 
 
+class _Costs:
+    """Sums each episode's `info["cost"]`. An env may set it only in the steps that have one."""
+
+    def __init__(self, envs: Envs, episodes: int, choose: Chooser) -> None:
+        self._envs, self._choose = envs, choose
+        self._totals, self._seen = np.zeros(episodes), False
+
+    def choose(self, seen: Observed) -> np.ndarray:
+        self._last = seen
+        return self._choose(seen)
+
+    def add(self, rows: Iterable[int]) -> None:
+        for row in rows:
+            if COST in (info := self._envs.infos[row] or {}) and self._last.playing[row]:
+                self._seen = True
+                try:
+                    cost = float(InfoColumn().read(COST, info))
+                except SpaceError:  # The env means something else by that name.
+                    cost = np.nan
+                self._totals[self._last.episode[row]] += cost
+
+    @property
+    def totals(self) -> np.ndarray | None:
+        return self._totals if self._seen and np.isfinite(self._totals).all() else None
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Evaluation:
     """The raw return and the length of each episode, and its last `info`.
@@ -63,6 +104,8 @@ class Evaluation:
     """Against an opponent: 1 for each win, 0 for a draw and -1 for a loss."""
     agent_returns: dict[str, float] = dataclasses.field(default_factory=dict)
     """Each agent's mean return. Where seats alternate, it is the policy's in that seat."""
+    costs: np.ndarray | None = None
+    """Each episode's total of `info["cost"]`, if the env gives that as a number."""
 
     def _share(self, outcome: int) -> float | None:
         return None if self.outcomes is None else float(np.mean(self.outcomes == outcome))
@@ -91,13 +134,19 @@ class Evaluation:
         return float(self.returns.mean())
 
     @property
+    def mean_cost(self) -> float | None:
+        """The mean of `costs`, or None without them."""
+        return None if self.costs is None else float(self.costs.mean())
+
+    @property
     def std_return(self) -> float:
         return float(self.returns.std())
 
     def __repr__(self) -> str:
         mean = score_text(self.mean_return)
         std = score_text(self.std_return)
-        shares = {x: getattr(self, x) for x in ("success_rate", "wins", "draws", "losses")}
+        names = ("mean_cost", "success_rate", "wins", "draws", "losses")
+        shares = {x: getattr(self, x) for x in names}
         more = "".join(f", {k}={score_text(x)}" for k, x in shares.items() if x is not None)
         return (
             f"Evaluation(mean_return={mean}, std_return={std}{more}, episodes={len(self.returns)})"
@@ -111,6 +160,7 @@ class Best:
     mean_return: float
     steps: int
     weights: list[np.ndarray] = dataclasses.field(repr=False)
+    mean_cost: float | None = None
 
 
 def require_same_task(task: Task, maker: EnvMaker, group: Group | None = None) -> Task:
@@ -212,14 +262,13 @@ class EnvEvaluator(Evaluator):
             self._envs.pool.whole_info = self._envs.pool.only_scores = True
         seeds = [derive_seed(seed, "evaluate", episode) for episode in range(episodes)]
         progress = EpisodeProgress("evaluating", episodes, report)
-        choose = Chooser(self._acting, size, seed, deterministic)
-
+        costs = _Costs(self._envs, episodes, Chooser(self._acting, size, seed, deterministic))
         returns, lengths, capped, infos = play_episodes(
-            self._envs, choose, seeds, limit, stop, progress
+            self._envs, costs.choose, seeds, limit, stop, progress, costs.add
         )
         if capped.any() and max_steps is None:
             warn_of_cut_episodes(capped.sum(), episodes, limit, stacklevel=3)
-        result = Evaluation(returns, lengths, infos)
+        result = Evaluation(returns, lengths, infos, costs=costs.totals)
         if deterministic or deterministic is None:
             self._note(result)
         return result

@@ -74,10 +74,9 @@ class StepTrainer(RolloutTrainer):
                 warn_of_new_episodes("episodes are not recorded on workers")
             return loop
         if envs.maker.tensor_env is not None:
-            for name in self._experience.info_columns:
-                raise SettingsError(
-                    f"The column {name!r} needs a Gymnasium env: a TensorFlow env has no info."
-                )
+            for name, column in self._experience.info_columns.items():
+                what = column.needed_by or f"The column {name!r}"
+                raise SettingsError(f"{what} needs a Gymnasium env: a TensorFlow env has no info.")
             env = FlatEnvironment(envs.maker.tensor_env.batched(settings.num_envs), envs.task)
             return LocalLoop(*parts, TensorSource(env, self.learner.key), self._saved)
         envs.stepped.watch_info = None

@@ -183,10 +183,12 @@ class InfoColumn(NamedTuple):
     shape: tuple[int, ...] = ()
     default: float | None = None
     """Fills the column where `info` lacks the key. Without one, that is an error."""
+    needed_by: str | None = None
 
     def read(self, name: str, info: Mapping[str, Any] | None) -> np.ndarray:
         if name not in (info or {}) and self.default is None:
-            raise SpaceError(f"info has no {name!r}, which the agent stores as a column")
+            need = f"{self.needed_by} needs" if self.needed_by else "the agent stores as a column"
+            raise SpaceError(f"info has no {name!r}, which {need}")
         value = info[name] if info and name in info else np.full(self.shape, self.default)
         try:
             values = np.asarray(value)
