@@ -11,6 +11,8 @@ from tfagents_lite.errors import Error
 if _TYPE_CHECKING:
     from tfagents_lite import (
         callbacks,
+        costs,
+        curiosity,
         envs,
         errors,
         experience,
@@ -72,6 +74,8 @@ __all__ = [
     "callbacks",
     "check_env",
     "compare",
+    "costs",
+    "curiosity",
     "envs",
     "errors",
     "estimate_return",
@@ -93,6 +97,8 @@ _import_name, __dir__, _ = _lazy_loader.attach(
     __name__,
     submodules=[
         "callbacks",
+        "costs",
+        "curiosity",
         "envs",
         "errors",
         "experience",

@@ -74,6 +74,7 @@ class _DQN(_ReplaySettings, total=False):
     target_network: bool
     target_update_steps: int
     shrinkage: float
+    curiosity: bool
 
 class DQN(dqn.DQN):
     def __init__(
@@ -191,6 +192,7 @@ class _SAC(_ActorCriticSettings, total=False):
     target_entropy: float | None
     noise_theta: float | None
     drift_share: float
+    cost_limit: float | None
 
 class SAC(sac.SAC):
     def __init__(
@@ -304,6 +306,8 @@ class _PPO(_A2C, total=False):
     passes: int
     clip_range: float | str | Schedule
     target_kl: float | None
+    cost_limit: float | None
+    curiosity: bool
 
 class PPO(ppo.PPO, A2C):
     def __init__(

@@ -45,6 +45,7 @@ OTHER = {
     "competitive": True,
     "critic": lambda: keras.layers.Dense(1),
     "critic_learning_rate": 0.5,
+    "curiosity": True,
     "device": "cpu:1",
     "double": False,
     "drift_share": 0.99,
@@ -263,6 +264,8 @@ def test_a_change_alters_what_the_agent_does_or_is_refused(name, trained, shortc
                 untouched.configure(**{setting: (OTHER | APART)[setting]})
             continue
         if setting in ("averaging", "barrier_weight"):  # They are tested in games.
+            continue
+        if setting == "cost_limit":  # It needs an env with a cost, and is tested in one.
             continue
         if setting == "overlap":  # It acts only through the bridge, and is tested with that.
             continue

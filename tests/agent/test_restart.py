@@ -99,8 +99,10 @@ def use(agent):
 
 @pytest.mark.parametrize("name", ALL)
 def test_these_tests_change_every_continuous_setting(name):
-    settings = getattr(tfl, name).Settings()
-    assert settings.tunable().keys() | settings.rates().keys() <= VALUES.keys()
+    settings = getattr(
+        tfl, name
+    ).Settings()  # A cost_limit needs its own env, and has its own test.
+    assert settings.tunable().keys() | settings.rates().keys() <= {*VALUES, "cost_limit"}
 
 
 @pytest.mark.parametrize("name", ALL)

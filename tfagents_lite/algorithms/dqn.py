@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tfagents_lite import heads, losses, networks, ops
 from tfagents_lite.agent.agent import Agent
+from tfagents_lite.curiosity import Explorer
 from tfagents_lite.experience import Replay, ReplayBatch
 from tfagents_lite.exploration import EpsilonGreedy
 from tfagents_lite.schedules import Linear
@@ -68,6 +69,7 @@ class DQN(Agent):
         target_network: Converted[Flag] = True
         target_update_steps: Free[Count] = 250
         shrinkage: Free[NonNegative] = 3.0
+        curiosity: Converted[Flag] = False
 
         @pydantic.model_validator(mode="after")
         def _agree(self) -> Self:
@@ -100,7 +102,8 @@ class DQN(Agent):
         self.exploration = EpsilonGreedy(
             self.tunables.epsilon, settings.warmup_steps, settings.longest_repeat
         )
-        self.experience = Replay()
+        self.explorer = Explorer(self) if settings.curiosity else None
+        self.experience = Replay(self.explorer.is_due if self.explorer else None)
         self.optimizer = self.make_optimizer([self.encoder, self.q_network])
 
     def train_step(self, batch: ReplayBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -119,23 +122,25 @@ class DQN(Agent):
         # A log is replayed hundreds of times, so its noise would be learnt by heart.
         shrinkage = self.tunables.shrinkage
 
-        def loss_function() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        def loss_function() -> tuple[tf.Tensor, ...]:
             features = losses.in_training(self.encoder, batch.observation)
             q = ops.select(losses.in_training(self.q_network, features), batch.action)
             errors = ops.huber(target - q) if settings.loss == "huber" else tf.square(target - q)
             error = tf.reduce_mean(batch.weight * errors)
             if not self.offline_rows:
-                return error, error, q
+                return error, error, q, features
             prior = losses.shrinkage([self.q_network], error, tf.cast(self.offline_rows, "float32"))
-            return error + shrinkage * prior, error, q
+            return error + shrinkage * prior, error, q, features
 
         scaled = settings.unit_free and settings.normalize_rewards
         share = _step_share(batch.reward) if scaled else 1.0
         if self.offline_rows:
             share *= tf.where(shrinkage > 0, ops.settling(self.update_count), 1.0)
-        _, loss, q = self.minimize(
+        _, loss, q, features = self.minimize(
             loss_function, [self.encoder, self.q_network], self.optimizer, share
         )
+        if self.explorer:
+            self.explorer.train(batch, features, next_features)
         return {"loss/q": loss, "train/q_value": tf.reduce_mean(q), "td_error": target - q}
 
     def estimate_value(self, features: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:

@@ -7,10 +7,22 @@ import tensorflow as tf
 
 from tfagents_lite import losses, networks
 from tfagents_lite.algorithms.a2c import A2C
+from tfagents_lite.costs import CostLimit
+from tfagents_lite.curiosity import NoveltyBonus
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.experience import Advantages, RolloutBatch
 from tfagents_lite.schedules import value_at
-from tfagents_lite.settings import Count, Fixed, Flag, Free, Positive, Rate, Scheduled
+from tfagents_lite.settings import (
+    Converted,
+    Count,
+    Fixed,
+    Flag,
+    Free,
+    NonNegative,
+    Positive,
+    Rate,
+    Scheduled,
+)
 
 
 @keras.saving.register_keras_serializable("tfagents_lite")
@@ -28,6 +40,8 @@ class PPO(A2C):
         passes: Free[Count] = 10
         clip_range: Free[Scheduled] = 0.2
         target_kl: Free[Positive | None] = None
+        cost_limit: Converted[NonNegative | None] = None
+        curiosity: Converted[Flag] = False
 
         def game_defaults(self, agents: int, others: int, discrete: bool) -> dict[str, Any]:
             sizes = {"num_envs": 32, "rollout_length": 128, "batch_size": 512, "passes": 2}
@@ -43,10 +57,13 @@ class PPO(A2C):
     def build(self) -> None:
         super().build()
         settings = self.settings
+        self.cost_control = None if settings.cost_limit is None else CostLimit(self)
+        self.novelty_bonus = NoveltyBonus(self) if settings.curiosity else None
         self.experience = Advantages(
             self.tunables.gae_lambda,
             settings.normalize_advantages,
             self.state_scaler,
+            [x for x in (self.cost_control, self.novelty_bonus) if x is not None],
             passes=settings.passes,
             batch_size=settings.batch_size,
             until=None if settings.target_kl is None else self._has_strayed,
@@ -57,7 +74,7 @@ class PPO(A2C):
         _refuse_random_layers(self.policy)
         limit = value_at(self.tunables.clip_range, self.step_count)
 
-        def loss_function() -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+        def loss_function() -> tuple[tf.Tensor, dict[str, tf.Tensor], tf.Tensor]:
             # The policy runs as it did when it acted, or the ratio would not start at 1.
             features = self.encoder(batch.observation, training=False)
             output = self.actor(features, training=False)
@@ -67,15 +84,19 @@ class PPO(A2C):
             ratio = tf.exp(log_ratio)
             clipped = tf.clip_by_value(ratio, 1.0 - limit, 1.0 + limit)
             gain = tf.minimum(ratio * batch.advantage, clipped * batch.advantage)
+            gain = gain * self.cost_control.explored(batch) if self.cost_control else gain
             loss, logs = losses.actor_critic(
                 gain, distribution, value, batch.value_target, self.tunables, self.step_count
             )
             loss += self.self_play_loss(distribution, batch)
             logs["train/kl"] = tf.reduce_mean(ratio - 1.0 - log_ratio)
             outside = tf.cast(tf.abs(ratio - 1.0) > limit, tf.float32)
-            return loss, logs | {"train/clip_fraction": tf.reduce_mean(outside)}
+            return loss, logs | {"train/clip_fraction": tf.reduce_mean(outside)}, features
 
-        return dict(self.minimize(loss_function, [self.policy, self.critic], self.optimizer)[1])
+        _, logs, features = self.minimize(loss_function, [self.policy, self.critic], self.optimizer)
+        for signal in self.experience.signals:
+            logs |= signal.train(batch, features)
+        return dict(logs)
 
     def _has_strayed(self, results: dict[str, tf.Tensor]) -> tf.Tensor:
         if "train/kl" not in results:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfagents_lite import heads, losses, networks, ops
 from tfagents_lite.agent.agent import Agent
+from tfagents_lite.costs import CostLimit
 from tfagents_lite.experience import Replay, ReplayBatch
 from tfagents_lite.exploration import Sampling
 from tfagents_lite.settings import (
@@ -18,6 +19,7 @@ from tfagents_lite.settings import (
     Flag,
     Fraction,
     Free,
+    NonNegative,
     Positive,
     Real,
 )
@@ -36,6 +38,7 @@ class SAC(Agent):
         target_entropy: Free[Real | None] = None
         noise_theta: Free[Fraction | None] = None
         drift_share: Free[Fraction] = 0.5
+        cost_limit: Converted[NonNegative | None] = None
 
         def encoder_options(self) -> dict[str, Any]:
             return {"input_scale": self.input_scale}
@@ -63,7 +66,10 @@ class SAC(Agent):
             settings.warmup_steps, self.tunables.noise_theta, self.tunables.drift_share
         )
         self.reach = networks.Reach(settings.fine_control)
-        self.experience = Replay(one_step=self.reach.is_narrow)
+        self.cost_control = None if settings.cost_limit is None else CostLimit(self, head.size)
+        self.experience = Replay(
+            self.reach.is_narrow, [self.cost_control] if self.cost_control else []
+        )
         self.optimizer = self.make_optimizer([self.actor, *self.policy.head.weights])
         self.critic_optimizer = self.make_optimizer(
             [self.encoder, self.critic, self.critic_2], settings.critic_learning_rate
@@ -94,11 +100,14 @@ class SAC(Agent):
             self.critic_optimizer,
             self.reach.share,
         )
+        if self.cost_control:
+            logs |= self.cost_control.train_on_replay(batch, features, (next_features, next_action))
 
         def actor_loss() -> tuple[tf.Tensor, tf.Tensor]:
             output = self.actor(features, training=True)
             action, log_prob = head.sample_with_log_prob(output, ops.fold_key(key, "actor"))
             q = losses.least_q(critics, features, action)
+            q = q + self.cost_control.value(features, action) if self.cost_control else q
             return tf.reduce_mean(temperature * log_prob - q), -tf.reduce_mean(log_prob)
 
         actor, share = [self.actor, *head.weights], self.reach.actor_share

@@ -54,6 +54,8 @@ ADDED_SETTINGS: dict[str, Any] = {
     "averaging": None,
     "anchor_weight": None,
     "barrier_weight": None,
+    "cost_limit": None,
+    "curiosity": False,
 }
 _ALL = ("DQN", "A2C", "PPO", "DDPG", "TD3", "SAC", "XQC", "PGPE")
 # Keyed by the last format of settings files that lacked them: the added settings whose default
