@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
-.PHONY: setup demo test coverage lint docs defaults bench results test-slow test-examples test-ray test-types test-lowest test-old-server test-cpu-wheel test-wheel pins
+.PHONY: setup demo test coverage lint docs defaults bench results test-slow test-examples test-ray test-types test-lowest test-old-server test-cpu-wheel test-jax test-wheel pins
 
 setup: .venv/ready
 
@@ -79,6 +79,18 @@ test-old-server: .venv-old/ready
 test-cpu-wheel: .venv-cpu/ready
 	PYTHONPATH=$(CURDIR)/.venv-cpu $(BIN)/pytest -m "not slow" tests/running/test_bridge.py
 
+# gymnax needs an older Gymnasium. Pgx's wheel has a package named tests, which would hide ours.
+.venv-jax/ready: pyproject.toml constraints.txt | setup
+	$(BIN)/uv venv --quiet --clear --python $(PYTHON) .venv-jax
+	grep -v '^gymnasium=' constraints.txt > .venv-jax/constraints.txt
+	$(INSTALL) --python .venv-jax/bin/python --constraint .venv-jax/constraints.txt --editable ".[jax]" \
+		pytest pytest-timeout pytest-xdist
+	rm -rf .venv-jax/lib/*/site-packages/tests
+	touch $@
+
+test-jax: .venv-jax/ready
+	.venv-jax/bin/pytest --numprocesses 2 --dist worksteal tests/jax
+
 # The lowest version of each dependency that pyproject.toml allows.
 .venv-lowest/ready: pyproject.toml | setup
 	$(BIN)/uv venv --quiet --clear --python $(or $(OLD_PYTHON),$(PYTHON)) .venv-lowest
@@ -100,15 +112,15 @@ test-wheel: setup
 	$(INSTALL) --python .venv-peers/bin/python --requirement benchmarks/requirements.txt
 	touch $@
 
-bench: .venv-peers/ready
+bench: .venv-peers/ready .venv-jax/ready
 	$(BIN)/python benchmarks/compare.py --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/costs.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/speed_report.py
 
-results: setup
-	$(INSTALL) --python $(BIN)/python --constraint constraints.txt popgym gymnasium-robotics open_spiel
+results: .venv-jax/ready
+	$(INSTALL) --python $(BIN)/python --constraint constraints.txt popgym gymnasium-robotics open_spiel minigrid
 	$(BIN)/python benchmarks/scores.py
 	$(BIN)/python benchmarks/scores_report.py
 	$(BIN)/python benchmarks/units.py
@@ -120,6 +132,10 @@ results: setup
 	$(BIN)/python benchmarks/offers_report.py
 	$(BIN)/python benchmarks/games.py
 	$(BIN)/python benchmarks/games_report.py
+	$(BIN)/python benchmarks/signals.py
+	$(BIN)/python benchmarks/signals_report.py
+	.venv-jax/bin/python benchmarks/jax_envs.py --jobs 1
+	$(BIN)/python benchmarks/jax_envs_report.py
 
 pins: setup
 	$(INSTALL) --python $(BIN)/python --upgrade --editable ".[dev]"

@@ -27,6 +27,8 @@ def blocks(page):
 @pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
 @pytest.mark.slow
 def test_a_pages_code_runs(page):
+    if page.name == "jax-envs.md":
+        pytest.skip("make test-jax runs it")
     names = {"__name__": "page"}
     write_visits("visits.csv", customers=1000, seed=0)
     write_visits("april.csv", customers=300, seed=1)

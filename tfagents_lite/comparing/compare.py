@@ -17,10 +17,11 @@ from tqdm.auto import tqdm
 
 from tfagents_lite.agent.agent import Agent
 from tfagents_lite.comparing.comparison import Comparison
-from tfagents_lite.envs.maker import TWINS, canonical_id
+from tfagents_lite.envs.maker import canonical_id
 from tfagents_lite.envs.making import portable
 from tfagents_lite.errors import DivergedError, SettingsError, UsageError, WorkerError
 from tfagents_lite.experience.dataset import Dataset
+from tfagents_lite.running.evaluation import clearly_over
 from tfagents_lite.running.jobs import Job, job_threads, open_jobs, run_all, wants_gpu
 from tfagents_lite.running.pickling import pickled
 from tfagents_lite.running.reports import History, check_verbose, shows_bars
@@ -95,11 +96,13 @@ def _train(ticket: str, packed: bytes, seed: int, steps: int, episodes: int, sha
                 agent.fit(steps, [logs], 0, steps_per_epoch=max(steps // _EPOCHS, 1))
             except DivergedError:
                 diverged = True
-            score = agent.evaluate(episodes=episodes, seed=seed).mean_return
+            result = agent.evaluate(episodes=episodes, seed=seed)
+            if clearly_over(result.mean_cost, agent.cost_limit):
+                warnings.warn("A final policy is over its cost_limit.", stacklevel=1)
     if restarts:
         _last[ticket] = agent
     said = [str(x.message) for x in caught if x.category is UserWarning]
-    return _Run(score, logs.history, diverged, said)
+    return _Run(result.mean_return, logs.history, diverged, said)
 
 
 def _class_of(make: Any) -> type[Agent] | None:
@@ -164,7 +167,8 @@ def compare(
     slots = None if jobs is None else whole_number("jobs", jobs)
     chosen = _read_seeds(seeds, len(candidates))
     env = canonical_id(env) if isinstance(env, str) else env
-    spec = portable(gymnasium.registry[env]) if isinstance(env, str) and env not in TWINS else None
+    known = isinstance(env, str) and env in gymnasium.registry
+    spec = portable(gymnasium.registry[env]) if known else None
 
     todo: dict[Job, tuple[str, int]] = {}
     for name, make in candidates.items():

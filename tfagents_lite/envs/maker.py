@@ -18,12 +18,14 @@ from tfagents_lite.envs import making
 from tfagents_lite.envs.classic import TWINS
 from tfagents_lite.envs.environment import Environment, TensorPool
 from tfagents_lite.envs.games.survey import Survey
+from tfagents_lite.envs.jax_envs import JaxEnvironment, find_jax_id, is_jax_id, make_jax_env
 from tfagents_lite.envs.pools import EnvChange, EnvPool, SerialPool, VectorPool, copied
 from tfagents_lite.envs.processes import ProcessPool
 from tfagents_lite.envs.secrets import is_secret, is_simulator_id, require_saved
 from tfagents_lite.envs.wrappers import (
     EnvRecipe,
     is_game,
+    is_pgx_game,
     is_simulator,
     layers,
     normalizers,
@@ -92,6 +94,8 @@ def _find_twin(name: str) -> str:
 
 def canonical_id(name: str) -> str:
     name = name.strip()
+    if is_jax_id(name):
+        return find_jax_id(name)
     return _find_twin(name) if name.lower().startswith("tf/") else making.find_spec(name).id
 
 
@@ -130,6 +134,8 @@ class EnvMaker:
         self.atari = self.ask_for_mask = self.thread_free = False
         self.survey: Survey | None = None
         """Only for a PettingZoo env."""
+        self.tensor_game: Environment | None = None
+        """That env as tensor code, if it is a Pgx game with no wrapper."""
         self._vector: VectorEnv | None = None
         self._objects: list[Any] = []
         self._owned = isinstance(env, str | type) or (callable(env) and not hasattr(env, "step"))
@@ -145,6 +151,7 @@ class EnvMaker:
         maker = getattr(self.given, "__name__", "") if self._owned else ""
         kind = type(getattr(env, "unwrapped", env)).__name__
         self.name: str = self.id or (maker if maker.isidentifier() else kind)
+        kind = env.name if isinstance(env, JaxEnvironment) else kind
         self.title: str = self.id or _spec_id(env) or kind
         """What people call it. `name` tells two functions that make one kind of env apart."""
         self._bare = env
@@ -164,6 +171,8 @@ class EnvMaker:
                     f"{self.name}. Give a Gymnasium id, one env, or a function that makes one."
                 )
             return env
+        if recipe.reset_options and is_pgx_game(env):
+            raise EnvError(f"reset_options cannot apply to {self.title}, a Pgx game.")
         if not is_game(env):
             making.require_env(env)
         if self.factory is not None:
@@ -174,6 +183,8 @@ class EnvMaker:
         self.id = name
         if name in TWINS:
             return TWINS[name]
+        if is_jax_id(name):
+            return functools.partial(make_jax_env, name)
         spec = gymnasium.registry[name]
         self.atari = making.is_atari(spec) and "obs_type" not in self.kwargs
         # Simulators of unknown origin may be tied to the thread that made them.
@@ -187,6 +198,7 @@ class EnvMaker:
         self.normalizers = sorted({name for layer in self.layers for name in normalizers(layer)})
         if is_game(env):
             self._objects, self.survey = [env], Survey(env, self.title, self.recipe.reset_options)
+            self.tensor_game = env.compiled if is_pgx_game(env) else None
             return
         if isinstance(env, VectorEnv):
             self.factory = None

@@ -98,6 +98,8 @@ def require_env(env: Any) -> None:
         )
     if any(base.__module__.split(".")[0] == "gym" for base in type(env).__mro__):
         raise old_gym_error("it derives from gym.Env")
+    if any(base.__module__.split(".")[0] in ("gymnax", "pgx") for base in type(env).__mro__):
+        raise EnvError("This is a JAX env. Give it as tfl.envs.from_jax(env).")
     if not (callable(getattr(env, "reset", None)) and callable(getattr(env, "step", None))):
         raise EnvError(
             f"{env!r:.80} is not an environment. Give a Gymnasium id, an env, a function that "

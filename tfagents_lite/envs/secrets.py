@@ -196,7 +196,7 @@ def redacted(name: str, value: Any, env_id: str | None) -> Any:
 
 def is_simulator_id(env_id: str | None) -> bool:
     """Whether the id is registered to a known simulator's code. It imports nothing."""
-    if env_id is None or env_id.startswith("tf/"):
+    if env_id is None or env_id.startswith(("tf/", "gymnax/", "pgx/")):
         return env_id is not None
     spec = gymnasium.registry.get(env_id)
     if spec is None:

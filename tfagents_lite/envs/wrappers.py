@@ -42,7 +42,8 @@ _NORMALIZERS = {
 _CALL = re.compile(r"([^(]+?)\s*(?:\((.*)\))?", re.S)
 _FORMS = "a wrapper's name, a callable, or either with its arguments, as in ('TimeLimit', {...})"
 _HARMLESS_WRAPPERS = ("gymnasium.wrappers.", "gymnasium.vector.", "tfagents_lite.envs.")
-_GAMES = ("pettingzoo.", "mpe2.")
+_PGX_GAME = "tfagents_lite.envs.games.pgx_game"
+_GAMES = (_PGX_GAME, "pettingzoo.", "mpe2.")
 # Gymnasium's wrappers that call a user's function or write files.
 _WITH_EFFECTS = {"TransformAction", "TransformObservation", "TransformReward", "RecordVideo"}
 
@@ -68,6 +69,10 @@ def success_rate(infos: Sequence[Any]) -> float | None:
 def is_game(env: Any) -> bool:
     """Whether it is a PettingZoo env, of either API."""
     return any(base.__module__ == "pettingzoo.utils.env" for base in type(env).__mro__)
+
+
+def is_pgx_game(env: Any) -> bool:
+    return type(env).__module__ == _PGX_GAME
 
 
 def layers(env: Any) -> Iterator[Any]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from tfagents_lite.compiling import Jit, inside_xla
 from tfagents_lite.envs.batch import StoppedError
+from tfagents_lite.envs.environment import Environment
 from tfagents_lite.envs.pools import EnvPool
 from tfagents_lite.errors import DivergedError, SettingsError
 from tfagents_lite.experience.base import Experience
@@ -127,12 +128,17 @@ class EnvTrainer(Trainer):
     def warmup_end(self) -> int:
         return int(self.learner.offline_updates.numpy()) + self._warmup_steps
 
+    @property
+    def _tensor_env(self) -> Environment | None:
+        """The env as tensor code, if that is what training steps."""
+        return self._envs.maker.tensor_env
+
     def last_step(self, count: int) -> int:
         return int(self.learner.offline_updates.numpy()) + self.learner.requested + count
 
     def begin(self, last: int, info_keys: Sequence[str]) -> None:
         learner = self.learner
-        if self._envs.maker.tensor_env is not None and info_keys:
+        if self._tensor_env is not None and info_keys:
             raise SettingsError("info_keys needs a Gymnasium env: a TensorFlow env has no info.")
         if last > learner.timeline_step:
             # A schedule may also run out during the warm-up.
@@ -145,7 +151,7 @@ class EnvTrainer(Trainer):
         envs, plan = self._envs, self.learner.programs.plan
         if envs.settings.workers:
             how = f"on {envs.settings.workers} workers"
-        elif envs.maker.tensor_env is not None:
+        elif self._tensor_env is not None:
             how = "inside the XLA program" if plan.jit == Jit.LOOP else "inside the graph"
         else:
             how = "through the XLA bridge" if plan.bridged else "through the fallback"

@@ -42,7 +42,7 @@ _TASK_SETTINGS = set(ENV_SETTINGS)
 # A change to one of these needs new envs.
 _REOPENING_SETTINGS = {*_TASK_SETTINGS, "num_envs", "subprocess", "workers", "exact_resume", "seed"}
 _ONLY_FOR_GAMES = ("competitive", "central_critic", "averaging")
-_NOT_FOR_GAMES = ("subprocess", "workers", "hindsight")
+_NOT_FOR_GAMES = ("subprocess", "workers", "hindsight", "cost_limit")
 _NORMALIZERS = ("NormalizeObservation", "NormalizeReward")
 _JSON = Codec(lambda value: json.dumps(to_json(value)), lambda text: from_json(json.loads(text)))
 
@@ -275,7 +275,9 @@ class TrainingEnvs:
 
     def _check_game_settings(self) -> None:
         unfit = _NOT_FOR_GAMES if self.task.group else _ONLY_FOR_GAMES
-        for name in (name for name in unfit if getattr(self.settings, name, None)):
+        values = {name: getattr(self.settings, name, None) for name in unfit}
+        # A limit of 0.0 is a limit, unlike 0 workers.
+        for name in (name for name, x in values.items() if x or isinstance(x, float)):
             problem = "does not work with" if self.task.group else "needs"
             raise SettingsError(f"{name} {problem} a PettingZoo env.")
 
@@ -446,8 +448,8 @@ class TrainingEnvs:
 
     @property
     def tensor_env(self) -> Environment | None:
-        """The TensorFlow env, if that is what has been made."""
-        return None if self._maker is None else self._maker.tensor_env
+        """The env or the game as tensor code, if that is what has been made."""
+        return None if self._maker is None else self._maker.tensor_env or self._maker.tensor_game
 
     def note_access(self, kind: str, name: str, values: Sequence[Any]) -> None:
         """Record what `agent.envs` has done, unless it only read."""

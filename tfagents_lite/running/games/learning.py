@@ -54,7 +54,7 @@ class LearningSide(Side):
         if isinstance(experience, Advantages) and head.stochastic:
             # A step may close after the next update, when the policy has moved on.
             actor = actor.with_column(ACTED, lambda x, mask, a: head.density(x, mask).log_prob(a))
-        self.learner, self._actor, self._experience, self._games = learner, actor, experience, games
+        self.learner, self.actor, self._experience, self._games = learner, actor, experience, games
         state = {NEXT_STATE: (memory.size,), "extras/state": (memory.size,)} if memory else {}
         floats = state | {f"extras/{name}": x for name, x in actor.column_shapes.items()}
         floats |= {"noise": (actor.noise_size,)} if actor.noise_size else {}
@@ -117,17 +117,17 @@ class LearningSide(Side):
 
     def explore(self, asked: tf.Tensor, draws: Any) -> tf.Tensor:
         """The answers to some rows, as tensor code."""
-        parts, memory = self.asked.unpack(asked), self._actor.policy.memory
+        parts, memory = self.asked.unpack(asked), self.actor.policy.memory
         fields, first = _under("seen/", parts), parts["first"]
         if memory:
             fields[STATE] = memory.carried(parts[f"answer/{NEXT_STATE}"], parts["reward"], first)
         noise = parts.get("answer/noise", tf.zeros((asked.shape[0], 0)))
-        results = self._actor.explore_flat(fields, noise, first, draws)
+        results = self.actor.explore_flat(fields, noise, first, draws)
         extras = {f"extras/{name}": x for name, x in extras_of(fields | results).items()}
         return self.answer.pack(results | extras)
 
     def draws(self, length: int, key: tf.Tensor) -> Any:
-        return self._actor.draw(self.learner.steps, length, self._games, key)
+        return self.actor.draw(self.learner.steps, length, self._games, key)
 
     def choose(self, seats: Sequence[Seat], draw: int) -> np.ndarray:
         def explore(asked: tf.Tensor, draw: tf.Tensor) -> tf.Tensor:
@@ -159,11 +159,14 @@ class LearningSide(Side):
                 zip(ENV_STATES, (seen.pop(ENV_STATE), following.pop(ENV_STATE)), strict=True)
             )
         outcome = parts["answer/held"], parts["reward"], parts["terminated"], following
-        rollout = Rollout(seen, *outcome, tf.transpose(tf.reshape(first, [envs, length])), extras)
+        first = tf.transpose(tf.reshape(first, [envs, length]))
+        self.learn_from(Rollout(seen, *outcome, first, extras))
+
+    def learn_from(self, rollout: Rollout) -> None:
         self._experience.count(rollout)
         self._experience.learn(rollout)
         if self._averaging is not None:
-            self._averaging.add(envs * length)
+            self._averaging.add(self._size[0] * self._size[1])
 
     def learn_from_ready(self) -> int:
         """Learn from each rollout that is ready, from Python. Returns how many steps that were."""

@@ -12,6 +12,7 @@ from tfagents_lite.running.games.learning import LearningSide
 from tfagents_lite.running.games.match import Match
 from tfagents_lite.running.loops import only_if, repeat_rollouts
 from tfagents_lite.running.relay import GO, STOP, Relay
+from tfagents_lite.spaces.task import Arrays
 from tfagents_lite.values import Totals
 
 
@@ -62,6 +63,9 @@ class GameLoop:
                     match.play(side, match.seats_of(side))
             self._relay.run(run_rest)
         return match.drain()
+
+    def snapshot(self) -> Arrays:
+        return self._match.snapshot()
 
     def _rollouts(self, count: tf.Tensor) -> tf.Tensor:
         return repeat_rollouts(self._side.learner, self._one_rollout, count)

@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from tfagents_lite.envs.batch import StoppedError
+from tfagents_lite.envs.environment import Environment, TensorPool
 from tfagents_lite.envs.games.play import Side
 from tfagents_lite.envs.pools import EnvPool
 from tfagents_lite.errors import UsageError
@@ -17,6 +18,7 @@ from tfagents_lite.ops import derive_seed
 from tfagents_lite.policy import Actor
 from tfagents_lite.running.evaluation import Evaluation, Evaluator
 from tfagents_lite.running.games.averaging import Averaging
+from tfagents_lite.running.games.compiled import CompiledGameLoop
 from tfagents_lite.running.games.learning import LearningSide
 from tfagents_lite.running.games.loop import GameLoop
 from tfagents_lite.running.games.match import Match, return_tag
@@ -31,6 +33,8 @@ from tfagents_lite.values import Totals
 
 # For each game of self-play, this many are played against random. At most so many an epoch.
 _SCORED_SHARE, _MOST_SCORED = 0.02, 200
+# They are played from Python, which takes far longer than a game in compiled self-play.
+_SHARE_IF_COMPILED = 0.004
 
 
 class RandomGames:
@@ -43,9 +47,9 @@ class RandomGames:
         self._evaluator: Evaluator | None = None
         self._due = 0.0
 
-    def count(self, totals: Totals) -> Totals:
+    def count(self, totals: Totals, share: float = _SCORED_SHARE) -> Totals:
         """Note training's episodes, and return their totals without the mean return."""
-        self._due += _SCORED_SHARE * totals.get("train/length", (0, 0))[1]
+        self._due += share * totals.get("train/length", (0, 0))[1]
         return {tag: x for tag, x in totals.items() if tag != "train/return"}
 
     def gauges(self, seed: int, step: int) -> dict[str, float]:
@@ -83,7 +87,7 @@ class GameTrainer(RolloutTrainer):
         self._against_random, self._ladder = against_random, Ladder()
         averages = experience.settings.averaging is not None
         self._averaging = Averaging(learner, actor.policy) if averages else None
-        self._loop: GameLoop | None = None
+        self._loop: GameLoop | CompiledGameLoop | None = None
 
     @property
     def _self_play(self) -> bool:
@@ -97,6 +101,14 @@ class GameTrainer(RolloutTrainer):
     @property
     def tags(self) -> list[str]:
         return super().tags + self.return_tags
+
+    @property
+    def _tensor_env(self) -> Environment | None:
+        """The game as tensor code, if there is that and no part of training needs Python."""
+        task, maker = self.envs.task, self.envs.maker
+        alone = maker.survey is not None and task.group and task.group.agents == maker.survey.agents
+        plain = task.frame_stack == 1 and not self._experience.info_columns
+        return maker.tensor_game if alone and plain else None
 
     def describe(self) -> tuple[str, str]:
         what, how = super().describe()
@@ -128,16 +140,21 @@ class GameTrainer(RolloutTrainer):
         envs.match.resume(self._saved, int(self.learner.steps.numpy()))
         return envs.match
 
-    def _open(self) -> GameLoop:
+    def _open(self) -> GameLoop | CompiledGameLoop:
         if self._loop is None:
-            side, length = self.side(self._settings.num_envs), self._settings.rollout_length
-            self._loop = GameLoop(self._match(side), side, length, self.envs.any_thread)
+            size = self._settings.num_envs, self._settings.rollout_length
+            side = self.side(size[0])
+            if (game := self._tensor_env) is not None:
+                self._loop = CompiledGameLoop(game, side, size, self._saved)
+            else:
+                self._loop = GameLoop(self._match(side), side, size[1], self.envs.any_thread)
         return self._loop
 
     def advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
         rollouts = self._rollouts_for(steps)
         totals = self._open().run(rollouts, info_keys)
-        return self._against_random.count(totals) if self._self_play else totals
+        share = _SCORED_SHARE if self._tensor_env is None else _SHARE_IF_COMPILED
+        return self._against_random.count(totals, share) if self._self_play else totals
 
     def gauges(self) -> dict[str, float]:
         steps = int(self.learner.steps.numpy())
@@ -160,12 +177,14 @@ class GameTrainer(RolloutTrainer):
         self._against_random.close()
 
     def pool(self) -> EnvPool:
+        if self._tensor_env is not None:
+            return TensorPool(self._tensor_env)
         self._open()
         self._against_random.close()  # Its envs would miss the change.
         return cast(Match, self.envs.match).pool
 
     def _snapshot(self) -> Arrays:
-        return self._saved if self._loop is None else cast(Match, self.envs.match).snapshot()
+        return self._saved if self._loop is None else self._loop.snapshot()
 
     def _drop_loop(self) -> None:
         self._saved, self._loop = self._snapshot(), None
