@@ -17,6 +17,7 @@ from workloads import WORKLOADS
 HERE = Path(__file__).parent
 RESULTS = HERE / "results" / "speed.json"
 TURNS = 3
+WITH_JAX = str(HERE.parent / ".venv-jax" / "bin" / "python")
 PEERS = ("sb3", "sbx", "rejax")
 
 
@@ -24,7 +25,7 @@ class Contender:
     """A process that has one library ready on one workload, and sleeps between its turns."""
 
     def __init__(self, library: str, name: str, threads: int, peers: str) -> None:
-        python = sys.executable if library not in PEERS else peers
+        python = peers if library in PEERS else WITH_JAX if "gymnax" in library else sys.executable
         command = [python, str(HERE / "measure.py"), library, name, str(threads)]
         self.threads = threads
         self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115

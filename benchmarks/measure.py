@@ -52,7 +52,10 @@ def our_settings(w: Workload) -> dict[str, Any]:
         "DDPG": {"normalization": "none"},
         "SAC": {"normalization": "none", "unit_norm": False},
         "A2C": {"optimizer": "rmsprop"},
-        "PPO": {"batch_size": w.batch, "passes": 10},
+        "PPO": {
+            "batch_size": w.batch,
+            "passes": w.updates_per_rollout * w.batch // w.rollout_steps,
+        },
     }
     return settings | extra.get(w.algorithm, {})
 
@@ -122,7 +125,12 @@ def ours(w: Workload, way: str) -> Trainer:
         prepare_process(threads_for(w.hidden, w.batch, images=not w.hidden))
     import tfagents_lite as tfl
 
-    env = _idle_env(w) if way == "tfl-learner" else ("tf/" if way == "tfl-tf" else "") + w.env
+    prefix = {"tfl-tf": "tf/", "tfl-gymnax": "gymnax/"}.get(way, "")
+    env = _idle_env(w) if way == "tfl-learner" else prefix + w.env
+    if "MinAtar" in w.env:
+        import keras
+
+        settings["encoder"] = keras.layers.Flatten()  # As in rejax.
     if w.env_seconds and way != "tfl-learner":
         env = _one_env(w)
     settings |= {"overlap": False} if way == "tfl-serial" else {}

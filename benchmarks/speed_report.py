@@ -18,6 +18,7 @@ NAMES = {
     "tfl": "tfagents_lite",
     "tfl-own": "tfagents_lite, on the caller's thread",
     "tfl-tf": "tfagents_lite, TensorFlow env",
+    "tfl-gymnax": "tfagents_lite, JAX env",
     "sb3": "Stable-Baselines3",
     "sbx": "SBX",
     "rejax": "rejax, JAX env",
@@ -71,6 +72,11 @@ def ratio_lines() -> list[list[str]]:
         ]
         for name, (peers, rival) in AGAINST.items()
     ]
+
+
+def gymnax_lines() -> list[list[str]]:
+    names = (name for name, libraries in SPEED.items() if "tfl-gymnax" in libraries)
+    return [[f"`{name}`", multiple(name, "tfl-gymnax", ("rejax",))] for name in names]
 
 
 def share(name: str, library: str) -> str:
@@ -254,6 +260,7 @@ def main() -> None:
     fill(
         "performance.md",
         ratios=table(["Workload", "Against", *ways, "The TensorFlow twin"], ratio_lines()),
+        gymnax=table(["Workload", "Steps per second, over rejax's"], gymnax_lines()),
         limits=table(
             ["Workload", "Env, µs", "Learner, µs", *ways, "No threads set"], limit_lines()
         ),

@@ -30,6 +30,7 @@ _OURS = ("tfl", "tfl-own", "env", "tfl-learner")
 _GYMNASIUM_ONLY = (*_OURS, "sb3", "sbx")
 _ALL = (*_OURS, "tfl-unset", "tfl-tf", "sb3", "sbx", "rejax")
 _SLOW = ("tfl-own", "tfl-serial", "env", "tfl-learner")  # "tfl-serial" has overlap=False.
+_GYMNAX = ("tfl-gymnax", "rejax")
 REPLAY_CAPACITY = 20_000
 TARGET_UPDATE_STEPS = 1000
 WORKLOADS = {
@@ -52,5 +53,10 @@ WORKLOADS = {
             "sac-cheetah", "SAC", "HalfCheetah-v5", (256, 256), 256, 1, 1, 1, 200, _GYMNASIUM_ONLY
         ),
         Workload("dqn-pong", "DQN", "ALE/Pong-v5", (), 32, 1, 4, 1, 200, _GYMNASIUM_ONLY),
+        Workload("gymnax-cartpole", "PPO", "CartPole-v1", (64, 64), 128, 8, 128, 80, 0, _GYMNAX),
+        Workload("gymnax-pendulum", "PPO", "Pendulum-v1", (64, 64), 512, 64, 64, 32, 0, _GYMNAX),
+        Workload(
+            "gymnax-breakout", "PPO", "Breakout-MinAtar", (64, 64), 512, 64, 128, 48, 0, _GYMNAX
+        ),
     ]
 }

@@ -1,0 +1,41 @@
+"""Write the tables of JAX envs from benchmarks/results/jax_envs.jsonl."""
+
+import numpy as np
+from jax_envs import GAMES, SEEDS, STEPS, recorded
+from pages import fill, table
+
+DONE = recorded()
+NETWORKS = {
+    "speed-board": "The defaults",
+    "speed-small": "Two of 64\N{MULTIPLICATION SIGN}64 on a flat board, in 256 games",
+}
+
+
+def values(row: str, key: str) -> list[float]:
+    return [DONE[row, seed][key] for seed in SEEDS[row]]
+
+
+def is_done(row: str) -> bool:
+    return all((row, seed) in DONE for seed in SEEDS[row])
+
+
+def each(row: str) -> str:
+    scores = values(row, "score")
+    return f"**{np.median(scores):.1f}** ({' / '.join(f'{x:.1f}' for x in scores)})"
+
+
+def score_line(row: str) -> list[str]:
+    minutes = np.median(values(row, "minutes"))
+    return [f"`{GAMES[row]}`", each(row), f"{STEPS / 1e6:.0f}M", f"{minutes:.1f}"]
+
+
+def speed_line(row: str) -> list[str]:
+    speeds = (f"{np.median(values(row, key)):,.0f}" for key in ("pgx", "pettingzoo"))
+    return [NETWORKS[row], *speeds, each(row)]
+
+
+if __name__ == "__main__":
+    header = ["Task", "Median (each seed)", "Steps", "Minutes"]
+    fill("results.md", minatar=table(header, map(score_line, filter(is_done, GAMES))))
+    header = ["Settings", "Pgx, steps/s", "PettingZoo, steps/s", "Ratio (each round)"]
+    fill("performance.md", pgx=table(header, map(speed_line, filter(is_done, NETWORKS))))

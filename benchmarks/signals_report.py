@@ -1,0 +1,70 @@
+"""Write the tables of `cost_limit` and `curiosity` from benchmarks/results/signals.jsonl."""
+
+import numpy as np
+from pages import fill, table
+from signals import HOPPER_LIMIT, ROWS, SEEDS, recorded
+from small_envs import LIMIT
+
+DONE = recorded()
+SMALL = {
+    "ppo-generator-limit": "PPO, generator",
+    "ppo-furnace-limit": "PPO, furnace",
+    "sac-furnace-limit": "SAC, furnace",
+}
+HOPPER = {"ppo-hopper-limit": f"PPO, `cost_limit={HOPPER_LIMIT}`", "ppo-hopper-plain": "PPO"}
+# The task, what is measured, its key and its format.
+CURIOUS = {
+    "dqn-deepsea": ("DQN, deep sea of size 20", "Episodes until it is solved", "steps", ""),
+    "ppo-mountaincar": ("PPO, MountainCar-v0", "Reaches the flag", "success", ".0%"),
+    "ppo-doorkey": ("PPO, MiniGrid-DoorKey-8x8-v0", "Reaches the goal", "success", ".0%"),
+    "dqn-cartpole": ("DQN, CartPole-v1", "Return", "score", ".0f"),
+    "ppo-cartpole": ("PPO, CartPole-v1", "Return", "score", ".0f"),
+    "dqn-lunarlander": ("DQN, LunarLander-v3", "Return", "score", ".0f"),
+    "ppo-lunarlander": ("PPO, LunarLander-v3", "Return", "score", ".0f"),
+}
+
+
+def is_done(*rows: str) -> bool:
+    return all((row, seed) in DONE for row in rows for seed in SEEDS)
+
+
+def each(row: str, key: str, form: str, unit: float = 1.0) -> str:
+    values = [DONE[row, seed][key] / unit for seed in SEEDS]
+    return f"**{np.median(values):{form}}** ({' / '.join(format(x, form) for x in values)})"
+
+
+def steps(row: str) -> str:
+    return f"{ROWS[row].steps // 1000:,}k"
+
+
+def small_line(row: str) -> list[str]:
+    shares = (("score", ROWS[row].env.best), ("cost", LIMIT), ("last_cost", LIMIT))
+    return [SMALL[row], steps(row), *(each(row, key, ".1%", unit) for key, unit in shares)]
+
+
+def solved(row: str) -> str:
+    runs = (DONE[row, seed] for seed in SEEDS)
+    return " / ".join(f"{x['steps'] / 20:,.0f}" if x["score"] > 0.9 else "never" for x in runs)
+
+
+def curious_line(name: str) -> list[str]:
+    (task, measure, key, form), rows = CURIOUS[name], [f"{name}-curious", f"{name}-plain"]
+    cells = (solved(row) if key == "steps" else each(row, key, form) for row in rows)
+    return [task, steps(rows[0]), measure, *cells]
+
+
+if __name__ == "__main__":
+    shares = ["Return, of the optimum", "Cost, of the limit", "The last policy's cost"]
+    hopper = (
+        [HOPPER[x], each(x, "score", ",.0f"), each(x, "cost", ".1f")]
+        for x in filter(is_done, HOPPER)
+    )
+    pairs = (name for name in CURIOUS if is_done(f"{name}-curious", f"{name}-plain"))
+    fill(
+        "results.md",
+        limits=table(["Task", "Steps", *shares], map(small_line, filter(is_done, SMALL))),
+        hopper=table(["Agent", "Return", "Cost"], hopper),
+        curiosity=table(
+            ["Task", "Steps", "Measure", "With it", "Without"], map(curious_line, pairs)
+        ),
+    )
