@@ -24,7 +24,10 @@ nav:
   - settings.md
   - Agents: [agents/dqn.md, agents/a2c-ppo.md, agents/ddpg-td3-sac.md, agents/xqc.md, agents/iql-bandit.md, agents/pgpe.md]
   - own-envs.md
+  - jax-envs.md
   - memory.md
+  - cost-limit.md
+  - curiosity.md
   - several-agents.md
   - logs.md
   - datasets.md
