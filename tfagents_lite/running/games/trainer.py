@@ -34,7 +34,7 @@ from tfagents_lite.values import Totals
 # For each game of self-play, this many are played against random. At most so many an epoch.
 _SCORED_SHARE, _MOST_SCORED = 0.02, 200
 # They are played from Python, which takes far longer than a game in compiled self-play.
-_SHARE_IF_COMPILED = 0.004
+_SHARE_IF_COMPILED, _FEWEST_IF_COMPILED = 0.004, 20
 
 
 class RandomGames:
@@ -45,10 +45,13 @@ class RandomGames:
     def __init__(self, evaluator: Callable[[], Evaluator], stop: Callable[[], bool]) -> None:
         self._make, self._stop = evaluator, stop
         self._evaluator: Evaluator | None = None
-        self._due = 0.0
+        self._due, self._fewest = 0.0, 2
 
-    def count(self, totals: Totals, share: float = _SCORED_SHARE) -> Totals:
+    def count(self, totals: Totals, compiled: bool = False) -> Totals:
         """Note training's episodes, and return their totals without the mean return."""
+        share, self._fewest = (
+            (_SHARE_IF_COMPILED, _FEWEST_IF_COMPILED) if compiled else (_SCORED_SHARE, 2)
+        )
         self._due += share * totals.get("train/length", (0, 0))[1]
         return {tag: x for tag, x in totals.items() if tag != "train/return"}
 
@@ -56,7 +59,7 @@ class RandomGames:
         games = min(2 * int(self._due / 2), _MOST_SCORED)
         # There may be no copy of the env to play in.
         with contextlib.suppress(UsageError, StoppedError):
-            if games:
+            if games >= self._fewest:
                 self._due, self._evaluator = 0.0, self._evaluator or self._make()
                 seed = derive_seed(seed, "against random", step)
                 result = self._evaluator.run(games, seed, stop=self._stop, report=lambda _: None)
@@ -153,8 +156,8 @@ class GameTrainer(RolloutTrainer):
     def advance(self, steps: int, info_keys: Sequence[str]) -> Totals:
         rollouts = self._rollouts_for(steps)
         totals = self._open().run(rollouts, info_keys)
-        share = _SCORED_SHARE if self._tensor_env is None else _SHARE_IF_COMPILED
-        return self._against_random.count(totals, share) if self._self_play else totals
+        compiled = self._tensor_env is not None
+        return self._against_random.count(totals, compiled) if self._self_play else totals
 
     def gauges(self) -> dict[str, float]:
         steps = int(self.learner.steps.numpy())
