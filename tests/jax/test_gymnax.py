@@ -120,6 +120,18 @@ def test_a_step_that_differs_from_jaxs_own_is_refused(monkeypatch):
     monkeypatch.setattr(jax_envs.JaxEnvironment, "reset", shifted(jax_envs.JaxEnvironment.reset))
     with pytest.raises(EnvError, match="in TensorFlow, where JAX gives"):
         tfl.envs.from_jax(CartPole())
+    with pytest.raises(EnvError, match="in TensorFlow, where JAX gives"):
+        tfl.PPO("gymnax/CartPole-v1", env_kwargs={"gravity": 5.0})
+
+
+def test_the_command_line_can_still_choose_its_threads_once_it_has_made_the_env():
+    script = """
+import tensorflow as tf
+from tfagents_lite.envs.maker import EnvMaker
+EnvMaker("gymnax/CartPole-v1").task(1), EnvMaker("pgx/tic_tac_toe").task(1)
+tf.config.threading.set_intra_op_parallelism_threads(3)
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def shifted(reset):

@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
@@ -51,8 +51,12 @@ class JaxEnvironment(Environment):
             keys = jax.random.split(key, len(state[0]))
             return flat(*jax.vmap(step)(structure.unflatten(state), action, keys))
 
-        self._in_jax = reset_all, step_all
+        self._in_jax, self._checked = (reset_all, step_all), False
         self._reset, self._step = _converted(reset_all), _converted(step_all)
+
+    def batched(self, num_envs: int) -> Self:
+        self.check()
+        return super().batched(num_envs)
 
     def reset(self, key: tf.Tensor) -> tuple[Any, Any]:
         return tuple(self._reset(tf.bitcast(key, tf.uint32), tf.zeros(self.num_envs)))
@@ -63,7 +67,9 @@ class JaxEnvironment(Environment):
 
     def check(self) -> None:
         """Refuse an env whose reset or step fails in TensorFlow, or differs from JAX's own."""
-        jax, env, key = _library("jax"), self.batched(_CHECKED_ENVS), np.array([1, 2], np.uint32)
+        if self._checked:
+            return
+        jax, env, key = _library("jax"), super().batched(_CHECKED_ENVS), np.array([1, 2], np.uint32)
         wanted = [jax.jit(self._in_jax[0])(key, np.zeros(_CHECKED_ENVS))]
         action = _some_actions(self.action_space, wanted[0][1])
         wanted.append(jax.jit(self._in_jax[1])(wanted[0][0], action, key))
@@ -81,6 +87,7 @@ class JaxEnvironment(Environment):
                     f"{np.ravel(theirs)[:4]} for the same key and action. Its functions must be "
                     "pure, with all their randomness from the key."
                 )
+        self._checked = True
 
 
 def _in_32_bits(x: Any) -> tf.Tensor:
@@ -179,6 +186,13 @@ def from_jax(env: Any, params: Any = None) -> Any:
         params: A gymnax env's parameters. By default its `default_params`.
     """
     env, params = env if isinstance(env, tuple) and params is None else (env, params)
+    converted, given = _convert(env, params)
+    converted.check()
+    return given
+
+
+def _convert(env: Any, params: Any = None) -> tuple[JaxEnvironment, Any]:
+    """The tensor code, and what an agent takes. This does not start TensorFlow, as `check` does."""
     if hasattr(env, "default_params"):
         converted = _from_gymnax(env, env.default_params if params is None else params)
     elif not isinstance(env, _library("pgx").Env):
@@ -187,12 +201,11 @@ def from_jax(env: Any, params: Any = None) -> Any:
         raise EnvError("A Pgx env takes no params. Give them to its constructor.")
     else:
         converted = _from_pgx(env)
-    converted.check()
     if getattr(env, "num_players", 1) == 1:
-        return converted
+        return converted, converted
     from tfagents_lite.envs.games.pgx_game import maker_of
 
-    return maker_of(env, converted)
+    return converted, maker_of(env, converted)
 
 
 def is_jax_id(name: str) -> bool:
@@ -222,7 +235,8 @@ def make_jax_env(env_id: str, /, **kwargs: Any) -> Any:
 def _with_defaults(env_id: str) -> Any:
     """Each evaluation makes the env again, and need not check and compile it again."""
     library, _, name = env_id.partition("/")
-    return from_jax(_library(library).make(name))
+    made = _library(library).make(name)
+    return _convert(*made if library == "gymnax" else [made])[1]
 
 
 def _with_arguments(env_id: str, kwargs: dict[str, Any]) -> Any:
@@ -237,4 +251,4 @@ def _with_arguments(env_id: str, kwargs: dict[str, Any]) -> Any:
         env, params = make(name, **{k: x for k, x in kwargs.items() if k not in fields})
     except TypeError as error:
         raise EnvError(f"{env_id}: {error}. Its parameters are: {', '.join(fields)}.") from None
-    return from_jax(env, params.replace(**{k: x for k, x in kwargs.items() if k in fields}))
+    return _convert(env, params.replace(**{k: x for k, x in kwargs.items() if k in fields}))[1]

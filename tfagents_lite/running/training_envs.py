@@ -16,6 +16,7 @@ from tfagents_lite.envs.environment import Environment
 from tfagents_lite.envs.games.play import Side
 from tfagents_lite.envs.games.survey import Survey
 from tfagents_lite.envs.goals import Codec, Goals, StandIns
+from tfagents_lite.envs.jax_envs import JaxEnvironment
 from tfagents_lite.envs.maker import (
     EnvMaker,
     Identity,
@@ -255,6 +256,8 @@ class TrainingEnvs:
             self.task = self.task.unrounded()
         self._check_processes()
         self._check_game_settings()
+        if isinstance(self.tensor_env, JaxEnvironment):
+            self.tensor_env.check()
 
     def _group(self, survey: Survey, agents: tuple[str, ...]) -> Group:
         """Find out what kind of game it is, and fill in the defaults for that."""
