@@ -9,7 +9,7 @@ from tests.helpers.agents import ROOT, python
 
 def test_every_exported_name_resolves():
     modules = [x for name in tfl.__all__ if inspect.ismodule(x := getattr(tfl, name))]
-    assert len(modules) == 11
+    assert len(modules) == 13
     assert [(x, name) for x in modules for name in x.__all__ if not hasattr(x, name)] == []
 
 
