@@ -122,7 +122,7 @@ def ours(w: Workload, way: str) -> Trainer:
 
     settings = our_settings(w)
     if way != "tfl-unset":
-        prepare_process(threads_for(w.hidden, w.batch, images=not w.hidden))
+        prepare_process(threads_for(w.hidden, w.batch, images=not w.hidden or "MinAtar" in w.env))
     import tfagents_lite as tfl
 
     prefix = {"tfl-tf": "tf/", "tfl-gymnax": "gymnax/"}.get(way, "")

@@ -46,8 +46,9 @@ class Metrics:
         change = tf.zeros((2, _SLOTS))
         for tag, value in scalars.items():
             slot = np.arange(_SLOTS) == self._tags.index(tag)
-            pair = tf.where([[True], [False]], tf.reduce_mean(tf.cast(value, tf.float32)), 1.0)
-            change = tf.where(slot, pair, change)
+            mean = tf.reduce_mean(tf.cast(value, tf.float32))
+            pair = tf.where([[True], [False]], mean, 1.0)
+            change = tf.where(slot & ~tf.math.is_nan(mean), pair, change)  # NaN: not measured.
         if tf.distribute.in_cross_replica_context():
             tf.distribute.get_strategy().run(self.totals.assign_add, (change,))
         else:

@@ -121,6 +121,14 @@ def test_a_subclass_cannot_drop_its_parts_unnoticed():
         limited("SAC", kind=Replacing)
 
 
+def test_the_logged_cost_does_not_depend_on_how_a_run_is_cut_into_calls(monkeypatch):
+    logs = []
+    for seconds in (0, 1e9):
+        monkeypatch.setattr("tfagents_lite.running.fit._SECONDS_PER_CALL", seconds)
+        logs.append(train(limited("PPO"), 128)["train/cost"])
+    assert logs[0] == pytest.approx(logs[1])
+
+
 def test_the_multiplier_follows_the_greedy_episodes_alone():
     agent = limited("PPO", 2.0, learning_rate=0, initial_stddev=100.0)
     burn(agent, 0.5)
