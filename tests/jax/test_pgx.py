@@ -112,6 +112,20 @@ def test_a_team_and_stacked_frames_are_played_from_python(capsys):
     assert "inside the" not in "".join(capsys.readouterr())
 
 
+def test_a_team_resumes_exactly_from_its_id():
+    members = {"player_0": tfl.A2C, "player_1": tfl.A2C}
+    team = tfl.Team("pgx/kuhn_poker", members, seed=0, jit_compile=False)
+    team.fit(200, verbose=0)
+    loaded = tfl.load(team.save("team.tfl"))
+    for each in (team, loaded):
+        each.fit(200, verbose=0)
+    assert same_weights(team, loaded)
+    assert (
+        loaded.evaluate(episodes=4, seed=0).mean_return
+        == team.evaluate(episodes=4, seed=0).mean_return
+    )
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_game_follows_pettingzoos_api():
     api_test(tfl.envs.from_jax(pgx.make("tic_tac_toe"))(), num_cycles=20)

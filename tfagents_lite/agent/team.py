@@ -202,7 +202,8 @@ class Team:
         steps, envs = whole_number("steps", steps, minimum=0), self._envs
         refuse_rate_setters(callbacks, "Give each member of a Team a schedule as its learning_rate")
         learners = list(self._learners.values())
-        moved = any(x._envs.maker.given is not envs.maker.given for x in learners)
+        sources = {x.id or id(x.maker.given) for x in [envs, *(x._envs for x in learners)]}
+        moved = len(sources) > 1
         changed = any(x._envs.changes.done for x in learners)
         if learners[1:] and (moved or changed or self._env_settings() != self._shaping):
             raise UsageError(
