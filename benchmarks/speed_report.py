@@ -18,10 +18,10 @@ NAMES = {
     "tfl": "tfagents_lite",
     "tfl-own": "tfagents_lite, on the caller's thread",
     "tfl-tf": "tfagents_lite, TensorFlow env",
-    "tfl-gymnax": "tfagents_lite, JAX env",
     "sb3": "Stable-Baselines3",
     "sbx": "SBX",
     "rejax": "rejax, JAX env",
+    "tfl-gymnax": "tfagents_lite, JAX env",
 }
 SHORT = {"sb3": "SB3", "sbx": "SBX", "rejax": "rejax"}
 # For each workload: the peers of which the faster counts on a Gymnasium env, and the twin's peer.
