@@ -36,6 +36,7 @@ def speed_line(row: str) -> list[str]:
 
 if __name__ == "__main__":
     header = ["Task", "Median (each seed)", "Steps", "Minutes"]
-    fill("results.md", minatar=table(header, map(score_line, filter(is_done, GAMES))))
+    if all(map(is_done, GAMES)):
+        fill("results.md", minatar=table(header, map(score_line, GAMES)))
     header = ["Settings", "Pgx, steps/s", "PettingZoo, steps/s", "Ratio (each round)"]
     fill("performance.md", pgx=table(header, map(speed_line, filter(is_done, NETWORKS))))

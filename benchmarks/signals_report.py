@@ -63,8 +63,9 @@ if __name__ == "__main__":
     fill(
         "results.md",
         limits=table(["Task", "Steps", *shares], map(small_line, filter(is_done, SMALL))),
-        hopper=table(["Agent", "Return", "Cost"], hopper),
         curiosity=table(
             ["Task", "Steps", "Measure", "With it", "Without"], map(curious_line, pairs)
         ),
     )
+    if is_done(*HOPPER):
+        fill("results.md", hopper=table(["Agent", "Return", "Cost"], hopper))
