@@ -758,7 +758,9 @@ class Agent(Playable):
         penalty = self._learner.penalty_on(parts)
         result, norm, finite = safe_step(loss_function, parts, optimizer, limit, penalty, share)
         held = saving.Attributes(vars(self)).held
-        name = next((k for k, v in held.items() if v is optimizer), "optimizer")
+        # One in a list or a dict has only an index, and logs under the plain tag.
+        names = (k for k, v in held.items() if v is optimizer and not k.split(".")[-1].isdigit())
+        name = next(names, "optimizer")
         prefix = name.removesuffix("optimizer").replace(".", "_")
         self._learner.metrics.add_update(finite, {f"train/{prefix}gradient_norm": norm})
         return result
