@@ -42,8 +42,7 @@ _NORMALIZERS = {
 _CALL = re.compile(r"([^(]+?)\s*(?:\((.*)\))?", re.S)
 _FORMS = "a wrapper's name, a callable, or either with its arguments, as in ('TimeLimit', {...})"
 _HARMLESS_WRAPPERS = ("gymnasium.wrappers.", "gymnasium.vector.", "tfagents_lite.envs.")
-_PGX_GAME = "tfagents_lite.envs.games.pgx_game"
-_GAMES = (_PGX_GAME, "pettingzoo.", "mpe2.")
+_GAMES = ("pettingzoo.", "mpe2.")
 # Gymnasium's wrappers that call a user's function or write files.
 _WITH_EFFECTS = {"TransformAction", "TransformObservation", "TransformReward", "RecordVideo"}
 
@@ -72,7 +71,7 @@ def is_game(env: Any) -> bool:
 
 
 def is_pgx_game(env: Any) -> bool:
-    return type(env).__module__ == _PGX_GAME
+    return type(env).__module__ == "tfagents_lite.envs.games.pgx_game"
 
 
 def layers(env: Any) -> Iterator[Any]:
