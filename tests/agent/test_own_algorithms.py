@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import tfagents_lite as tfl
-from tests.helpers.agents import ALL, ROOT, same_weights, small, train
+from tests.helpers.agents import ALL, ROOT, assert_resumes_exactly, small, train
 from tests.helpers.envs import Counter
 
 
@@ -59,12 +59,7 @@ def test_an_example_algorithm_resumes_exactly_and_exports(file, name, settings):
     assert len((ROOT / "examples" / file).read_text().splitlines()) < 100
     sizes = {"num_envs": 2, "rollout_length": 4, "hidden_units": (8,), "jit_compile": False}
     agent = example(file)[name]("CartPole-v1", seed=0, **sizes, **settings)
-    train(agent, 24)
-    loaded = tfl.load(agent.save("agent.tfl"))
-    train(agent, 24)
-    assert not same_weights(agent, loaded)
-    train(loaded, 24)
-    assert same_weights(agent, loaded)
+    assert_resumes_exactly(agent, 24, 24)
     batch = np.ones((1, 4), np.float32)
     agent.policy.save("policy.keras")
     for policy in (
@@ -74,6 +69,21 @@ def test_an_example_algorithm_resumes_exactly_and_exports(file, name, settings):
         np.testing.assert_allclose(
             policy(batch)["q_values"], agent.predict(batch)["q_values"], 1e-5
         )
+
+
+def test_an_optimizer_in_a_list_logs_under_the_plain_tag():
+    class Listed(tfl.A2C):
+        def build(self):
+            super().build()
+            self.others = [self.make_optimizer(self.critic)]
+
+        def train_step(self, batch, key):
+            features = self.encoder(batch.observation)
+            self.minimize(lambda: tf.reduce_mean(self.critic(features)), self.critic, *self.others)
+            return {}
+
+    logs = train(small("A2C", kind=Listed), 8)
+    assert [tag for tag in logs if tag.endswith("norm")] == ["train/gradient_norm"]
 
 
 class Latest(tfl.experience.Experience):

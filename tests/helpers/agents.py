@@ -67,6 +67,15 @@ def same_weights(first, second):
     return all(np.array_equal(a, b) for a, b in pairs)
 
 
+def assert_resumes_exactly(agent, before, after):
+    train(agent, before)
+    loaded = tfl.load(agent.save("agent.tfl"))
+    train(agent, after)
+    assert not same_weights(agent, loaded)
+    train(loaded, after)
+    assert same_weights(agent, loaded)
+
+
 def replayed(agent, count=512, n_step=1):
     returns = Returns(n_step, 0.5, lambda x: x)
     drawn = agent.experience.buffer.sample(count, tf.constant([1, 2]), returns)

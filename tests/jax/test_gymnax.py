@@ -13,7 +13,7 @@ from gymnax.wrappers.purerl import FlattenObservationWrapper, StickyActionWrappe
 from jax.experimental import jax2tf
 
 import tfagents_lite as tfl
-from tests.helpers.agents import ROOT, XLA, same_weights, small, train
+from tests.helpers.agents import ROOT, XLA, assert_resumes_exactly, small, train
 from tfagents_lite.envs import jax_envs
 from tfagents_lite.errors import EnvError
 
@@ -51,13 +51,7 @@ print(tfl.load({str(agent.save("agent.tfl"))!r}).act([0, 0, 0.1, 0.5]))
     ],
 )
 def test_it_resumes_exactly(name, env, settings):
-    agent = small(name, env, **settings)
-    train(agent, 40)
-    loaded = tfl.load(agent.save("agent.tfl"))
-    train(agent, 200)
-    assert not same_weights(agent, loaded)
-    train(loaded, 200)
-    assert same_weights(agent, loaded)
+    assert_resumes_exactly(small(name, env, **settings), 40, 200)
 
 
 def test_a_time_limit_truncates_and_keeps_the_last_observation():
