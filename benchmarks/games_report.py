@@ -2,7 +2,7 @@
 
 import numpy as np
 from games import SEEDS, recorded
-from pages import fill, table
+from pages import each_seed, fill, table
 
 DONE = recorded()
 # The row, the key, the task, what is measured, and its format.
@@ -21,8 +21,7 @@ LINES = [
 
 def line(row: str, key: str, task: str, measure: str, form: str) -> list[str]:
     runs = [DONE[row, seed] for seed in SEEDS]
-    values = [run[key] for run in runs]
-    score = f"**{np.median(values):{form}}** ({' / '.join(format(x, form) for x in values)})"
+    score = each_seed([run[key] for run in runs], form)
     if row == "speed":
         return [task, measure, score, "", ""]
     steps, minutes = (np.median([run[name] for run in runs]) for name in ("steps", "minutes"))

@@ -2,7 +2,7 @@
 
 import numpy as np
 from jax_envs import GAMES, SEEDS, STEPS, recorded
-from pages import fill, table
+from pages import each_seed, fill, table
 
 DONE = recorded()
 NETWORKS = {
@@ -20,8 +20,7 @@ def is_done(row: str) -> bool:
 
 
 def each(row: str) -> str:
-    scores = values(row, "score")
-    return f"**{np.median(scores):.1f}** ({' / '.join(f'{x:.1f}' for x in scores)})"
+    return each_seed(values(row, "score"), ".1f")
 
 
 def score_line(row: str) -> list[str]:

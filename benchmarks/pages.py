@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -10,6 +11,11 @@ DOCS = Path(__file__).parents[1] / "docs"
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def each_seed(values: Sequence[float], form: str) -> str:
+    """The median in bold, and then each value."""
+    return f"**{median(values):{form}}** ({' / '.join(format(x, form) for x in values)})"
 
 
 def filled(page: str, **blocks: str) -> str:

@@ -1,7 +1,6 @@
 """Write the tables of `cost_limit` and `curiosity` from benchmarks/results/signals.jsonl."""
 
-import numpy as np
-from pages import fill, table
+from pages import each_seed, fill, table
 from signals import HOPPER_LIMIT, ROWS, SEEDS, recorded
 from small_envs import LIMIT
 
@@ -29,8 +28,7 @@ def is_done(*rows: str) -> bool:
 
 
 def each(row: str, key: str, form: str, unit: float = 1.0) -> str:
-    values = [DONE[row, seed][key] / unit for seed in SEEDS]
-    return f"**{np.median(values):{form}}** ({' / '.join(format(x, form) for x in values)})"
+    return each_seed([DONE[row, seed][key] / unit for seed in SEEDS], form)
 
 
 def steps(row: str) -> str:
