@@ -1,3 +1,5 @@
+import csv
+import functools
 import json
 import warnings
 from pathlib import Path
@@ -10,8 +12,8 @@ from gymnasium import spaces
 
 import tfagents_lite as tfl
 from benchmarks.small_envs import Generator
-from tests.helpers.agents import XLA, replayed, same_weights, small, train
-from tests.helpers.commands import run
+from tests.helpers.agents import XLA, replayed, same_weights, small, small_settings, train
+from tests.helpers.commands import JobsHere, run
 from tests.helpers.envs import Counter
 from tfagents_lite.callbacks import Evaluate, StopAtReturn
 from tfagents_lite.errors import EnvError, SettingsError
@@ -239,6 +241,41 @@ def test_what_it_cannot_apply_to_is_refused_by_name():
     ):
         with pytest.raises(SettingsError, match="cost_limit"):
             mistake()
+
+
+class Tolled(Counter):
+    """Costs 3 an episode, whatever is done."""
+
+    def __init__(self, pay=1.0):
+        super().__init__()
+        self.pay = pay
+
+    def step(self, action):
+        seen, _, *flags, _ = super().step(action)
+        return seen, self.pay, *flags, {"cost": 1.0}
+
+
+@pytest.mark.slow
+def test_compare_gives_the_costs_and_the_seeds_that_are_over():
+    make = functools.partial(tfl.PPO, **small_settings("PPO"))
+    candidates = {str(x): functools.partial(make, cost_limit=x) for x in (1, 3, None)}
+    result = tfl.compare(candidates, Tolled, 32, [5], episodes=2, jobs=1, verbose=0)
+    assert result.costs == {name: [3] for name in candidates}
+    assert result.over_limit == {"1": [5], "3": [], "None": []}
+
+
+@pytest.mark.slow
+def test_a_sweep_ranks_what_is_over_its_limit_last(monkeypatch, capsys):
+    monkeypatch.setattr("tfagents_lite.cli.sweeps.open_jobs", JobsHere)
+    grid = ["--seeds=0", "--grid=cost_limit=1,3", "--grid=env_kwargs.pay=1,2", "--out=s"]
+    quick = ["--steps=32", "--set=jit_compile=false", "--set=eval_episodes=1"]
+    quick += ["--set=num_envs=1", "--set=rollout_length=32", "--set=batch_size=32"]
+    assert run("sweep", "ppo", f"{__name__}:Tolled", *grid, *quick) == 0
+    rows = list(csv.DictReader(Path("s/results.csv").read_text("utf-8-sig").splitlines()))
+    assert [(x["settings"][:12], x["median"], x["mean cost"]) for x in rows] == [
+        (f"cost_limit={limit}", score, "3.0") for limit in (3, 1) for score in ("6.0", "3.0")
+    ]
+    assert capsys.readouterr().out.count("1 of 1 runs are over cost_limit") == 2
 
 
 @pytest.mark.slow

@@ -218,7 +218,13 @@ def test_no_settings_are_tried_twice_after_an_interruption(values):
     ("tuned", "words"), [([1, 2, 3], "did not beat"), ([2, 4, 5], "chance"), ([7, 8, 9], "beats")]
 )
 def test_the_verdict_claims_no_more_than_the_seeds_show(tuned, words):
-    assert words in _verdict(summarize(tuned), summarize([2, 3, 4]), "defaults", 3)
+    assert words in _verdict(summarize(tuned), summarize([2, 3, 4]), "defaults", 3, (False, False))
+
+
+def test_the_verdict_puts_a_cost_limit_before_the_return():
+    high, low = summarize([20, 21, 22]), summarize([2, 3, 4])
+    assert "is over cost_limit" in _verdict(high, low, "defaults", 3, (True, False))
+    assert "keeps to cost_limit" in _verdict(low, high, "defaults", 3, (False, True))
 
 
 @pytest.mark.slow

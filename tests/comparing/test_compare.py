@@ -1,6 +1,7 @@
 """`compare`, and the processes that it shares with `sweep` and `tune`."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from pathlib import Path
@@ -39,6 +40,20 @@ def test_the_table_ranks_the_candidates_and_the_plot_has_a_band_for_each():
     assert len(result.plot("curves.png").axes[0].collections) == 2
     with pytest.raises(SettingsError, match="no candidate 'middle'"):
         result.interval("middle")
+
+
+@pytest.mark.parametrize(("over", "first"), [([1], "greedy"), ([0, 2], "thrifty")])
+def test_a_return_that_is_mostly_over_its_limit_is_ranked_last(over, first):
+    costs = {"greedy": [4, 5, 9], "thrifty": [1, 2, 3]}
+    result = comparison(greedy=[7, 8, 9], thrifty=[1, 2, 3])
+    lines = str(dataclasses.replace(result, costs=costs, over_limit={"greedy": over})).splitlines()
+    assert lines[3].startswith(first)
+    assert {x.split()[0]: x.split()[-2] for x in lines[3:5]} == {
+        "greedy": "6.00",
+        "thrifty": "2.00",
+    }
+    assert lines[5].startswith("greedy ended over its cost_limit with the seed")
+    assert "cost" not in str(result)
 
 
 def test_a_notebook_can_show_the_plots():

@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from rich.console import Console
@@ -29,7 +30,7 @@ from tfagents_lite.cli.settings_file import (
     parse_assignments,
     plain_name,
 )
-from tfagents_lite.comparing.statistics import TOO_FEW, Summary, summarize
+from tfagents_lite.comparing.statistics import TOO_FEW, Summary, breaks_limit, summarize
 from tfagents_lite.envs.wrappers import checked_wrappers
 from tfagents_lite.errors import DataError, FormatError, SettingsError, StorageError
 from tfagents_lite.experience.transitions import Transitions
@@ -211,7 +212,12 @@ class Grid:
         }
         found = {label: summarize(list(map(_score, x))) for label, x in done.items()}
         header = ["settings", "seeds", "median", "interquartile mean", "95% low", "95% high"]
-        order = sorted(found, key=lambda label: -found[label].interquartile_mean)
+        lines: dict[str, list[float | None]] = {label: list(x) for label, x in found.items()}
+        costs = {label: _mean_cost(x) for label, x in done.items()}
+        if any(cost is not None for cost in costs.values()):
+            header.append("mean cost")
+            lines = {label: [*x, costs[label]] for label, x in lines.items()}
+        order = sorted(found, key=lambda x: (_too_costly(done[x]), -found[x].interquartile_mean))
         table = Table(
             title=Text(printable(title)),
             caption="Scores of each run's best policy, on fresh episodes.",
@@ -221,20 +227,23 @@ class Grid:
             table.add_column(name, justify="right")
         for label in order:
             shown = Text(printable(label).replace(" ", " " if label == title else "\n"))
-            figures = ("-" if x is None else score_text(x) for x in found[label])
+            figures = ("-" if x is None else score_text(x) for x in lines[label])
             table.add_row(shown, str(len(done[label])), *figures)
         Console(width=10_000).print(table)  # Wide, so that no value is wrapped.
         for label, complete in done.items():
-            if over := sum(_result(run).get("over_limit", False) for run in complete):
+            if over := _runs_over(complete):
                 print(f"{printable(label)}: {over} of {len(complete)} runs are over cost_limit.")
         if any(summary.low is None for summary in found.values()):
             print(TOO_FEW)
-        write_table(out / "results.csv", [header, *([x, len(done[x]), *found[x]] for x in order)])
+        write_table(out / "results.csv", [header, *([x, len(done[x]), *lines[x]] for x in order)])
         if done:
             plot(
                 {label: list(map(read_history, x)) for label, x in done.items()}, out / "curves.png"
             )
         return found
+
+    def is_too_costly(self, label: str) -> bool:
+        return _too_costly(self._complete(self._folders[label]))
 
     def _complete(self, folder: Path) -> list[Path]:
         found = (folder / f"seed-{seed}" for seed in self._seeds)
@@ -247,6 +256,19 @@ def _result(run: Path) -> dict[str, Any]:
 
 def _score(run: Path) -> float:
     return float(_result(run)["mean_return"])
+
+
+def _mean_cost(complete: Sequence[Path]) -> float | None:
+    costs: list[Any] = [_result(run).get("mean_cost") for run in complete]
+    return None if None in costs else fmean(costs)
+
+
+def _runs_over(complete: Sequence[Path]) -> int:
+    return sum(_result(run).get("over_limit", False) for run in complete)
+
+
+def _too_costly(complete: Sequence[Path]) -> bool:
+    return breaks_limit(_runs_over(complete), len(complete))
 
 
 def sweep(

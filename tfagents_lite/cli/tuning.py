@@ -140,7 +140,13 @@ def _require_tunable(plan: Plan) -> None:
         runs.require_scorable(plan, agent)
 
 
-def _verdict(tuned: Summary, usual: Summary, baseline: str, seeds: int) -> str:
+def _verdict(
+    tuned: Summary, usual: Summary, baseline: str, seeds: int, too_costly: tuple[bool, bool]
+) -> str:
+    if too_costly[0]:
+        return "is over cost_limit, so its return does not count. Search again with more --steps"
+    if too_costly[1]:
+        return f"keeps to cost_limit, unlike the {baseline}"
     if tuned.interquartile_mean <= usual.interquartile_mean:
         return f"did not beat the {baseline}. Add --trials, or keep the {baseline}"
     # Tied scores have no interval, and are taken as they are.
@@ -163,7 +169,8 @@ def _rescore(search: _Search, best: FrozenTrial, seeds: Sequence[int], jobs: Job
     succeeded = comparison.train(jobs)
     scores: Mapping[str, Summary] = comparison.report(search.out, f"{plan.agent} on {plan.env}")
     if succeeded:
-        verdict = _verdict(scores[tuned], scores[usual], usual, len(seeds))
+        too_costly = comparison.is_too_costly(tuned), comparison.is_too_costly(usual)
+        verdict = _verdict(scores[tuned], scores[usual], usual, len(seeds), too_costly)
         print(f"On fresh seeds the best trial {verdict}.")
     return succeeded
 

@@ -35,6 +35,8 @@ class _Run(NamedTuple):
     score: float
     history: History
     diverged: bool
+    cost: float | None
+    over_limit: bool
     warnings: list[str]
 
 
@@ -97,12 +99,11 @@ def _train(ticket: str, packed: bytes, seed: int, steps: int, episodes: int, sha
             except DivergedError:
                 diverged = True
             result = agent.evaluate(episodes=episodes, seed=seed)
-            if clearly_over(result.mean_cost, agent.cost_limit):
-                warnings.warn("A final policy is over its cost_limit.", stacklevel=1)
+            over = clearly_over(result.mean_cost, agent.cost_limit)
     if restarts:
         _last[ticket] = agent
     said = [str(x.message) for x in caught if x.category is UserWarning]
-    return _Run(result.mean_return, logs.history, diverged, said)
+    return _Run(result.mean_return, logs.history, diverged, result.mean_cost, over, said)
 
 
 def _class_of(make: Any) -> type[Agent] | None:
@@ -187,10 +188,20 @@ def compare(
     def each(part: Callable[[_Run], Any]) -> dict[str, list[Any]]:
         return {name: [part(runs[name, seed]) for seed in chosen] for name in candidates}
 
-    diverged = {name: [x for x in chosen if runs[name, x].diverged] for name in candidates}
+    def seeds_where(holds: Callable[[_Run], bool]) -> dict[str, list[int]]:
+        return {name: [seed for seed in chosen if holds(runs[name, seed])] for name in candidates}
+
     for text in dict.fromkeys(text for run in runs.values() for text in run.warnings):
         warnings.warn(text, stacklevel=2)
-    return Comparison(title, chosen, each(lambda x: x.score), each(lambda x: x.history), diverged)
+    return Comparison(
+        title,
+        chosen,
+        scores=each(lambda x: x.score),
+        histories=each(lambda x: x.history),
+        diverged=seeds_where(lambda x: x.diverged),
+        costs={name: x for name, x in each(lambda x: x.cost).items() if None not in x},
+        over_limit=seeds_where(lambda x: x.over_limit),
+    )
 
 
 def _run(

@@ -37,6 +37,10 @@ class Comparison:
     """What each run's `fit` logged."""
     diverged: dict[str, list[int]]
     """The seeds whose training diverged. They are scored with their last finite weights."""
+    costs: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    """The mean cost of each run's final policy, if the env gives `info["cost"]`."""
+    over_limit: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+    """The seeds whose final policy costs over 5% more than its `cost_limit`."""
 
     def _of(self, name: str) -> list[float]:
         if name not in self.scores:
@@ -56,27 +60,35 @@ class Comparison:
         return statistics.probability_of_improvement(self._of(name), self._of(other))
 
     def _notes(self) -> list[str]:
+        faults = {"diverged": self.diverged, "ended over its cost_limit": self.over_limit}
         notes = [
-            f"{name} diverged with the seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}."
-            for name, seeds in self.diverged.items()
+            f"{name} {fault} with the seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}."
+            for fault, found in faults.items()
+            for name, seeds in found.items()
             if seeds
         ]
         if not all(map(self.interval, self.scores)):
             notes.append(statistics.TOO_FEW)
         return notes
 
+    def _rank(self, name: str) -> tuple[bool, float]:
+        over = len(self.over_limit.get(name, ()))
+        return statistics.breaks_limit(over, len(self.seeds)), -self.interquartile_mean(name)
+
     def __repr__(self) -> str:
-        names = sorted(self.scores, key=self.interquartile_mean, reverse=True)
+        names = sorted(self.scores, key=self._rank)
         rivals = names if len(names) > 1 else []
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         table.add_column("")
-        for head in ("interquartile mean", "95% interval", *(f"beats {x}" for x in rivals)):
+        heads = ["interquartile mean", "95% interval", *["mean cost"] * bool(self.costs)]
+        for head in (*heads, *(f"beats {x}" for x in rivals)):
             table.add_column(Text(printable(head)), justify="right")
         for name in names:
             bounds = " to ".join(map(score_text, self.interval(name) or ())) or "-"
             chances = ("" if x == name else f"{self.probability(name, x):.0%}" for x in rivals)
             mean = score_text(self.interquartile_mean(name))
-            table.add_row(Text(printable(name)), mean, bounds, *chances)
+            cost = score_text(float(np.mean(self.costs[name]))) if name in self.costs else "-"
+            table.add_row(Text(printable(name)), *[mean, bounds, cost][: len(heads)], *chances)
         text = io.StringIO()
         Console(file=text, width=10_000, color_system=None, force_jupyter=False).print(table)
         rows = map(str.rstrip, text.getvalue().splitlines())

@@ -49,6 +49,11 @@ def probability_of_improvement(scores: ArrayLike, others: ArrayLike) -> float:
     return float(np.sign(np.subtract.outer(scores, others)).mean() + 1) / 2
 
 
+def breaks_limit(runs_over: int, runs: int) -> bool:
+    """Whether a return was bought with too much cost. A few runs may be over by luck."""
+    return 2 * runs_over > runs
+
+
 class Summary(NamedTuple):
     """`low` and `high` bound the `interval`, if the scores give one."""
 
