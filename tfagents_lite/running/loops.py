@@ -107,6 +107,15 @@ def repeat_rollouts(learner: Learner, one: Callable[[], tf.Tensor], count: tf.Te
     )[1]
 
 
+def learning_step(
+    learner: Learner, learn: Callable[..., None], one_program: bool
+) -> Callable[..., None]:
+    """`learn`, compiled by itself if the plan allows that and the loop around it is not."""
+    if one_program or learner.programs.plan.jit < Jit.LEARNING:
+        return learn
+    return learner.programs.get("learn", learn, Jit.LEARNING)
+
+
 class LocalLoop:
     """The loop in this process: one XLA program if it can be, or a graph around a compiled part."""
 
@@ -130,9 +139,7 @@ class LocalLoop:
         source.resume(
             saved, self._carry.variables if self._carry.load(saved) else None, self._steps
         )
-        self._learn: Callable[..., None] = self._learn_if_valid
-        if not one_program and plan.jit >= Jit.LEARNING:
-            self._learn = learner.programs.get("learn", self._learn_if_valid, Jit.LEARNING)
+        self._learn = learning_step(learner, self._learn_if_valid, one_program)
 
     @property
     def _steps(self) -> int:

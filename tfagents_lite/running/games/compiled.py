@@ -16,7 +16,7 @@ from tfagents_lite.ops import Tensors, fold_key
 from tfagents_lite.policy import extras_of
 from tfagents_lite.running.games.learning import LearningSide
 from tfagents_lite.running.games.match import return_tag
-from tfagents_lite.running.loops import NestVariables, only_if, repeat_rollouts
+from tfagents_lite.running.loops import NestVariables, learning_step, only_if, repeat_rollouts
 from tfagents_lite.running.sources import warn_of_new_episodes
 from tfagents_lite.spaces.fields import AGENT
 from tfagents_lite.spaces.task import NEXT_STATE, STATE, Arrays
@@ -70,6 +70,7 @@ class CompiledGameLoop:
         self._env, self._players = game.batched(games), len(side.agents)
         self._checks = FlatEnvironment(self._env, side.task)
         learner, memory = side.learner, side.actor.policy.memory
+        self._one_program = learner.programs.plan.jit == Jit.LOOP
         sizes = {"noise": side.actor.noise_size, NEXT_STATE: memory.size if memory else 0}
         seats = {name: tf.zeros((games, self._players, size)) for name, size in sizes.items()}
         seats |= {name: tf.zeros((games, self._players)) for name in ("reward", "acted")}
@@ -104,7 +105,7 @@ class CompiledGameLoop:
     def run(self, rollouts: int, info_keys: Sequence[str]) -> Totals:
         """As `LocalLoop.run`."""
         learner = self._side.learner
-        level = Jit.LOOP if learner.programs.plan.jit == Jit.LOOP else None
+        level = Jit.LOOP if self._one_program else None
         repeated = functools.partial(repeat_rollouts, learner, self._one_rollout)
         if not learner.programs.get("games", repeated, level)(tf.constant(rollouts)):
             raise EnvError(
@@ -224,9 +225,7 @@ class CompiledGameLoop:
         games, waiting, filled, last_run = self._kept.read()
         games, moves, valid = self._fill(games, waiting, filled)
         rollout, waiting, last_run = self._split(moves, last_run)
-        programs, learn = self._side.learner.programs, self._learn_if_valid
-        if Jit.LEARNING <= programs.plan.jit < Jit.LOOP:
-            learn = programs.get("learn", learn, Jit.LEARNING)
+        learn = learning_step(self._side.learner, self._learn_if_valid, self._one_program)
         learn(rollout, (games, waiting, tf.constant(self._side.lead), last_run), valid)
         return valid
 

@@ -10,7 +10,7 @@ from tfagents_lite.envs.games.play import Seat
 from tfagents_lite.programs import Traced
 from tfagents_lite.running.games.learning import LearningSide
 from tfagents_lite.running.games.match import Match
-from tfagents_lite.running.loops import only_if, repeat_rollouts
+from tfagents_lite.running.loops import learning_step, only_if, repeat_rollouts
 from tfagents_lite.running.relay import GO, STOP, Relay
 from tfagents_lite.spaces.task import Arrays
 from tfagents_lite.values import Totals
@@ -84,9 +84,7 @@ class GameLoop:
             lambda time, *_: time < self._length, turn, start, parallel_iterations=1
         )
         rollout, signal = self._relay.call(answers, signal, kind=1)
-        learn = self._learn_if_valid
-        if not learner.programs.plan.bridged and learner.programs.plan.jit >= Jit.LEARNING:
-            learn = learner.programs.get("learn", learn, Jit.LEARNING)
+        learn = learning_step(learner, self._learn_if_valid, learner.programs.plan.bridged)
         learn(rollout, signal > STOP)
         return signal > STOP
 
