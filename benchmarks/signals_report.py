@@ -23,10 +23,6 @@ CURIOUS = {
 }
 
 
-def is_done(*rows: str) -> bool:
-    return all((row, seed) in DONE for row in rows for seed in SEEDS)
-
-
 def each(row: str, key: str, form: str, unit: float = 1.0) -> str:
     return each_seed([DONE[row, seed][key] / unit for seed in SEEDS], form)
 
@@ -38,6 +34,10 @@ def steps(row: str) -> str:
 def small_line(row: str) -> list[str]:
     shares = (("score", ROWS[row].env.best), ("cost", LIMIT), ("last_cost", LIMIT))
     return [SMALL[row], steps(row), *(each(row, key, ".1%", unit) for key, unit in shares)]
+
+
+def hopper_line(row: str) -> list[str]:
+    return [HOPPER[row], each(row, "score", ",.0f"), each(row, "cost", ".1f")]
 
 
 def solved(row: str) -> str:
@@ -53,17 +53,11 @@ def curious_line(name: str) -> list[str]:
 
 if __name__ == "__main__":
     shares = ["Return, of the optimum", "Cost, of the limit", "The last policy's cost"]
-    hopper = (
-        [HOPPER[x], each(x, "score", ",.0f"), each(x, "cost", ".1f")]
-        for x in filter(is_done, HOPPER)
-    )
-    pairs = (name for name in CURIOUS if is_done(f"{name}-curious", f"{name}-plain"))
     fill(
         "results.md",
-        limits=table(["Task", "Steps", *shares], map(small_line, filter(is_done, SMALL))),
+        limits=table(["Task", "Steps", *shares], map(small_line, SMALL)),
+        hopper=table(["Agent", "Return", "Cost"], map(hopper_line, HOPPER)),
         curiosity=table(
-            ["Task", "Steps", "Measure", "With it", "Without"], map(curious_line, pairs)
+            ["Task", "Steps", "Measure", "With it", "Without"], map(curious_line, CURIOUS)
         ),
     )
-    if is_done(*HOPPER):
-        fill("results.md", hopper=table(["Agent", "Return", "Cost"], hopper))
