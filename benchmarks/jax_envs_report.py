@@ -15,10 +15,6 @@ def values(row: str, key: str) -> list[float]:
     return [DONE[row, seed][key] for seed in SEEDS[row]]
 
 
-def is_done(row: str) -> bool:
-    return all((row, seed) in DONE for seed in SEEDS[row])
-
-
 def each(row: str) -> str:
     return each_seed(values(row, "score"), ".1f")
 
@@ -35,7 +31,6 @@ def speed_line(row: str) -> list[str]:
 
 if __name__ == "__main__":
     header = ["Task", "Median (each seed)", "Steps", "Minutes"]
-    if all(map(is_done, GAMES)):
-        fill("results.md", minatar=table(header, map(score_line, GAMES)))
+    fill("results.md", minatar=table(header, map(score_line, GAMES)))
     header = ["Settings", "Pgx, steps/s", "PettingZoo, steps/s", "Ratio (each round)"]
-    fill("performance.md", pgx=table(header, map(speed_line, filter(is_done, NETWORKS))))
+    fill("performance.md", pgx=table(header, map(speed_line, NETWORKS)))
