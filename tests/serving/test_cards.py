@@ -12,10 +12,12 @@ from tests.helpers.agents import ROOT
 from tfagents_lite.checkpoints.settings import encode_settings
 from tfagents_lite.errors import FormatError, SettingsError
 
+RELEASED = ROOT / "tests/fixtures/v1/export/1"
+
 
 def with_card(without=None, **changes):
     """A released export, loaded with another card."""
-    shutil.copytree(ROOT / "savedmodels/dqn_cartpole/1", "copy", dirs_exist_ok=True)
+    shutil.copytree(RELEASED, "copy", dirs_exist_ok=True)
     path = Path("copy/assets.extra/card.json")
     card = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value for key, value in card.items() if key != without}))
@@ -66,7 +68,7 @@ def test_a_card_cannot_make_keras_build_anything():
     assert isinstance(kwargs_used(policy)["x"], dict)
 
 
-CARD = json.loads((ROOT / "savedmodels/dqn_cartpole/1/assets.extra/card.json").read_text())
+CARD = json.loads((RELEASED / "assets.extra/card.json").read_text())
 
 
 @pytest.mark.parametrize("key", CARD)
@@ -74,6 +76,12 @@ def test_a_card_key_that_is_missing_or_of_another_type_is_a_format_error(key):
     with pytest.raises(FormatError, match=f"card.json is corrupt: '{key}' is missing"):
         with_card(without=key)
     with pytest.raises(FormatError, match="card.json"):
+        with_card(**{key: 7.5})
+
+
+@pytest.mark.parametrize("key", ["env_maker", "env_kwargs", "env_recipe"])
+def test_so_is_another_type_in_a_key_that_older_cards_lack(key):
+    with pytest.raises(FormatError, match="card"):
         with_card(**{key: 7.5})
 
 

@@ -33,6 +33,7 @@ _LARGEST_STATE = 2**24
 _CARD_TYPES: dict[str, Any] = {
     "agent": str,
     "env": str | None,
+    "env_maker": str | None,
     "seed": int,
     "steps": int,
     "settings": dict,
@@ -213,10 +214,10 @@ def read_card(version: Path) -> tuple[dict[str, Any], ExportSpec]:
     try:
         card = dict(json.loads(path.read_text("utf-8-sig")))
         if card["format_version"] <= CARD_VERSION:
+            card = upgrade.card(card)
             for key, kind in _CARD_TYPES.items():
                 if not isinstance(card[key], kind):
                     raise TypeError(f"{key} is {card[key]!r:.40}")
-            card = upgrade.card(card)
             env_kwargs_in(card), recipe_in(card)
             return card, spec_in(card)
     except FileNotFoundError:
