@@ -80,15 +80,19 @@ class Comparison:
         rivals = names if len(names) > 1 else []
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         table.add_column("")
-        heads = ["interquartile mean", "95% interval", *["mean cost"] * bool(self.costs)]
+        heads = ["interquartile mean", "95% interval"]
+        if self.costs:
+            heads.append("mean cost")
         for head in (*heads, *(f"beats {x}" for x in rivals)):
             table.add_column(Text(printable(head)), justify="right")
         for name in names:
             bounds = " to ".join(map(score_text, self.interval(name) or ())) or "-"
             chances = ("" if x == name else f"{self.probability(name, x):.0%}" for x in rivals)
-            mean = score_text(self.interquartile_mean(name))
-            cost = score_text(float(np.mean(self.costs[name]))) if name in self.costs else "-"
-            table.add_row(Text(printable(name)), *[mean, bounds, cost][: len(heads)], *chances)
+            cells = [score_text(self.interquartile_mean(name)), bounds]
+            if self.costs:
+                costs = self.costs.get(name)
+                cells.append(score_text(float(np.mean(costs))) if costs else "-")
+            table.add_row(Text(printable(name)), *cells, *chances)
         text = io.StringIO()
         Console(file=text, width=10_000, color_system=None, force_jupyter=False).print(table)
         rows = map(str.rstrip, text.getvalue().splitlines())
