@@ -1,4 +1,4 @@
-"""`Agent`: the public methods, and putting its parts together from what `build` made."""
+"""`Agent`: the methods that its users call."""
 
 import contextlib
 import os
@@ -11,42 +11,30 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import Space
 
-from tfagents_lite.agent import changing, limits, presets, restarting, reuse, saving
-from tfagents_lite.agent.builder import Builder, Reusable
+from tfagents_lite.agent import assembly, changing, limits, presets, restarting, saving
+from tfagents_lite.agent.authoring import Authoring
 from tfagents_lite.agent.changing import ChangeRequest
 from tfagents_lite.checkpoints.settings import encode_settings, redact_settings
-from tfagents_lite.compiling import CompilePlan, inside_xla
+from tfagents_lite.compiling import inside_xla
 from tfagents_lite.envs.maker import EnvMaker
-from tfagents_lite.errors import SettingsError, SpaceError, UsageError
-from tfagents_lite.experience import Experience, Generations, Replay, Signal
-from tfagents_lite.experience.base import Context
+from tfagents_lite.errors import SettingsError, UsageError
+from tfagents_lite.experience import Experience, Generations, Replay
 from tfagents_lite.experience.dataset import Dataset
 from tfagents_lite.exploration import Exploration
-from tfagents_lite.heads import Head
-from tfagents_lite.learner import Algorithm, Learner
-from tfagents_lite.networks import ModelSource, seeded
 from tfagents_lite.ops import Tensors, derive_seed
-from tfagents_lite.optimizers import Trainable, as_list, safe_step
-from tfagents_lite.policy import Actor, ActorColumn, Policy
-from tfagents_lite.programs import ArrayCalls, Programs, Shelf
+from tfagents_lite.policy import Actor, Policy
 from tfagents_lite.running.evaluation import Best, Evaluation
 from tfagents_lite.running.fit import EnvTrainer, Fit, Trainer
-from tfagents_lite.running.games.trainer import GameTrainer, RandomGames
-from tfagents_lite.running.generations import GenerationTrainer
 from tfagents_lite.running.offline import DatasetTrainer, Offline, accept_log
 from tfagents_lite.running.own_loop import OwnLoop
 from tfagents_lite.running.playable import Choice, Playable, read_log
 from tfagents_lite.running.recording import RecordOptions
 from tfagents_lite.running.reports import History
-from tfagents_lite.running.steps import StepTrainer
 from tfagents_lite.running.training_envs import LiveEnvs, StoredEnv, TrainingEnvs
-from tfagents_lite.settings import AgentSettings, Kind, ReplaySettings, note_reads
-from tfagents_lite.spaces.actions import UnfitActionsError
-from tfagents_lite.spaces.fields import InfoColumn
+from tfagents_lite.settings import AgentSettings, note_reads
 from tfagents_lite.spaces.task import NEXT_STATE, Arrays, Memory, Task, read_state
 from tfagents_lite.startup import require_own_threads
 from tfagents_lite.state import Stateful
-from tfagents_lite.tunables import Tunables
 from tfagents_lite.values import means, read_seed, whole_number
 
 # The attributes in which an agent keeps its parts.
@@ -73,7 +61,7 @@ class _HasSettings(Protocol[_Settings]):
     def Settings(self) -> type[_Settings]: ...
 
 
-class Agent(Playable):
+class Agent(Playable, Authoring):
     """The base of all agents. An algorithm gives it `Settings`, `build` and `train_step`.
 
     Args:
@@ -98,12 +86,19 @@ class Agent(Playable):
     exploration: Exploration
     experience: Experience
     optimizer: keras.Optimizer
+    stop_training: bool
+    """A callback sets this to end `fit`, as in Keras."""
     best: Best | None
     """The best evaluation so far, which `tfl.callbacks.Evaluate` keeps."""
     setting_changes: list[dict[str, Any]]
     """What `configure` and `load` have changed: `step`, `setting`, `before` and `after`."""
     unscored_step: int | None
     """The step whose evaluation was cut short, if any. The next `fit` makes up for it."""
+    _acting: Actor
+    _trainer: EnvTrainer
+    _own_loop: OwnLoop
+    _offline: Offline | None
+    _record: saving.RunRecord
     _teammates: Callable[[], Mapping[tuple[str, ...], Any]] = dict
 
     def __init__(
@@ -119,7 +114,8 @@ class Agent(Playable):
         require_own_threads()
         seed, given = read_seed(seed), self.Settings.read(type(self).__name__, settings)
         envs = TrainingEnvs(env, (observation_space, action_space), masked, given, seed)
-        self._begin(envs, seed, saving.RunRecord(isinstance(env, StoredEnv), set(settings)), {})
+        record = saving.RunRecord(isinstance(env, StoredEnv), set(settings))
+        assembly.begin(self, envs, seed, record, reusable={})
 
     @classmethod
     def from_preset(cls, env_id: str, **overrides: Any) -> Self:
@@ -286,6 +282,11 @@ class Agent(Playable):
     @property
     def action_space(self) -> Space:
         return self._envs.task.actions.space
+
+    @property
+    def envs(self) -> LiveEnvs:
+        """The training envs, with `call`, `get_attr` and `set_attr`, as for a curriculum."""
+        return LiveEnvs(lambda *x: self._trainer.access_envs(*x), self.settings.num_envs)
 
     def describe(self) -> dict[str, Any]:
         """The names of the `agent` and its `env`, and the `seed`."""
@@ -559,6 +560,11 @@ class Agent(Playable):
             self.set_weights(weights)
             self._learner.diverged, self._record.score = diverged, score
 
+    def use_averages(self) -> bool:
+        """Put the averages of optimizers with `use_ema` into the weights. Returns if any has."""
+        with self._learner.placement.scope():
+            return self._learner.optimizers.use_averages()
+
     def get_config(self, redacted: bool = False) -> dict[str, Any]:
         """The settings as JSON values, which is how a checkpoint holds them: without secrets.
 
@@ -609,290 +615,6 @@ class Agent(Playable):
         with tf.init_scope():  # AutoGraph's warnings ask for this while it traces.
             return f"<{type(self).__name__} on {env}, {self.steps:,} steps>"
 
-    # What an algorithm defines, and the methods that it is written with.
-
-    def build(self) -> None:
-        """Create the networks and optimizers, `policy`, `exploration` and `experience`.
-
-        Any model, optimizer or variable that it keeps as an attribute is saved with the agent.
-        """
-        raise UsageError(f"{type(self).__name__} has no build method. Subclass an algorithm.")
-
-    def train_step(self, batch: Any, key: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Make one update, and return the scalars to log. `key` is an int32 pair."""
-        raise UsageError(f"{type(self).__name__} has no train_step method.")
-
-    def estimate_value(self, features: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-        """Each row's value from the encoder's features, for `value` and for `Advantages`."""
-        raise UsageError(f"{type(self).__name__} has no critic, so it estimates no value.")
-
-    def settings_changed(self, names: frozenset[str]) -> None:
-        """Extend it to restart a learnt value when `configure` or `load` has changed `names`."""
-
-    def trainable_changed(self) -> None:
-        """Called before training goes on, if weights may have been frozen or unfrozen."""
-
-    def use_averages(self) -> bool:
-        """Put the averages of optimizers with `use_ema` into the weights. Returns if any has."""
-        with self._learner.placement.scope():
-            return self._learner.optimizers.use_averages()
-
-    @property
-    def envs(self) -> LiveEnvs:
-        """The training envs, with `call`, `get_attr` and `set_attr`, as for a curriculum."""
-        return LiveEnvs(lambda *x: self._trainer.access_envs(*x), self.settings.num_envs)
-
-    @property
-    def tunables(self) -> Tunables:
-        """The continuous settings as variables, for use in `build` and `train_step`."""
-        return self._learner.tunables
-
-    @property
-    def step_count(self) -> tf.Variable:
-        """`steps`, for use in `train_step`."""
-        return self._learner.steps
-
-    @property
-    def update_count(self) -> tf.Variable:
-        """`updates`, for use in `train_step`. The first one sees 0."""
-        return self._learner.updates
-
-    @property
-    def feature_size(self) -> int:
-        """How many features the encoder from `make_encoder` gives."""
-        return int(self._builder.features.shape[1])
-
-    @property
-    def env_state_size(self) -> int:
-        """How many numbers the env's `state()` has, under `central_critic`. Otherwise 0."""
-        group = self._envs.task.group
-        return group.state_size if group else 0
-
-    def make_encoder(self, trunk: ModelSource | None = None) -> keras.Layer:
-        """The `encoder` of the settings or the default one, followed by any `trunk`."""
-        return self._builder.encoder(trunk)
-
-    def make_network(
-        self,
-        name: str,
-        default: ModelSource,
-        outputs: int | Head | Sequence[int],
-        action_size: int | None = None,
-        more_features: int = 0,
-    ) -> keras.Layer:
-        """The model of the setting `name`, or else `default`, built on the encoder's features.
-
-        `outputs` is the size that it must give, a choice of sizes, or the head that reads it.
-        With `action_size` it takes `[features, action]`. Its rows are longer by `more_features`.
-        """
-        sizes = outputs if isinstance(outputs, Head) else tf.nest.flatten(outputs)
-        return self._builder.checked_network(name, default, sizes, action_size, more_features)
-
-    def make_twin(self, model: keras.Layer) -> keras.Layer:
-        """A second model like one from `make_network`, with other starting weights."""
-        return self._builder.twin(model, type(self).__name__)
-
-    def make_target(self, model: keras.Layer) -> keras.Layer:
-        """A copy of `model`, which follows it as `schedule_targets` says."""
-        target = self._builder.target(model)
-        self._learner.targets.pairs.append((target, model))
-        return target
-
-    def schedule_targets(self, tau: Any, every_updates: int = 1, every_steps: Any = None) -> None:
-        """Move each target the share `tau` of the way, by updates or else by `every_steps`."""
-        targets = self._learner.targets
-        by_steps = tf.is_tensor(every_steps) or bool(every_steps)
-        targets.rate, targets.every_steps = tau, every_steps if by_steps else None
-        targets.every_updates = None if by_steps else every_updates
-
-    def make_policy(self, encoder: keras.Layer, network: keras.Layer, head: Head) -> Policy:
-        """The model that acts and is exported. Use its `head` from then on."""
-        return self._builder.policy(encoder, network, head)
-
-    def make_optimizer(
-        self, model: Trainable | Sequence[Trainable], learning_rate: Any = None
-    ) -> keras.Optimizer:
-        """A new optimizer of the kind in the settings, ready for a model or a list of them."""
-        return self._learner.optimizers.make(as_list(model), learning_rate)
-
-    def add_info_column(
-        self,
-        name: str,
-        shape: Sequence[int] = (),
-        default: float | None = None,
-        needed_by: str | None = None,
-    ) -> None:
-        """Store `info[name]` with each step, and give it to `train_step` as `batch.extras[name]`.
-
-        A step whose `info` lacks it gets `default`. Without one, that is an error, which
-        names any setting that it is `needed_by`.
-        """
-        self._builder.require_new_column(name)
-        sizes = tuple(whole_number("A column's shape", n) for n in np.ravel(shape).tolist())
-        self._builder.info_columns[name] = InfoColumn(sizes, default, needed_by)
-
-    def add_actor_column(self, name: str, function: ActorColumn) -> None:
-        """Store `function(output, mask, action)` as each action is taken, as `batch.extras[name]`.
-
-        It is tensor code, given the policy network's output and the action as a batch holds it.
-        """
-        self._builder.require_new_column(name)
-        self._builder.actor_columns[name] = function
-
-    def minimize(
-        self,
-        loss_function: Callable[[], Any],
-        model: Trainable | Sequence[Trainable],
-        optimizer: keras.Optimizer,
-        share: Any = 1.0,
-    ) -> Any:
-        """Take a gradient step, or that `share` of one, on a model or a list.
-
-        It returns the result of `loss_function`.
-        That is a mean loss, or a tuple that starts with one. This adds the models' regularizers,
-        scales the loss, sums over replicas, clips to any `max_gradient_norm`, and logs the norm.
-        A loss that is not finite leaves the weights alone and stops training. For a part of the
-        policy, it also adds the term that `conservatism` or `cloning_steps` asks for.
-        """
-        limit, parts = getattr(self.tunables, "max_gradient_norm", None), as_list(model)
-        penalty = self._learner.penalty_on(parts)
-        result, norm, finite = safe_step(loss_function, parts, optimizer, limit, penalty, share)
-        held = saving.Attributes(vars(self)).held
-        # One in a list or a dict has only an index, and logs under the plain tag.
-        names = (k for k, v in held.items() if v is optimizer and not k.split(".")[-1].isdigit())
-        name = next(names, "optimizer")
-        prefix = name.removesuffix("optimizer").replace(".", "_")
-        self._learner.metrics.add_update(finite, {f"train/{prefix}gradient_norm": norm})
-        return result
-
-    def every(
-        self, updates: int, function: Callable[..., Mapping[str, tf.Tensor]], *tensors: Any
-    ) -> None:
-        """In `train_step`, call `function(*tensors)` once per `updates`, and log its scalars."""
-        self._learner.every(updates, function, *tensors)
-
-    # The parts, and how they fit together.
-
-    def _begin(
-        self,
-        envs: TrainingEnvs,
-        seed: int,
-        record: saving.RunRecord,
-        reusable: Reusable,
-        shelf: Shelf | None = None,
-    ) -> None:
-        """Start a run from nothing. `restart` does this again."""
-        self.stop_training = False
-        self.best, self.setting_changes, self.unscored_step = None, [], None
-        self._record = record
-        self._assemble(envs, seed, reusable, shelf, resumed=record.loaded)
-
-    def _assemble(
-        self, envs: TrainingEnvs, seed: int, reusable: Reusable, shelf: Shelf | None, resumed: bool
-    ) -> None:
-        """Call `build`, and make the parts around its networks. `configure` does this again."""
-        name, settings, self._envs = type(self).__name__, envs.settings, envs
-        algorithm = Algorithm(name, self._step_to_trace, self._in_env_units, self._notice_freezing)
-        retired = vars(self)["_learner"].programs.handles() if "_learner" in vars(self) else []
-        programs = Programs(CompilePlan.of(settings), lambda: reuse.constants(self), shelf, retired)
-        self._learner = Learner(algorithm, settings, seed, programs)
-        inherited = self.Settings.model_fields.keys() - saving.own_settings(type(self))
-        checked = {"critic", "q_network", *inherited}
-        with self._learner.placement.scope(), seeded(derive_seed(seed, "weights")):
-            self._builder = Builder(settings, envs.task, reusable, checked, self._record.loaded)
-            before = set(vars(self))
-            try:
-                with self._builder.opened():
-                    self.build()
-                self._builder.attributes = set(vars(self)) - before
-                self._check_build()
-                self._connect(resumed)
-            except UnfitActionsError as error:
-                raise SpaceError(f"{name} {error.need}") from None
-            finally:
-                self._builder.reusable = {}
-
-    def _check_build(self) -> None:
-        held, targets = vars(self), self._learner.targets
-        experience = held.get("experience")
-        if not (isinstance(experience, Experience) and isinstance(held.get("policy"), Policy)):
-            raise UsageError(
-                f"{type(self).__name__}.build must set self.policy, self.exploration and "
-                "self.experience. Or subclass an algorithm, such as tfl.DQN or tfl.A2C."
-            )
-        searches = isinstance(experience, Generations)
-        if searches == isinstance(held.get("exploration"), Exploration):
-            need = "explores with whole policies, so it takes no" if searches else "needs a"
-            raise UsageError(f"{type(experience).__name__} {need} self.exploration.")
-        if targets.pairs and targets.rate is None:
-            raise UsageError("build made a target that would never move. Call schedule_targets.")
-        for name, part in held.items():
-            if isinstance(part, Signal) and not any(part is x for x in experience.signals):
-                raise UsageError(
-                    f"{name} would have no effect. Give it to the experience's signals."
-                )
-        for name, target in held.items():
-            model = held.get(source := name.removeprefix("target_"), target)
-            paired = target is model or any(x is target and y is model for x, y in targets.pairs)
-            if isinstance(target, keras.Layer) and isinstance(model, keras.Layer) and not paired:
-                raise UsageError(
-                    f"{name} would not follow {source}. Make it with make_target, "
-                    "or rename it if it is no target network."
-                )
-
-    def _connect(self, resumed: bool) -> None:
-        envs = self._envs
-        learner = self._learner
-        experience = self.experience
-        builder = self._builder
-        settings, plan, models = envs.settings, learner.programs.plan, self._attributes().models()
-        exploration = getattr(self, "exploration", None) or Exploration()
-        calls = ArrayCalls(learner.programs, models, repr(self.policy.head.get_config()))
-        self._acting = actor = Actor(self.policy, exploration, calls, builder.actor_columns)
-        self._name_variables()
-        restarting.note_starting_weights(self)
-        experience.attach(
-            Context(
-                settings,
-                learner,
-                actor,
-                self.estimate_value,
-                builder.once,
-                envs.goals,
-                builder.info_columns,
-            )
-        )
-        learner.programs.limit_to(min(experience.jit_limit, plan.limit_for(models)))
-        hindsight = isinstance(settings, ReplaySettings) and settings.hindsight
-        if hindsight and (envs.is_given or not envs.name):
-            envs.goals()  # Fails now if the env lacks a part.
-        envs.require_even_shares(experience.staleness is not None, resumed)
-        self._own_loop = own_loop = OwnLoop(learner, actor, settings.num_envs, builder.info_columns)
-        self._offline: Offline | None = None
-        self._trainer: EnvTrainer
-        if isinstance(experience, Generations):
-            self._trainer = GenerationTrainer(
-                learner, actor, experience, envs, lambda: self.stop_training
-            )
-            return
-        self._offline = offline = Offline(learner, actor, experience, lambda: self.optimizer)
-        offline.adds_penalty = not self.own_conservatism
-
-        def before_steps() -> int:
-            own_loop.previous = {}
-            return offline.go_online()
-
-        parts = learner, actor, experience, envs, before_steps
-        if envs.task.group is None:
-            self._trainer = StepTrainer(*parts)
-        else:
-            against_random = RandomGames(self.evaluator, lambda: self.stop_training)
-            self._trainer = GameTrainer(*parts, self._others, against_random)
-
-    def _name_variables(self) -> None:
-        self._learner.programs.know("agent", self._attributes().state())
-        self._learner.programs.know("optimizer", self._learner.optimizers.variables())
-
     def _stateful_parts(self) -> list[Stateful]:
         """What a checkpoint holds beside the algorithm's attributes, in the order of restoring."""
         parts: list[Stateful] = [self._learner, self._trainer, self._own_loop, self.experience]
@@ -901,20 +623,6 @@ class Agent(Playable):
     def _attributes(self) -> saving.Attributes:
         # The stored order puts the statistics of observations under this name.
         return saving.Attributes(vars(self) | {"_preprocessor": self._builder.preprocessor})
-
-    def _step_to_trace(self) -> Callable[[Any, tf.Tensor], Mapping[str, tf.Tensor]]:
-        """A user's `train_step` goes through AutoGraph, as in Keras, to allow `if` on tensors."""
-        built_in = [kind.train_step for kind in saving.built_in_bases(type(self))]
-        plain = getattr(self.train_step, "__func__", None) in built_in
-        if plain or tf.executing_eagerly() or self._learner.placement.strategy:
-            return self.train_step
-        converted: Callable[..., Any] = tf.function(self.train_step)
-        return converted
-
-    def _in_env_units(self, tag: str, value: tf.Tensor) -> tf.Tensor:
-        for _ in range(self.reward_powers.get(tag, 0)):
-            value = self.experience.scale_reward.unscaled(tf.cast(value, tf.float32))
-        return value
 
     def _notice_freezing(self, undecayed: Sequence[keras.Variable] = ()) -> None:
         """Make the programs and optimizers anew, if any layer was frozen or unfrozen since."""
@@ -925,14 +633,14 @@ class Agent(Playable):
         with self._learner.placement.scope(), self._builder.opened():
             self.trainable_changed()
             self._learner.optimizers.renew(vars(self), undecayed)
-        self._name_variables()
+        assembly.name_variables(self)
         freezable = self._attributes().freezable().values()
         self._builder.trainable_flags = [(x, x.trainable) for x in freezable]
 
     def __setattr__(self, name: str, value: Any) -> None:
         builder, old = vars(self).get("_builder"), vars(self).get(name)
         if builder is not None and not builder.open:
-            self._refuse_assignment(name)
+            assembly.refuse_assignment(self, name)
         elif builder is not None and name in _PARTS:
             raise UsageError(f"An agent keeps one of its own parts as {name}. Choose another name.")
         super().__setattr__(name, value)
@@ -940,26 +648,6 @@ class Agent(Playable):
         if isinstance(old, keras.Optimizer) and builder is not None and builder.open:  # noqa: SIM102
             if not any(old is held for held in self._attributes().held.values()):
                 self._learner.optimizers.discard(old)
-
-    def _refuse_assignment(self, name: str) -> None:
-        """Raise if an assignment outside `build` would not reach training."""
-        built = name in self._builder.attributes
-        if name in ("exploration", "experience"):
-            raise UsageError(f"An agent's {name} can only be set in build.")
-        has_setter = getattr(getattr(type(self), name, None), "fset", None)
-        if has_setter or (name in vars(self) and not built):
-            return  # A subclass's own attribute or property.
-        if name in self.Settings.model_fields or name in ("env", "seed"):
-            advice = f"Use agent.configure({name}=...)."
-            if self.Settings.declared_kind(name) == Kind.FIXED:
-                advice = f"Nor can agent.configure change it: give {name} to a new agent."
-            raise SettingsError(f"Assigning agent.{name} changes no setting. {advice}")
-        if built and isinstance(vars(self).get(name), keras.Layer | keras.Optimizer):
-            raise SettingsError(
-                f"agent.{name} cannot be replaced, since training and saving go on with the one "
-                "that build made. Change its weights in place, or its settings with "
-                "agent.configure."
-            )
 
     @contextlib.contextmanager
     def _fitting(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import keras
 import numpy as np
 
-from tfagents_lite.agent import reuse, saving
+from tfagents_lite.agent import assembly, reuse, saving
 from tfagents_lite.checkpoints.archive import Manifest
 from tfagents_lite.checkpoints.plain import from_json, to_json
 from tfagents_lite.checkpoints.settings import encode_settings, readable, redact_settings
@@ -365,7 +365,7 @@ def configure(agent: "Agent", env: Any, request: ChangeRequest) -> None:
         for attribute in agent._builder.attributes & vars(agent).keys():
             delattr(agent, attribute)
         with learner.placement.scope():
-            agent._assemble(new_envs, seed, reusable, shelf, resumed=True)
+            assembly.assemble(agent, new_envs, seed, reusable, shelf, resumed=True)
         restore(agent, manifest, state, request, changed, env is not None, altered)
     except BaseException as error:
         # In place, since the algorithm's methods and closures are bound to this very object.

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfagents_lite.agent import changing, reuse, saving
+from tfagents_lite.agent import assembly, changing, reuse, saving
 from tfagents_lite.compiling import inside_xla
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.experience.buffer import Buffer
@@ -15,14 +15,6 @@ from tfagents_lite.values import whole_number
 
 if TYPE_CHECKING:
     from tfagents_lite.agent.agent import Agent
-
-
-def note_starting_weights(agent: "Agent") -> None:
-    """Training changes a model object that the user gave, so a restart has to put it back."""
-    if not agent._record.loaded:
-        known = agent._record.starting_weights
-        for model in agent._builder.given.values():
-            known |= {id(x): (x, np.array(x)) for x in model.variables if id(x) not in known}
 
 
 def _refuse_unless_possible(agent: "Agent", changes: Mapping[str, Any]) -> None:
@@ -69,7 +61,7 @@ def restart(agent: "Agent", seed: int | None, changes: Mapping[str, Any]) -> Non
         for attribute in agent._builder.attributes & vars(agent).keys():
             delattr(agent, attribute)
         with learner.placement.scope():
-            agent._begin(new_envs, seed, record, replays, shelf)
+            assembly.begin(agent, new_envs, seed, record, replays, shelf)
     except BaseException:
         new_envs.close()
         agent.__dict__ = before
