@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tfagents_lite import bridge
 from tfagents_lite.errors import SettingsError, UsageError
-from tfagents_lite.networks import has_convolution
+from tfagents_lite.models import has_convolution
 from tfagents_lite.settings import AgentSettings
 from tfagents_lite.startup import require_own_threads
 

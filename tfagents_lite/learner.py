@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfagents_lite.compiling import Placement
 from tfagents_lite.errors import DivergedError, UsageError
-from tfagents_lite.networks import move_target
+from tfagents_lite.models import move_target
 from tfagents_lite.ops import Tensors
 from tfagents_lite.optimizers import Optimizers, Trainable, trainable_weights
 from tfagents_lite.programs import Programs

@@ -32,7 +32,7 @@ from tfagents_lite.checkpoints.settings import decode_settings
 from tfagents_lite.envs.maker import canonical_id
 from tfagents_lite.envs.wrappers import ENV_SETTINGS
 from tfagents_lite.errors import Error, FormatError, NotFoundError, SettingsError
-from tfagents_lite.networks import seeded
+from tfagents_lite.models import seeded
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.running.evaluation import Best
 from tfagents_lite.running.training_envs import EnvChanges, StoredEnv

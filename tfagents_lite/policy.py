@@ -12,7 +12,8 @@ from tfagents_lite.checkpoints import upgrade
 from tfagents_lite.errors import FormatError, SpaceError, UsageError
 from tfagents_lite.exploration import Exploration
 from tfagents_lite.heads import Categorical, Head, QValues, action_features, split_action
-from tfagents_lite.networks import has_convolution, serializable
+from tfagents_lite.models import has_convolution
+from tfagents_lite.networks import serializable
 from tfagents_lite.ops import Tensors, mask_values, stream_key
 from tfagents_lite.preprocessing import Preprocessor, agent_index, encode_column, labelled
 from tfagents_lite.programs import ArrayCalls

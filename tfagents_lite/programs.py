@@ -21,7 +21,7 @@ import tensorflow as tf
 from tfagents_lite.compiling import CompilePlan, Jit, inside_xla
 from tfagents_lite.errors import UsageError
 from tfagents_lite.graphs import Graph
-from tfagents_lite.networks import full_precision
+from tfagents_lite.models import full_precision
 from tfagents_lite.ops import Tensors
 from tfagents_lite.settings import note_reads, noting_reads
 from tfagents_lite.startup import require_own_threads

@@ -16,7 +16,7 @@ from tfagents_lite.experience import Experience, Generations, Signal
 from tfagents_lite.experience.base import Context
 from tfagents_lite.exploration import Exploration
 from tfagents_lite.learner import Algorithm, Learner
-from tfagents_lite.networks import seeded
+from tfagents_lite.models import seeded
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.policy import Actor, Policy
 from tfagents_lite.programs import ArrayCalls, Programs, Shelf

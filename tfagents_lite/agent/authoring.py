@@ -12,7 +12,7 @@ from tfagents_lite.agent.builder import Builder
 from tfagents_lite.errors import UsageError
 from tfagents_lite.heads import Head
 from tfagents_lite.learner import Learner
-from tfagents_lite.networks import ModelSource
+from tfagents_lite.models import ModelSource
 from tfagents_lite.optimizers import Trainable, as_list, safe_step
 from tfagents_lite.policy import ActorColumn, Policy
 from tfagents_lite.running.training_envs import TrainingEnvs

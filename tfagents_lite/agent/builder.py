@@ -11,14 +11,8 @@ import tensorflow as tf
 
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.heads import Greedy, GreedyClipped, Head
-from tfagents_lite.networks import (
-    Chain,
-    ModelSource,
-    WithAgent,
-    build_model,
-    full_precision,
-    target_of,
-)
+from tfagents_lite.models import ModelSource, build_model, full_precision, target_of
+from tfagents_lite.networks import Chain, WithAgent
 from tfagents_lite.policy import ActorColumn, Policy
 from tfagents_lite.preprocessing import Preprocessor
 from tfagents_lite.recurrent import Recurrent, Sequences, default_cell, own_cell

@@ -20,7 +20,8 @@ from tfagents_lite.checkpoints.plain import to_json
 from tfagents_lite.checkpoints.settings import readable, storable
 from tfagents_lite.envs.secrets import gaps
 from tfagents_lite.errors import SettingsError, StorageError, UsageError
-from tfagents_lite.networks import full_precision, layers_in, move_target, seeded
+from tfagents_lite.models import full_precision, move_target, seeded
+from tfagents_lite.networks import layers_in
 from tfagents_lite.running.evaluation import Best
 from tfagents_lite.settings import SETTINGS_BASES
 from tfagents_lite.spaces.task import examples

@@ -14,7 +14,7 @@ import numpy as np
 import pydantic
 
 from tfagents_lite.checkpoints import upgrade
-from tfagents_lite.envs.maker import Identity
+from tfagents_lite.envs.identity import Identity
 from tfagents_lite.errors import FormatError, NotFoundError
 from tfagents_lite.files import atomic_write
 from tfagents_lite.state import LazyArray, StateDict, as_array

@@ -1,27 +1,23 @@
-"""Making envs from whatever a user passes as `env`, and telling whether two are the same task."""
+"""Making envs from whatever a user passes as `env`."""
 
-import copy
 import functools
-import hashlib
 import inspect
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-import cloudpickle
 import gymnasium
-import numpy as np
-from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from tfagents_lite.envs import making
 from tfagents_lite.envs.classic import TWINS
+from tfagents_lite.envs.copying import copier
 from tfagents_lite.envs.environment import Environment, TensorPool
 from tfagents_lite.envs.games.survey import Survey
+from tfagents_lite.envs.identity import Identity, identify, spec_id_of
 from tfagents_lite.envs.jax_envs import JaxEnvironment, find_jax_id, is_jax_id, make_jax_env
 from tfagents_lite.envs.pools import EnvChange, EnvPool, SerialPool, VectorPool, copied
 from tfagents_lite.envs.processes import ProcessPool
-from tfagents_lite.envs.secrets import is_secret, is_simulator_id, require_saved
+from tfagents_lite.envs.secrets import is_simulator_id, require_saved
 from tfagents_lite.envs.wrappers import (
     EnvRecipe,
     is_game,
@@ -38,51 +34,6 @@ from tfagents_lite.spaces.task import Group, Task
 
 # Methods with these prefixes are taken to only read.
 _QUERIES = ("get_", "is_", "has_", "render", "action_masks")
-# Wrappers that leave an env's steps as they are.
-_PASSIVE = {
-    "HumanRendering",
-    "OrderEnforcing",
-    "PassiveEnvChecker",
-    "RecordEpisodeStatistics",
-    "RecordVideo",
-    "RenderCollection",
-}
-# Arguments that say how or where an env runs, and not what its task is.
-_INCIDENTAL = re.compile(
-    r"(^|_)(render|seed|port|host|verbose|debug|log|gui|headless|device|rank|worker|id)(_|$)"
-)
-_LONGEST = 256
-_PLAIN = (bool, int, float, str, tuple, np.ndarray, np.generic)
-
-
-class Identity(NamedTuple):
-    """A fingerprint of an env's task. A part that is None or absent is unknown."""
-
-    function: str | None
-    spec_id: str | None
-    classes: list[str] | None
-    arguments: dict[str, list[str]]
-    """For each constructor argument, digests of the values that it is known to have had."""
-
-    def differs(self, other: "Identity", by_arguments: bool = True) -> bool:
-        """Whether they come from different functions, or a part that both know is not the same."""
-        # Without a spec, what a function does to its env may not show.
-        if self.function != other.function and not (self.spec_id and other.spec_id):
-            return True
-        if any(a and b and a != b for a, b in zip(self[:3], other[:3], strict=True)):
-            return True
-        shared = self.arguments.keys() & other.arguments.keys() if by_arguments else ()
-        return any({*self.arguments[k]}.isdisjoint(other.arguments[k]) for k in shared)
-
-    def updated(self, env: Any, assigned: Mapping[str, Sequence[Any]]) -> "Identity":
-        """With the `assigned` values, and less the arguments that `env` has changed by itself."""
-        now, arguments = _arguments(_task_layers(env)), {}
-        for key, digests in self.arguments.items():
-            if (name := key.rpartition(".")[2]) in assigned:
-                arguments[key] = [*digests, *filter(None, map(_digest, assigned[name]))]
-            elif now.get(key, digests) == digests:
-                arguments[key] = digests
-        return self._replace(arguments=arguments)
 
 
 def _find_twin(name: str) -> str:
@@ -152,7 +103,7 @@ class EnvMaker:
         kind = type(getattr(env, "unwrapped", env)).__name__
         self.name: str = self.id or (maker if maker.isidentifier() else kind)
         kind = env.name if isinstance(env, JaxEnvironment) else kind
-        self.title: str = self.id or _spec_id(env) or kind
+        self.title: str = self.id or spec_id_of(env) or kind
         """What people call it. `name` tells two functions that make one kind of env apart."""
         self._bare = env
         self._identity = identify(env, self.given if self._owned else None, self.kwargs)
@@ -342,152 +293,3 @@ class EnvMaker:
             for env in [*self._objects, self._vector]:
                 getattr(env, "close", lambda: None)()
             self._objects, self._vector = [], None
-
-
-def _digest(value: Any) -> str | None:
-    """None unless the value is small, plain, and no path or address, which may just have moved."""
-    if isinstance(value, np.ndarray | np.generic):
-        return _digest(value.tolist()) if value.size <= _LONGEST else None
-    if isinstance(value, list | tuple | dict) and len(value) <= _LONGEST:
-        items = sorted(value.items(), key=repr) if isinstance(value, dict) else value
-        parts = list(map(_digest, items))
-        text = None if None in parts else repr(parts)
-    elif isinstance(value, str):
-        text = None if re.search(r"[/\\]", value) else repr(value)
-    elif isinstance(value, int | float):
-        text = repr(float(value) if abs(value) < 2**53 else value)
-    else:
-        text = None
-    return text and hashlib.sha256(text.encode()).hexdigest()[:12]
-
-
-def _spec_id(env: Any) -> str | None:
-    name = getattr(env, "metadata", {}).get("name") if is_game(env) else None
-    return name or getattr(getattr(env, "spec", None), "id", None)
-
-
-def _task_layers(env: Any) -> list[Any]:
-    """The wrappers and the env that make the task; of a vector env, its first env's."""
-    found = []
-    for layer in layers(env):
-        if not isinstance(layer, VectorEnv) and type(layer).__name__ not in _PASSIVE:
-            found.append(layer)
-            if not (isinstance(layer, gymnasium.Wrapper) or is_game(layer)):
-                break
-    return found
-
-
-def _digests(owner: str, values: Mapping[str, Any]) -> dict[str, list[str]]:
-    digests = {k: _digest(x) for k, x in values.items() if not _INCIDENTAL.search(k)}
-    return {f"{owner}.{k}": [x] for k, x in digests.items() if x and not is_secret(k, values[k])}
-
-
-def _arguments(found: Sequence[Any]) -> dict[str, list[str]]:
-    """Each layer's arguments, from its spec or else from attributes of the same names."""
-    arguments: dict[str, list[str]] = {}
-    for layer in found:
-        held, values = getattr(layer, "__dict__", {}), {}
-        spec = held.get("spec")
-        for kind in reversed(type(layer).__mro__):
-            if inspect.isfunction(constructor := vars(kind).get("__init__")):
-                for name, parameter in inspect.signature(constructor).parameters.items():
-                    unknown = None if spec is None else parameter.default
-                    values[name] = held.get(name, held.get(f"_{name}", unknown))
-        if type(layer).__module__.startswith("gymnasium.envs."):
-            # Their physical constants, such as gravity, are changed by assigning to them.
-            values |= {k: x for k, x in held.items() if type(x) in (int, float) and k[0] != "_"}
-        given = {k: x for k, x in getattr(spec, "kwargs", {}).items() if k not in held}
-        arguments |= _digests(type(layer).__name__, values | given)
-    return arguments
-
-
-def identify(env: Any, maker: Any, kwargs: Mapping[str, Any]) -> Identity:
-    """`maker` is the function that made `env` from `kwargs`, if one did."""
-    found = _task_layers(env)
-    function = getattr(maker, "func", maker)
-    name = function.__name__ if inspect.isroutine(function) else ""
-    return Identity(
-        name if name.isidentifier() else None,
-        _spec_id(found[-1] if found else env),
-        [type(layer).__name__ for layer in found] or None,
-        _arguments(found) | _digests("", {**getattr(maker, "keywords", {}), **kwargs}),
-    )
-
-
-def _outline(env: Any) -> dict[str, Any]:
-    """The class and the plain public attributes of each layer."""
-    outline: dict[str, Any] = {}
-    for depth, layer in enumerate(layers(env)):
-        outline[f"wrapper {depth}"] = type(layer).__name__
-        for name, value in getattr(layer, "__dict__", {}).items():
-            if isinstance(value, _PLAIN) and not name.startswith("_"):
-                outline[f"{type(layer).__name__}.{name}"] = copy.copy(value)
-    return outline
-
-
-def require_separate(trained: Iterable[Any], others: Iterable[Any]) -> None:
-    """Refuse `others` if one is, or wraps, a training env. TensorFlow envs can be shared."""
-    used = {id(layer) for env in trained for layer in layers(env)}
-    found = (layer for env in others for layer in layers(env))
-    if any(id(layer) in used and not isinstance(layer, Environment) for layer in found):
-        raise UsageError(
-            "This is the env object that the agent trains on, and playing in it would cut into "
-            "the training episodes. Pass another env, or a function that makes a new one each "
-            "time. If there is only one, save the agent, load it without an env, and pass it then."
-        )
-
-
-def _no_copy(cause: str) -> UsageError:
-    return UsageError(
-        f"This agent trains on an env object, which cannot be copied to play in: {cause}. "
-        "Pass another one as env, or build the agent on an id or a function."
-    )
-
-
-def _require_alike(outline: dict[str, Any], other: Any, source: str) -> None:
-    fresh = _outline(other)
-    for name in [name for name in outline | fresh if name in fresh or name.startswith("wrapper ")]:
-        if not data_equivalence(outline.get(name), fresh.get(name), exact=True):
-            other.close()
-            raise _no_copy(f"{name} differs from what {source} gives")
-
-
-def _game_copier(env: Any) -> Callable[..., Any]:
-    """A PettingZoo env has no spec, so it is pickled as it is now."""
-    outline, pickled, failure = _outline(env), b"", None
-    try:
-        pickled = cloudpickle.dumps(env)
-    except Exception as error:  # An env can hold anything.
-        failure = _no_copy(f"it cannot be pickled ({error})")
-
-    def make() -> Any:
-        if failure:
-            raise failure
-        # Many pickle only their constructor's arguments.
-        _require_alike(outline, other := cloudpickle.loads(pickled), "its constructor")
-        return other
-
-    return make
-
-
-def copier(env: Any) -> Callable[..., Any]:
-    """A function that makes a copy of `env` from its spec, or raises if the copy would differ."""
-    if is_game(env):
-        return _game_copier(env)
-    spec, outline = getattr(env, "spec", None), _outline(env)
-    stateful = any(map(normalizers, layers(env)))
-
-    def make(render_mode: str | None = None) -> gymnasium.Env:
-        if stateful or not isinstance(env, gymnasium.Env) or spec is None:
-            raise _no_copy("a wrapper keeps statistics" if stateful else "it has no spec")
-        try:
-            other = gymnasium.make(spec)
-        except (ValueError, TypeError, ImportError, AttributeError, gymnasium.error.Error) as error:
-            raise _no_copy(f"its spec does not make it again ({error})") from None
-        _require_alike(outline, other, "its spec")
-        if render_mode is None:
-            return other
-        other.close()
-        return gymnasium.make(spec, render_mode=render_mode)
-
-    return make

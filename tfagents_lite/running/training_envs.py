@@ -12,18 +12,14 @@ from gymnasium import Space
 
 from tfagents_lite.checkpoints.plain import from_json, to_json
 from tfagents_lite.envs.batch import Envs
+from tfagents_lite.envs.copying import require_separate
 from tfagents_lite.envs.environment import Environment
 from tfagents_lite.envs.games.play import Side
 from tfagents_lite.envs.games.survey import Survey
 from tfagents_lite.envs.goals import Codec, Goals, StandIns
+from tfagents_lite.envs.identity import Identity
 from tfagents_lite.envs.jax_envs import JaxEnvironment
-from tfagents_lite.envs.maker import (
-    EnvMaker,
-    Identity,
-    is_same_task,
-    refuse_normalizers,
-    require_separate,
-)
+from tfagents_lite.envs.maker import EnvMaker, is_same_task, refuse_normalizers
 from tfagents_lite.envs.pools import EnvChange, EnvPool, SerialPool, access_attribute, copied
 from tfagents_lite.envs.relabelling import require_unchanged_goals
 from tfagents_lite.envs.secrets import fill_in

@@ -25,7 +25,7 @@ from tfagents_lite.files import (
     storage_errors,
     sync,
 )
-from tfagents_lite.networks import full_precision
+from tfagents_lite.models import full_precision
 from tfagents_lite.policy import Policy
 from tfagents_lite.serving.card import EXTRAS, LIKELIEST, TRAINED_ROWS, write_card, write_requests
 from tfagents_lite.serving.onnx_conversion import write_onnx
