@@ -210,14 +210,15 @@ class Grid:
             for label, folder in self._folders.items()
             if (complete := self._complete(folder))
         }
-        found = {label: summarize(list(map(_score, x))) for label, x in done.items()}
+        results = {label: list(map(_result, x)) for label, x in done.items()}
+        found = {k: summarize([float(run["mean_return"]) for run in x]) for k, x in results.items()}
         header = ["settings", "seeds", "median", "interquartile mean", "95% low", "95% high"]
         lines: dict[str, list[float | None]] = {label: list(x) for label, x in found.items()}
-        costs = {label: _mean_cost(x) for label, x in done.items()}
+        costs = {label: _mean_cost(x) for label, x in results.items()}
         if any(cost is not None for cost in costs.values()):
             header.append("mean cost")
             lines = {label: [*x, costs[label]] for label, x in lines.items()}
-        order = sorted(found, key=lambda x: (_too_costly(done[x]), -found[x].interquartile_mean))
+        order = sorted(found, key=lambda x: (_too_costly(results[x]), -found[x].interquartile_mean))
         table = Table(
             title=Text(printable(title)),
             caption="Scores of each run's best policy, on fresh episodes.",
@@ -230,9 +231,9 @@ class Grid:
             figures = ("-" if x is None else score_text(x) for x in lines[label])
             table.add_row(shown, str(len(done[label])), *figures)
         Console(width=10_000).print(table)  # Wide, so that no value is wrapped.
-        for label, complete in done.items():
-            if over := _runs_over(complete):
-                print(f"{printable(label)}: {over} of {len(complete)} runs are over cost_limit.")
+        for label, each in results.items():
+            if over := _runs_over(each):
+                print(f"{printable(label)}: {over} of {len(each)} runs are over cost_limit.")
         if any(summary.low is None for summary in found.values()):
             print(TOO_FEW)
         write_table(out / "results.csv", [header, *([x, len(done[x]), *lines[x]] for x in order)])
@@ -243,7 +244,7 @@ class Grid:
         return found
 
     def is_too_costly(self, label: str) -> bool:
-        return _too_costly(self._complete(self._folders[label]))
+        return _too_costly(list(map(_result, self._complete(self._folders[label]))))
 
     def _complete(self, folder: Path) -> list[Path]:
         found = (folder / f"seed-{seed}" for seed in self._seeds)
@@ -254,21 +255,17 @@ def _result(run: Path) -> dict[str, Any]:
     return dict(json.loads((run / runs.RESULT).read_text("utf-8")))
 
 
-def _score(run: Path) -> float:
-    return float(_result(run)["mean_return"])
-
-
-def _mean_cost(complete: Sequence[Path]) -> float | None:
-    costs: list[Any] = [_result(run).get("mean_cost") for run in complete]
+def _mean_cost(results: Sequence[Mapping[str, Any]]) -> float | None:
+    costs: list[Any] = [run.get("mean_cost") for run in results]
     return None if None in costs else fmean(costs)
 
 
-def _runs_over(complete: Sequence[Path]) -> int:
-    return sum(_result(run).get("over_limit", False) for run in complete)
+def _runs_over(results: Sequence[Mapping[str, Any]]) -> int:
+    return sum(run.get("over_limit", False) for run in results)
 
 
-def _too_costly(complete: Sequence[Path]) -> bool:
-    return breaks_limit(_runs_over(complete), len(complete))
+def _too_costly(results: Sequence[Mapping[str, Any]]) -> bool:
+    return breaks_limit(_runs_over(results), len(results))
 
 
 def sweep(
