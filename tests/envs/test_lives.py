@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from tfagents_lite.envs.batch import Envs, play_episodes
+from tfagents_lite.envs.batch import Envs
 from tfagents_lite.envs.maker import EnvMaker
+from tfagents_lite.envs.playing import play_episodes
 from tfagents_lite.envs.wrappers import LIFE_LOST
 
 GAME = "ALE/SpaceInvaders-v5"

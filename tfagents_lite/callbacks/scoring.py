@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tfagents_lite.callbacks.periodic import Logs, Periodic
-from tfagents_lite.envs.batch import StoppedError
+from tfagents_lite.envs.playing import StoppedError
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.running.evaluation import Best, Evaluation, Evaluator, excess_cost

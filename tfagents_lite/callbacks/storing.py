@@ -12,7 +12,7 @@ import numpy as np
 from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.callbacks.scoring import Evaluate
 from tfagents_lite.checkpoints.archive import Archive, DamagedError, checkpoint_name, checkpoints_in
-from tfagents_lite.envs.batch import StoppedError
+from tfagents_lite.envs.playing import StoppedError
 from tfagents_lite.errors import FormatError, SettingsError, StorageError
 from tfagents_lite.files import lock_folder, partials_in, storage_errors
 from tfagents_lite.running.hooks import Stage

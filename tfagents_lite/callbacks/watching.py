@@ -22,7 +22,7 @@ from tensorboard.util.tensor_util import make_tensor_proto
 from tfagents_lite.callbacks.periodic import Logs, Periodic
 from tfagents_lite.callbacks.scoring import Evaluate
 from tfagents_lite.checkpoints.settings import readable
-from tfagents_lite.envs.batch import StoppedError
+from tfagents_lite.envs.playing import StoppedError
 from tfagents_lite.errors import SettingsError
 from tfagents_lite.files import atomic_write, storage_errors
 from tfagents_lite.running.hooks import Stage

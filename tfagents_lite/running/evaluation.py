@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from tfagents_lite.envs.batch import Envs, Observed, play_episodes
+from tfagents_lite.envs.batch import Envs
 from tfagents_lite.envs.games.play import draws_from
 from tfagents_lite.envs.maker import EnvMaker
+from tfagents_lite.envs.playing import Observed, play_episodes
 from tfagents_lite.envs.wrappers import success_rate
 from tfagents_lite.errors import SpaceError
 from tfagents_lite.ops import derive_seed

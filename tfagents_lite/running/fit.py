@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tfagents_lite.compiling import Jit, inside_xla
-from tfagents_lite.envs.batch import StoppedError
 from tfagents_lite.envs.environment import Environment
+from tfagents_lite.envs.playing import StoppedError
 from tfagents_lite.envs.pools import EnvPool
 from tfagents_lite.errors import DivergedError, SettingsError
 from tfagents_lite.experience.base import Experience

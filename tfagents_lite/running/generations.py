@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfagents_lite.compiling import Jit
-from tfagents_lite.envs.batch import Envs, Observed, episode_steps, play_episodes
+from tfagents_lite.envs.batch import Envs
 from tfagents_lite.envs.environment import FlatEnvironment, FlatStep, unpack
+from tfagents_lite.envs.playing import Observed, episode_steps, play_episodes
 from tfagents_lite.envs.pools import EnvPool
 from tfagents_lite.experience.base import Rollout
 from tfagents_lite.experience.generations import EpisodeResults, Generations

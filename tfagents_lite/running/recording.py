@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from PIL import Image
 
-from tfagents_lite.envs.batch import Envs, Observed, play_episodes
+from tfagents_lite.envs.batch import Envs
 from tfagents_lite.envs.games.turns import moves_at_once
 from tfagents_lite.envs.maker import EnvMaker
+from tfagents_lite.envs.playing import Observed, play_episodes
 from tfagents_lite.envs.pools import SerialPool
 from tfagents_lite.errors import EnvError, SettingsError
 from tfagents_lite.experience import tables

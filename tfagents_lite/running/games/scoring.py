@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from tfagents_lite.envs.batch import StoppedError
 from tfagents_lite.envs.games.play import FunctionSide, Game, RandomSide, Side, draws_from, waiting
 from tfagents_lite.envs.maker import EnvMaker
+from tfagents_lite.envs.playing import StoppedError
 from tfagents_lite.errors import SettingsError, UsageError
 from tfagents_lite.ops import derive_seed
 from tfagents_lite.running.evaluation import (

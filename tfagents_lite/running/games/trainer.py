@@ -7,9 +7,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from tfagents_lite.envs.batch import StoppedError
 from tfagents_lite.envs.environment import Environment, TensorPool
 from tfagents_lite.envs.games.play import Side
+from tfagents_lite.envs.playing import StoppedError
 from tfagents_lite.envs.pools import EnvPool
 from tfagents_lite.errors import UsageError
 from tfagents_lite.experience.base import Experience
