@@ -143,6 +143,18 @@ def pgpe() -> Figures:
     return times
 
 
+def _any_batch(card: dict[str, Any], size: int) -> dict[str, np.ndarray]:
+    """Ones, so that a mask allows every action, and in a game the first agent's name."""
+    batch = {}
+    for key, spec in card["inputs"].items():
+        shape = (size, *spec["shape"][1:])
+        if spec["dtype"] == "string":
+            batch[key] = np.full(shape, card["spaces"]["group"]["agents"][0], object)
+        else:
+            batch[key] = np.ones(shape, spec["dtype"])
+    return batch
+
+
 def export() -> Figures:
     prepare_process(1)
     figures = {}
@@ -151,8 +163,7 @@ def export() -> Figures:
         files = (path for path in version.rglob("*") if path.is_file())
         figures[f"{name} kilobytes"] = sum(path.stat().st_size for path in files) / 1000
         for size in (1, 256):
-            shapes = {key: spec["shape"][1:] for key, spec in policy.card["inputs"].items()}
-            batch = {key: np.zeros((size, *shape), np.float32) for key, shape in shapes.items()}
+            batch = _any_batch(policy.card, size)
 
             def ask(run: Any = policy._run, batch: Any = batch) -> None:
                 run("serving_default", batch)
