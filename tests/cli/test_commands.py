@@ -137,6 +137,7 @@ def test_help_imports_no_tensorflow():
     assert "check-env" in done.stdout
     assert "typer" in done.stderr
     assert "tensorflow" not in done.stderr
+    assert "numpy" not in done.stderr
 
 
 def test_arguments_are_read_before_tensorflow_is_imported():

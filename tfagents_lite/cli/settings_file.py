@@ -14,7 +14,7 @@ from typing import Any
 import tomli_w
 
 from tfagents_lite.cli.tables import COLUMN_KEYS
-from tfagents_lite.envs.secrets import SECRET, TEXT, Unsaved
+from tfagents_lite.envs.secrets import SECRET, TEXT, Unsaved, is_secret
 from tfagents_lite.errors import FormatError, NotFoundError, SettingsError
 from tfagents_lite.values import DottedNumber, parse_number, read_float
 
@@ -153,8 +153,6 @@ def _other_meaning(text: str) -> str | None:
 
 
 def holds_secret(name: str, text: str) -> bool:
-    from tfagents_lite.envs.secrets import is_secret
-
     return is_secret(name, text) or is_secret("", re.sub(r":(?!//)", "=", text))
 
 

@@ -9,8 +9,6 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import gymnasium
-
 from tfagents_lite.errors import SettingsError
 
 # The modules of the simulators that are known to hold no secrets and to have no effects.
@@ -195,7 +193,9 @@ def redacted(name: str, value: Any, env_id: str | None) -> Any:
 
 
 def is_simulator_id(env_id: str | None) -> bool:
-    """Whether the id is registered to a known simulator's code. It imports nothing."""
+    """Whether the id is registered to a known simulator's code, which it does not import."""
+    import gymnasium  # Here, since it would double the time that --help takes.
+
     if env_id is None or env_id.startswith(("tf/", "gymnax/", "pgx/")):
         return env_id is not None
     spec = gymnasium.registry.get(env_id)
