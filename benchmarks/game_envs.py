@@ -96,22 +96,58 @@ def exploitability(name: str, policy: Any) -> float:
 _LINES = [*np.arange(9).reshape(3, 3), *np.arange(9).reshape(3, 3).T, [0, 4, 8], [2, 4, 6]]
 
 
+def _after(board: tuple[int, ...], square: int) -> tuple[int, ...]:
+    """The board as the other player then sees it."""
+    return tuple(-1 if index == square else -mark for index, mark in enumerate(board))
+
+
+def _has_lost(board: tuple[int, ...]) -> bool:
+    return any(all(board[index] == -1 for index in line) for line in _LINES)
+
+
 @functools.cache
 def move_values(board: tuple[int, ...]) -> dict[int, int]:
     """Each free square's worth under best play, to the player who is 1 on `board`."""
     found = {}
     for square in (index for index, mark in enumerate(board) if not mark):
-        after = [-1 if index == square else -mark for index, mark in enumerate(board)]
-        won = any(all(after[index] == -1 for index in line) for line in _LINES)
-        found[square] = 1 if won else -max(move_values(tuple(after)).values(), default=0)
+        after = _after(board, square)
+        found[square] = 1 if _has_lost(after) else -max(move_values(after).values(), default=0)
     return found
+
+
+def _best_moves(board: tuple[int, ...]) -> list[int]:
+    values = move_values(board)
+    return [x for x in values if values[x] == max(values.values())]
 
 
 def minimax(generator: np.random.Generator, observation: Any) -> int:
     """Any of the best moves of tic-tac-toe."""
     planes = observation["observation"].reshape(9, 2)
-    values = move_values(tuple((planes[:, 0] - planes[:, 1]).tolist()))
-    return int(generator.choice([x for x in values if values[x] == max(values.values())]))
+    return int(generator.choice(_best_moves(tuple((planes[:, 0] - planes[:, 1]).tolist()))))
+
+
+def chance_of_losing(policy: Any) -> float:
+    """To `minimax`, summed over every line of play, as the mean of both seats."""
+
+    def chances(board: tuple[int, ...]) -> dict[int, float]:
+        marks = np.array(board)
+        planes = np.stack([marks == 1, marks == -1], -1).reshape(3, 3, 2)
+        seen = {"observation": planes.astype(np.int8), "action_mask": (marks == 0).astype(np.int8)}
+        seat = f"player_{np.count_nonzero(marks) % 2 + 1}"
+        found = policy.predict([seen], agent_id=[seat])["probabilities"][0]
+        return {square: float(chance) for square, chance in enumerate(found) if chance}
+
+    @functools.cache
+    def lost(board: tuple[int, ...], to_move: bool) -> float:
+        if _has_lost(board):
+            return float(to_move)
+        if all(board):
+            return 0.0
+        best = _best_moves(board)
+        moves = chances(board) if to_move else dict.fromkeys(best, 1 / len(best))
+        return sum(chance * lost(_after(board, x), not to_move) for x, chance in moves.items())
+
+    return (lost((0,) * 9, True) + lost((0,) * 9, False)) / 2
 
 
 def _has_four(own: np.ndarray) -> bool:

@@ -17,7 +17,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import numpy as np
 import trials
-from game_envs import Muted, Poker, exploitability, minimax, two_ply
+from game_envs import Muted, Poker, chance_of_losing, exploitability, minimax, two_ply
 
 import tfagents_lite as tfl
 from tfagents_lite.cli.process import prepare_process
@@ -75,7 +75,7 @@ def scores(name: str, exported: Any) -> dict[str, float]:
         opponent = functools.partial(two_ply, generator)
         return found | {"score": policy.evaluate(env, opponent=opponent, **how).wins}
     games = policy.evaluate(env, 2000, how["seed"], opponent=functools.partial(minimax, generator))
-    return found | {"score": np.sum(games.outcomes < 0)}
+    return found | {"score": np.sum(games.outcomes < 0), "losing": chance_of_losing(policy)}
 
 
 def random_play(env: Any, steps: int) -> None:

@@ -1,12 +1,10 @@
-import functools
 import re
 
-import numpy as np
 import pytest
 from pettingzoo.classic import tictactoe_v3
 
 import tfagents_lite as tfl
-from benchmarks.game_envs import move_values
+from benchmarks.game_envs import chance_of_losing
 from tests.helpers.agents import FOR_ENVS, ROOT
 from tests.helpers.graph import Graph
 
@@ -34,24 +32,10 @@ def test_a_shipped_policy_is_small_servable_and_good(name):
     assert tfl.load_policy(FOLDER / name).evaluate(env, episodes, seed=0).mean_return >= least
 
 
-def test_no_line_of_best_play_beats_the_tic_tac_toe_policy():
-    policy = tfl.load_policy(FOLDER / "ppo_tictactoe")
-
-    @functools.cache
-    def positions(board, own_turn):
-        cells, values = np.array([board]), move_values(board)
-        if own_turn and values:
-            planes = np.stack([cells == 1, cells == -1], -1).reshape(1, 3, 3, 2)
-            seen = {"observation": planes.astype(np.int8), "action_mask": cells == 0}
-            seat = f"player_{np.count_nonzero(cells) % 2 + 1}"
-            moves = np.flatnonzero(policy.predict(seen, agent_id=seat)["probabilities"])
-            assert all(values[move] == 0 for move in moves), board
-        else:
-            moves = [move for move in values if values[move] == 0]
-        after = [tuple(-1 if i == move else -x for i, x in enumerate(board)) for move in moves]
-        return 1 + sum(positions(next_board, not own_turn) for next_board in after)
-
-    assert min(positions((0,) * 9, first) for first in (True, False)) > 9
+def test_no_line_of_best_play_beats_the_tic_tac_toe_policy(tmp_path):
+    untrained = tfl.PPO(tictactoe_v3.env, seed=0).export(tmp_path)
+    assert chance_of_losing(tfl.load_policy(untrained)) > 0.5
+    assert chance_of_losing(tfl.load_policy(FOLDER / "ppo_tictactoe")) == 0
 
 
 def test_the_servers_config_lists_every_policy_and_every_agent_for_envs_has_one():
