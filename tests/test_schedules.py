@@ -18,3 +18,10 @@ def test_a_schedule_survives_being_text():
 def test_exponential_decay_to_zero_is_refused():
     with pytest.raises(tfl.Error, match="above 0"):
         Exponential(1, 0, 10)
+
+
+@pytest.mark.filterwarnings("error")
+def test_dumped_settings_keep_the_kind_of_each_schedule():
+    given = {"epsilon": "exponential(1, 0.1, 50)", "learning_rate": "linear(0.01, 0, 50)"}
+    settings = tfl.DQN.Settings.read("DQN", given)
+    assert tfl.DQN.Settings.read("DQN", settings.model_dump(include=set(given))) == settings

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeV
 
 import keras
 import pydantic
-from pydantic import BeforeValidator, PlainValidator
+from pydantic import BeforeValidator, PlainSerializer, PlainValidator
 
 from tfagents_lite import schedules
 from tfagents_lite.envs.secrets import redacted
@@ -196,9 +196,11 @@ MemoryChoice = Annotated[Any, PlainValidator(_memory)]
 MemoryInputs = Annotated[Any, PlainValidator(_memory_inputs)]
 Keys = Annotated[Any, PlainValidator(_keys)]
 Wrappers = Annotated[Any, PlainValidator(read_wrappers)]
-ScheduledFraction = Annotated[float | Schedule, PlainValidator(_scheduled(1))]
-Scheduled = Annotated[float | Schedule, PlainValidator(_scheduled(float("inf")))]
-Rate = Annotated[Any, PlainValidator(_rate)]
+# As a dict of its fields, a schedule would lose its kind.
+_AS_TEXT = PlainSerializer(lambda value: str(value) if isinstance(value, Schedule) else value)
+ScheduledFraction = Annotated[float | Schedule, PlainValidator(_scheduled(1)), _AS_TEXT]
+Scheduled = Annotated[float | Schedule, PlainValidator(_scheduled(float("inf"))), _AS_TEXT]
+Rate = Annotated[Any, PlainValidator(_rate), _AS_TEXT]
 OptimizerChoice = Annotated[Any, PlainValidator(_optimizer)]
 Activation = Annotated[str, PlainValidator(_activation)]
 Model = Annotated[Any, PlainValidator(_model)]
