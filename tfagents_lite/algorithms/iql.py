@@ -111,14 +111,20 @@ class IQL(Agent):
         logs |= {"train/q_value": tf.reduce_mean(qs[0]), "td_error": target - qs[0]}
         return error + reward_error + self.tunables.shrinkage * prior, logs
 
-    def _climb(self, features: tf.Tensor, best: tf.Tensor) -> tf.Tensor:
+    def _climb(self, features: tf.Tensor, best: tf.Tensor, climbing: tf.Tensor) -> tf.Tensor:
         """Has Q's gradient in the policy's `best` action, and none in the critics' weights."""
         head = self.policy.head
         action = heads.action_features(head.actions, head.to_env(best))
-        with tf.GradientTape() as tape:
-            tape.watch(action)
-            q = self._target_q(features, action)
-        return tf.reduce_sum(tf.stop_gradient(tape.gradient(q, action)) * action, axis=1)
+
+        def slope() -> tf.Tensor:
+            with tf.GradientTape() as tape:
+                tape.watch(action)
+                q = self._target_q(features, action)
+            return tape.gradient(q, action)
+
+        # The slope takes a fifth of an update's time, and narrow logs have no use for it.
+        found = tf.cond(climbing > 0, slope, lambda: tf.zeros_like(action))
+        return tf.reduce_sum(tf.stop_gradient(found) * action, axis=1)
 
     def train_step(self, batch: ReplayBatch, key: tf.Tensor) -> dict[str, tf.Tensor]:
         head, (expectile, temperature, climbing) = self.policy.head, self._boldness()
@@ -145,7 +151,8 @@ class IQL(Agent):
             weight = batch.weight * _cloning_weights(advantage, whole, temperature * spread)
             logs["loss/actor"] = tf.reduce_mean(weight * cloning)
             if not head.actions.discrete:
-                climb = batch.weight * self._climb(fixed, head.best(output, batch.action_mask))
+                best = head.best(output, batch.action_mask)
+                climb = batch.weight * self._climb(fixed, best, climbing)
                 loss -= climbing * tf.math.divide_no_nan(tf.reduce_mean(climb), spread)
             return loss + logs["loss/value"] + logs["loss/actor"], logs
 
