@@ -8,7 +8,7 @@ DONE = recorded()
 # The row, the key, the task, what is measured, and its format.
 LINES = [
     ("tic_tac_toe", "score", "Tic-tac-toe", "Games lost to minimax, of 2,000", ".0f"),
-    ("tic_tac_toe", "losing", "Tic-tac-toe", "Exact chance of losing to it", ".3%"),
+    ("tic_tac_toe", "losing", "Tic-tac-toe", "Exact chance of losing to it", ".4%"),
     ("kuhn_poker", "score", "Kuhn poker, 500,000 hands", "Exploitability", ".3f"),
     ("leduc_poker", "score", "Leduc poker, 2 million hands", "Exploitability", ".3f"),
     ("connect_four", "random", "Connect Four", "Wins against random", ".1%"),
